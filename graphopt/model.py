@@ -8,7 +8,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Literal
 
-from graphopt.analysis.options import Verify
+from graphopt.analysis.options import EXACT_ERROR, Verify
 from graphopt.errors import OptionError, VerificationError
 from graphopt.graph.program import Program
 from graphopt.mnn.document import Document
@@ -131,7 +131,7 @@ class Model:
 
         Where only running the model can tell what an input holds, it is run, on inputs of `input_shapes`.
         """
-        from graphopt.analysis.parts import probe
+        from graphopt.analysis.probing import probe
         from graphopt.passes.cut import cut
 
         rename, old_names = rename or {}, self._old_names or {}
@@ -233,22 +233,20 @@ class Model:
         )
 
     def _verify(self, staged: Path, path: Path, options: Verify, progress: Progress | None) -> VerifyReport:
-        from graphopt.analysis.parts import verify_part
-        from graphopt.analysis.verification import verify_rewrite
+        from graphopt.analysis.verification import compare
+        from graphopt.runtime.runnable import Runnable, as_stored
 
-        loaded = self._program.document
-        if options.tolerance is None:
-            options = replace(options, tolerance=self._program.expected_error)
-        if self._old_names is None:
-            report = verify_rewrite(loaded, staged, f"the new {path}", options, progress)
-        else:
-            report = verify_part(loaded, staged, f"the new {path}", self._old_names, options, progress)
+        loaded, expected = self._program.document, max(EXACT_ERROR, self._program.expected_error)
+        with as_stored(loaded) as original:
+            result = Runnable.of(staged, f"the new {path}")
+            report = compare(original, result, options, progress, expected_error=expected, old_names=self._old_names)
         if not report.ok:
             worst = next(output for output in report.outputs if not output.ok)
             how = worst.problem or f"relative L2 error {worst.worst_relative_l2:.3g}, tolerance {report.tolerance:g}"
             where = f"; they first part at '{report.first_difference}'" if report.first_difference else ""
+            there = f"on {report.runtime}, " if report.runtime else ""
             raise VerificationError(
-                f"{path} was not written: its output '{worst.name}' differs from {loaded.name}'s ({how}){where}"
+                f"{path} was not written: {there}its output '{worst.name}' differs from {loaded.name}'s ({how}){where}"
             )
         return report
 

@@ -8,8 +8,7 @@ from hypothesis import settings
 
 import graphopt
 from graphopt.cli.main import graphopt as command
-from graphopt.runtime.process import Runtime
-from tests.support.mnn import run_on
+from tests.support.mnn import Runtime, run_on
 from tests.support.places import FIXTURES
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)

@@ -2,14 +2,22 @@
 
 from __future__ import annotations
 
+import os
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING
 
 from graphopt.errors import OptionError
+from graphopt.runtime.target import Target
 
 if TYPE_CHECKING:
     from graphopt.runtime.samples import Samples
+
+# The relative L2 errors that verification accepts by default. docs/checking.md gives the reasons.
+EXACT_ERROR = 1e-3
+FLOAT16_ERROR = 2e-2  # weights are stored in float16
+FLOAT16_ARITHMETIC_ERROR = 5e-2
+INTEGER_ERROR = 1e-1
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -24,7 +32,24 @@ class Verify:
     """The largest relative L2 error of any output on any sample. By default 0.001, or more after a lossy rewrite."""
     low_memory: bool = False
     """Run in MNN's low-memory mode, which computes on quantised weights directly."""
+    python: str | os.PathLike[str] | None = None
+    """A program that acts as `python` and has NumPy and MNN. The second model runs under it."""
+    precision: str = "high"
+    """The second model's: "high" is float32, "low" is float16, and "normal" is the back end's default."""
+    backend: str = "cpu"
+    """The second model's back end."""
+    timeout: float | None = None
+    """The seconds that a model may take to load, or to run one sample."""
 
     def __post_init__(self) -> None:
         if self.tolerance is not None and not 0 <= self.tolerance < float("inf"):
             raise OptionError(f"--tolerance must be a number from 0 up, not {self.tolerance}")
+        if self.python == "":
+            raise OptionError("--python is empty; name a program")
+        target_of(self)
+
+
+def target_of(settings: Verify) -> Target:
+    python = None if settings.python is None else os.fspath(settings.python)
+    precision, backend = settings.precision.lower(), settings.backend.lower()
+    return Target(python, precision, backend, settings.low_memory, timeout=settings.timeout)

@@ -61,3 +61,4 @@ class VerifyReport:
     input_shapes: dict[str, list[int]]  # of the first sample
     outputs: list[OutputComparison]
     first_difference: str | None  # the first tensor, in the reference's order, that is outside the tolerance
+    runtime: str | None = None  # what the second model ran on, unless that was this machine's CPU in float32

@@ -1,165 +1,107 @@
 """Run two models on the same inputs, and measure how far apart their outputs are."""
 
 import math
-from collections.abc import Callable, Iterator
-from concurrent.futures import ThreadPoolExecutor
-from contextlib import ExitStack, contextmanager, suppress
-from dataclasses import dataclass, replace
-from pathlib import Path
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
+from dataclasses import replace
 
-from graphopt.analysis.options import Verify
+from graphopt.analysis.divergence import first_difference, first_non_finite
+from graphopt.analysis.options import EXACT_ERROR, FLOAT16_ARITHMETIC_ERROR, INTEGER_ERROR, Verify, target_of
+from graphopt.analysis.pair import Pair
 from graphopt.analysis.reports import OutputComparison, VerifyReport
-from graphopt.errors import RunError
-from graphopt.graph.program import EXACT_ERROR
-from graphopt.mnn.document import Document
-from graphopt.mnn.model_file import read_net
-from graphopt.mnn.scope import Scope
-from graphopt.mnn.tables import Net, OpType
-from graphopt.runtime.engine import Arrays, Engine, Job, ModuleEngine, Port
-from graphopt.runtime.jobs import job_for, stored_files
+from graphopt.errors import OptionError, RunError
+from graphopt.mnn.interface import Port
+from graphopt.runtime.capability import examine
 from graphopt.runtime.metrics import Distance
-from graphopt.runtime.onnx_engine import OnnxEngine
-from graphopt.runtime.process import Runtime, require
-from graphopt.runtime.samples import SampleSet, has_open_dimensions, seeded_sample
-from graphopt.storage.source import SourceFile
+from graphopt.runtime.process import Arrays
+from graphopt.runtime.runnable import Runnable
+from graphopt.runtime.samples import SampleSet, seeded_sample
+from graphopt.runtime.target import Target
 from graphopt.storage.stream import Progress
 
-# Each round of the search for the first difference loads both models again, and holds this many tensors.
-_TENSORS_PER_ROUND = 64
 
-
-@dataclass(frozen=True)
-class Side:
-    net: Net
-    job: Job
-    engine: Callable[[Job], Engine] = ModuleEngine
-
-
-def side_of(path: Path, name: str, weights: Path | None = None) -> Side:
-    net = read_net(SourceFile(path))
-    return Side(net, replace(job_for(net, path, name=name), weights=weights))
-
-
-@contextmanager
-def as_stored(document: Document) -> Iterator[Side]:
-    """The model as its files hold it, whatever has been done to it since."""
-    with stored_files(document) as (path, weights):
-        if document.original:
-            require("onnxruntime")
-            outline = document.original.outline()
-            yield Side(outline, job_for(outline, path, name=document.name), OnnxEngine)
-        else:
-            yield side_of(path, document.name, weights)
-
-
-def verify_documents(a: Document, b: Document, options: Verify, progress: Progress | None) -> VerifyReport:
-    with as_stored(a) as side_a, as_stored(b) as side_b:
-        return compare(side_a, side_b, options, progress)
-
-
-def verify_rewrite(
-    original: Document, staged: Path, name: str, options: Verify, progress: Progress | None
+def compare(
+    reference: Runnable,
+    candidate: Runnable,
+    options: Verify,
+    progress: Progress | None = None,
+    *,
+    expected_error: float = EXACT_ERROR,
+    old_names: Mapping[str, str] | None = None,
 ) -> VerifyReport:
-    with as_stored(original) as side:
-        return compare(side, side_of(staged, name), options, progress)
+    """The reference runs here in float32, and the candidate where `options` says.
 
-
-def compare(a: Side, b: Side, options: Verify, progress: Progress | None = None) -> VerifyReport:
-    _refuse_other_interface(a.job, b.job)
-    if a.engine is OnnxEngine:
-        a = replace(a, job=replace(a.job, inputs=_as_converted(a.job.inputs, b.job.inputs)))
-    given, tolerance = options.inputs, EXACT_ERROR if options.tolerance is None else options.tolerance
+    With `old_names`, the candidate is a part of the reference, which called its renamed tensors so.
+    """
+    target = target_of(options)
+    if candidate.is_onnx and not target.is_here:
+        raise OptionError(f"--python, --precision and --backend are for MNN, and {candidate.name} is an ONNX model")
+    # Low-memory mode rounds activations, each processor in its own way, so only here do two models round alike.
+    rounds_alike = target.is_here and candidate is not reference
+    if old_names is None:
+        _refuse_other_interface(reference, candidate)
+        if reference.is_onnx:
+            reference = replace(reference, inputs=_as_converted(reference.inputs, candidate.inputs))
+    here = Target(low_memory=options.low_memory and rounds_alike, timeout=options.timeout)
+    is_seeded = options.inputs is None
     samples = SampleSet(
-        seeded_sample(a.net, a.job.inputs, options.input_shapes) if given is None else given, a.job.inputs
+        seeded_sample(reference.inputs, options.input_shapes) if options.inputs is None else options.inputs,
+        reference.inputs,
     )
     shapes = {name: list(array.shape) for name, array in next(iter(samples)).items()}
-    distances = {name: Distance(name) for name in a.job.outputs}
-    failing_sample = None
-    with _Pair(a, b, options.low_memory) as pair:
-        pair.load(a.job.outputs)
+    guessed = [port.name for port in reference.inputs if port.is_open and port.name not in options.input_shapes]
+
+    with Pair(reference.on(here), candidate.on(target), old_names) as pair:
+        capability = None if target.is_here else examine(pair.candidate_runtime, target)
+        if capability and capability.is_float16:
+            expected_error = max(expected_error, FLOAT16_ARITHMETIC_ERROR)
+        if options.low_memory and not rounds_alike:
+            expected_error = max(expected_error, INTEGER_ERROR)
+        tolerance = expected_error if options.tolerance is None else options.tolerance
+        distances = {name: Distance(name) for name in pair.outputs}
+        failing_sample = None
+        pair.load(pair.outputs)
         for number, sample in enumerate(samples, 1):
             try:
-                outputs_a, outputs_b = pair.run(sample)
+                expected, found = pair.run(sample)
             except RunError as error:
-                guessed = [
-                    p.name for p in a.job.inputs if has_open_dimensions(p) and p.name not in options.input_shapes
-                ]
-                if given is None and guessed:
-                    sizes = ", ".join(f"'{name}' {shapes[name]}" for name in guessed)
-                    raise RunError(
-                        f"{error}; the shape of {sizes} was a guess: pass --input-shape or --inputs"
-                    ) from None
-                raise
+                if not (is_seeded and guessed):
+                    raise
+                sizes = ", ".join(f"'{name}' {shapes[name]}" for name in guessed)
+                raise RunError(f"{error}; the shape of {sizes} was a guess: pass --input-shape or --inputs") from None
             for name, distance in distances.items():
-                distance.add(outputs_a[name], outputs_b[name])
-            if failing_sample is None and not all(d.is_within(tolerance) for d in distances.values()):
+                distance.add(expected[name], found[name])
+            if failing_sample is None and not all(distance.is_within(tolerance) for distance in distances.values()):
                 failing_sample = sample
             if progress:
                 progress("Comparing outputs", number, len(samples))
         if failing_sample is None and not any(distance.finite_values for distance in distances.values()):
-            raise RunError(f"{a.job.name} gives no finite output to compare; pass other --inputs")
-        first = None if failing_sample is None else _first_difference(pair, a, b, failing_sample, tolerance)
+            raise RunError(f"{reference.name} gives no finite output to compare; pass other --inputs")
+        first = None if failing_sample is None else _culprit(pair, failing_sample, distances, tolerance)
     outputs = [_summary(name, distance, tolerance) for name, distance in distances.items()]
-    return VerifyReport(failing_sample is None, tolerance, len(samples), shapes, outputs, first)
+    runtime = capability.description if capability else None
+    return VerifyReport(failing_sample is None, tolerance, len(samples), shapes, outputs, first, runtime)
 
 
-def _as_converted(original: list[Port], converted: list[Port]) -> list[Port]:
+def _culprit(pair: Pair, sample: Arrays, distances: Mapping[str, Distance], tolerance: float) -> str | None:
+    with suppress(RunError):  # the verdict stands without this detail
+        is_spoilt = any(distance.lost_finite_values for distance in distances.values())
+        return (first_non_finite(pair, sample) if is_spoilt else None) or first_difference(pair, sample, tolerance)
+    return None
+
+
+def _as_converted(original: Sequence[Port], converted: Sequence[Port]) -> list[Port]:
     """A conversion may have fixed what the ONNX model leaves open."""
     dims = {port.name: port.dims for port in converted}
-    return [
-        port._replace(dims=dims[port.name]) if has_open_dimensions(port) or not port.dims else port for port in original
-    ]
+    return [port._replace(dims=dims[port.name]) if port.is_open or not port.dims else port for port in original]
 
 
-def _refuse_other_interface(a: Job, b: Job) -> None:
-    inputs_a, inputs_b = (sorted(f"{port.name} ({port.dtype})" for port in job.inputs) for job in (a, b))
+def _refuse_other_interface(a: Runnable, b: Runnable) -> None:
+    inputs_a, inputs_b = (sorted(f"{port.name} ({port.dtype})" for port in model.inputs) for model in (a, b))
     if inputs_a != inputs_b:
         raise RunError(f"{a.name} takes {', '.join(inputs_a)}, but {b.name} takes {', '.join(inputs_b)}")
     if set(a.outputs) != set(b.outputs):
         raise RunError(f"{a.name} gives {', '.join(a.outputs)}, but {b.name} gives {', '.join(b.outputs)}")
-
-
-class _Pair(ExitStack):
-    """The two models, each in its own process and on its own core."""
-
-    def __init__(self, a: Side, b: Side, low_memory: bool) -> None:
-        super().__init__()
-        self._threads = self.enter_context(ThreadPoolExecutor(2))
-        self._jobs = [replace(side.job, low_memory=low_memory) for side in (a, b)]
-        self._engines = [a.engine, b.engine]
-        self._runtimes = [self.enter_context(Runtime()) for _ in self._jobs]
-
-    def load(self, outputs: list[str]) -> None:
-        jobs = [replace(job, outputs=outputs) for job in self._jobs]
-        list(self._threads.map(Runtime.load, self._runtimes, jobs, self._engines))
-
-    def run(self, sample: Arrays) -> list[Arrays]:
-        return list(self._threads.map(Runtime.run, self._runtimes, [sample, sample]))
-
-
-def _first_difference(pair: _Pair, a: Side, b: Side, sample: Arrays, tolerance: float) -> str | None:
-    in_b = set(_computed_tensors(b.net))
-    names = [name for name in _computed_tensors(a.net) if name in in_b]
-    with suppress(RunError):  # the verdict stands without this detail
-        for start in range(0, len(names), _TENSORS_PER_ROUND):
-            batch = names[start : start + _TENSORS_PER_ROUND]
-            pair.load(batch)
-            values_a, values_b = pair.run(sample)
-            for name in batch:
-                value_a, value_b = values_a[name], values_b[name]
-                if value_a.shape != value_b.shape and value_a.size == value_b.size and name not in a.job.outputs:
-                    continue  # one of the two keeps it in another layout
-                distance = Distance()
-                distance.add(value_a, value_b)
-                if not distance.is_within(tolerance):
-                    return name
-    return None
-
-
-def _computed_tensors(net: Net) -> list[str]:
-    scope = Scope(net)
-    ops = (op for op in scope.ops if op.type not in (OpType.Input, OpType.Const, OpType.TrainableParam))
-    return list(dict.fromkeys(scope.tensor_names[tensor] for op in ops for tensor in op.outputIndexes or ()))
 
 
 def _summary(name: str, distance: Distance, tolerance: float) -> OutputComparison:

@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+from contextlib import ExitStack
 from pathlib import Path
 from typing import TYPE_CHECKING, Unpack
 
-from graphopt.analysis.options import Verify
+from graphopt.analysis.options import Verify, target_of
+from graphopt.errors import OptionError
 from graphopt.mnn.document import Document
 from graphopt.mnn.loading import Loader, LoadOptions, Source, load_document
 from graphopt.storage.stream import Progress
@@ -39,18 +41,28 @@ def diff(a: Source, b: Source, *, ignore_fingerprint: bool = False, allow_outsid
 
 def verify(
     a: Source,
-    b: Source,
+    b: Source | None = None,
     settings: Verify | None = None,
     *,
     ignore_fingerprint: bool = False,
     allow_outside_paths: bool = False,
     progress: Progress | None = None,
 ) -> VerifyReport:
-    """Run two models and compare their outputs. `a` is the reference. An .onnx file runs on onnxruntime."""
-    from graphopt.analysis.verification import verify_documents
+    """Run two models and compare their outputs. `a` is the reference. An .onnx file runs on onnxruntime.
+
+    `b` runs where `settings` says. Without `b`, `a` is compared with itself there.
+    """
+    from graphopt.analysis.verification import compare
+    from graphopt.runtime.runnable import as_stored
 
     options = LoadOptions(ignore_fingerprint=ignore_fingerprint, allow_outside_paths=allow_outside_paths)
-    return verify_documents(_runnable(a, options), _runnable(b, options), settings or Verify(), progress)
+    settings = settings or Verify()
+    if b is None and target_of(settings).is_here and not settings.low_memory:
+        raise OptionError("give a second model, or say where to run this one: --python, --precision or --backend")
+    with ExitStack() as stack:
+        reference = stack.enter_context(as_stored(_runnable(a, options)))
+        candidate = reference if b is None else stack.enter_context(as_stored(_runnable(b, options)))
+        return compare(reference, candidate, settings, progress)
 
 
 def _runnable(model: Source, options: LoadOptions) -> Document:

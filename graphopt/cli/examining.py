@@ -14,7 +14,6 @@ from graphopt.cli.display import count, progress_bar, say, say_json, say_table, 
 from graphopt.cli.summaries import say_verified
 
 _MAX_LINES = 50
-_two_models = options.together(click.argument("a", type=options.PATH), click.argument("b", type=options.PATH))
 
 
 @click.command()
@@ -49,7 +48,8 @@ def check(as_json: bool, **arguments: Any) -> None:
 
 
 @click.command()
-@_two_models
+@click.argument("a", type=options.PATH)
+@click.argument("b", type=options.PATH)
 @options.trust
 @options.as_json
 def diff(as_json: bool, **arguments: Any) -> None:
@@ -71,15 +71,17 @@ def diff(as_json: bool, **arguments: Any) -> None:
 
 
 @click.command()
-@_two_models
+@click.argument("a", type=options.PATH)
+@click.argument("b", type=options.PATH, required=False)
 @options.comparison
 @options.trust
 @options.as_json
 def verify(as_json: bool, **arguments: Any) -> None:
     """Run A and B on MNN, and compare their outputs.
 
-    A is the reference. Without --inputs, the inputs are seeded. Exits 0 within the tolerance, 1 outside it, and 2 if
-    the two could not be compared.
+    A is the reference, and runs here in float32. B runs where --python, --precision and --backend say; without B, A is
+    compared with itself there. Without --inputs, the inputs are seeded. Exits 0 within the tolerance, 1 outside it, and
+    2 if the two could not be compared as asked.
     """
     settings = Verify(**options.take_comparison(arguments))
     with progress_bar() as progress:

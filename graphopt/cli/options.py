@@ -1,5 +1,6 @@
 """The options that commands share. Each is defined once, so it means the same everywhere."""
 
+import dataclasses
 import functools
 import os
 from collections.abc import Callable
@@ -9,6 +10,7 @@ from typing import Any
 import click
 
 from graphopt.analysis.options import Verify
+from graphopt.runtime.target import BACKENDS, PRECISIONS
 
 Command = Callable[..., Any]
 
@@ -93,6 +95,23 @@ def _comparison(samples_flag: str) -> Callable[[Command], Command]:
             help="The relative L2 error to accept. By default 0.001, or more after a lossy rewrite.",
         ),
         click.option("--low-memory", is_flag=True, help="Run in MNN's low-memory mode."),
+        click.option(
+            "--python",
+            metavar="PATH",
+            help="Run the model under test with this program, which acts as `python` and has NumPy and MNN.",
+        ),
+        click.option(
+            "--precision",
+            type=click.Choice(list(PRECISIONS), case_sensitive=False),
+            help="Run it in float32 (high, the default), float16 (low), or the back end's default (normal).",
+        ),
+        click.option("--backend", type=click.Choice(list(BACKENDS), case_sensitive=False), help="Run it on this."),
+        click.option(
+            "--timeout",
+            type=float,
+            metavar="SECONDS",
+            help="The time for one load or one run. By default a minute if the model has a loop, or else an hour.",
+        ),
     )
 
 
@@ -106,8 +125,8 @@ def take_loading(arguments: dict[str, Any]) -> dict[str, Any]:
 
 def take_comparison(arguments: dict[str, Any]) -> dict[str, Any]:
     """Remove the `comparison` options from a command's arguments, and return those that were given."""
-    taken = {name: arguments.pop(name) for name in ("inputs", "input_shapes", "tolerance", "low_memory")}
-    return {name: value for name, value in taken.items() if value or isinstance(value, float)}
+    taken = {name: arguments.pop(name) for name in (field.name for field in dataclasses.fields(Verify))}
+    return {name: value for name, value in taken.items() if value or isinstance(value, float | str)}
 
 
 def _verifying(samples_flag: str = "--inputs", *, own_shapes: bool = False) -> Callable[[Command], Command]:
@@ -119,9 +138,9 @@ def _verifying(samples_flag: str = "--inputs", *, own_shapes: bool = False) -> C
             settings = take_comparison(arguments)
             if own_shapes:
                 arguments["input_shapes"] = settings.get("input_shapes", {})
-            if not verify and settings.keys() - arguments.keys():
-                flags = f"{samples_flag}, {'' if own_shapes else '--input-shape, '}--tolerance and --low-memory"
-                raise click.UsageError(f"{flags} are settings of --verify")
+            if not verify and (stray := settings.keys() - arguments.keys()):
+                flag = samples_flag if "inputs" in stray else "--" + min(stray).replace("_", "-").removesuffix("s")
+                raise click.UsageError(f"{flag} is one of the settings of --verify")
             return command(verify=verify and Verify(**settings), **arguments)
 
         flag = click.option(

@@ -55,6 +55,8 @@ def say_saved(report: SaveReport) -> None:
 def say_verified(report: VerifyReport) -> None:
     inputs = ", ".join(f"{name} {shape(dims)}" for name, dims in report.input_shapes.items())
     say(f"Compared on {count(report.samples, 'sample')}: {inputs}")
+    if report.runtime:
+        say(f"Run on {report.runtime}, against float32 here.")
     rows: list[tuple[str, ...]] = [("output", "relative L2", "worst sample", "max error", "cosine", "top-1", "KL", "")]
     rows += [
         (

@@ -18,16 +18,11 @@ if TYPE_CHECKING:
 
 T = TypeVar("T")
 
-# The relative L2 errors that verification accepts by default, after exact rewrites and after lossy ones.
-EXACT_ERROR = 1e-3
-FLOAT16_ERROR = 2e-2
-INTEGER_ERROR = 1e-1
-
 
 class Program:
     def __init__(self, document: Document) -> None:
         self.document = document
-        self.expected_error = EXACT_ERROR
+        self.expected_error = 0.0  # of the lossy rewrites so far
         self._helpers: dict[object, object] = {}
 
     @cached_property

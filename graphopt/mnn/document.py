@@ -6,6 +6,7 @@ from pathlib import Path
 
 from graphopt.flatbuf.table import Table
 from graphopt.mnn.fingerprint import Fingerprint
+from graphopt.mnn.interface import Interface
 from graphopt.mnn.llm import LlmFolder
 from graphopt.mnn.records import Record
 from graphopt.mnn.tables import Net
@@ -19,7 +20,7 @@ class Original:
 
     file: SourceFile | None  # None if it was given as a ModelProto
     serialized: Callable[[], bytes]  # for when there is no file
-    outline: Callable[[], Net]  # its inputs, outputs and tensor names; not a model that MNN can run
+    interface: Callable[[], Interface]
 
     @property
     def name(self) -> str:

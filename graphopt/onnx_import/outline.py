@@ -1,4 +1,4 @@
-"""Describe an ONNX model in MNN's tables, just well enough to choose inputs for it and to name its tensors."""
+"""An ONNX model as something to run: the reference for its conversion."""
 
 from pathlib import Path
 
@@ -8,9 +8,10 @@ from onnx import TensorProto
 from graphopt.errors import RunError
 from graphopt.mnn import tables as t
 from graphopt.mnn.document import Document, Original
+from graphopt.mnn.interface import Interface, Node, Port, describe
 from graphopt.mnn.model_file import about
-from graphopt.mnn.tables import DataType, OpType
-from graphopt.onnx_import.assembly import input_table
+from graphopt.mnn.records import BLOB_TYPES
+from graphopt.mnn.tables import DataType
 from graphopt.onnx_import.inference import COMPUTED_TYPES, FLOAT_TYPES, shape_in
 from graphopt.onnx_import.reading import OnnxModel
 
@@ -20,8 +21,6 @@ INPUT_TYPES: dict[int, DataType] = {
     TensorProto.UINT8: DataType.DT_UINT8,
     TensorProto.INT8: DataType.DT_INT8,
 }
-# The ops by which an input is seen to pick rows of a table.
-_SAME_IN_MNN = {"Gather", "Reshape", "Cast", "Unsqueeze", "Squeeze", "Flatten", "Identity"}
 
 
 def fed_inputs(graph: onnx.GraphProto) -> list[onnx.ValueInfoProto]:
@@ -42,22 +41,25 @@ def read_original(path: Path) -> Document:
 
 
 def original_of(model: OnnxModel) -> Original:
-    return Original(model.file, model.proto.SerializeToString, lambda: _outline(model.proto.graph))
+    return Original(model.file, model.proto.SerializeToString, lambda: _interface(model.proto.graph))
 
 
-def _outline(graph: onnx.GraphProto) -> t.Net:
-    numbers: dict[str, int] = {}
+def _interface(graph: onnx.GraphProto) -> Interface:
+    ports = [
+        Port(
+            entry.name,
+            tuple(dim if isinstance(dim, int) else -1 for dim in shape_in(entry.type) or ()),
+            BLOB_TYPES[INPUT_TYPES[entry.type.tensor_type.elem_type]].dtype,
+        )
+        for entry in fed_inputs(graph)
+    ]
+    nodes = [Node(node.op_type, list(node.input), list(filter(None, node.output))) for node in graph.node]
+    rows = {tensor.name: tensor.dims[0] for tensor in graph.initializer if tensor.dims}
+    return describe(ports, (entry.name for entry in graph.output), nodes, rows, _has_loop(graph))
 
-    def numbered(*names: str) -> list[int]:
-        return [numbers.setdefault(name, len(numbers)) for name in names if name]
 
-    ops = []
-    for entry in fed_inputs(graph):
-        table = input_table(shape_in(entry.type) or (), INPUT_TYPES[entry.type.tensor_type.elem_type])
-        ops.append(t.Op(type=OpType.Input, main=table, outputIndexes=numbered(entry.name)))
-    for tensor in graph.initializer:
-        ops.append(t.Op(type=OpType.Const, main=t.Blob(dims=list(tensor.dims)), outputIndexes=numbered(tensor.name)))
-    for node in graph.node:
-        op_type = OpType[node.op_type] if node.op_type in _SAME_IN_MNN else OpType.Extra
-        ops.append(t.Op(type=op_type, inputIndexes=numbered(*node.input), outputIndexes=numbered(*node.output)))
-    return t.Net(oplists=ops, tensorName=list(numbers), outputName=[entry.name for entry in graph.output])
+def _has_loop(graph: onnx.GraphProto) -> bool:
+    return any(
+        node.op_type == "Loop" or any(_has_loop(attribute.g) for attribute in node.attribute if attribute.HasField("g"))
+        for node in graph.node
+    )

@@ -8,10 +8,12 @@ from difflib import get_close_matches
 
 import numpy as np
 
+from graphopt.analysis.options import FLOAT16_ERROR
 from graphopt.errors import OptionError, PassError, UnsupportedError
 from graphopt.graph.facts import input_facts
 from graphopt.graph.op_graph import Graph, inputs_of, output_of
-from graphopt.graph.program import FLOAT16_ERROR, Program, subgraphs_called
+from graphopt.graph.program import Program, subgraphs_called
+from graphopt.mnn.interface import interface_of
 from graphopt.mnn.scope import Scope, scopes
 from graphopt.mnn.tables import IfParam, Input, Net, Op, OpType, Usage
 from graphopt.passes.framework import naming_the_pass
@@ -21,7 +23,6 @@ from graphopt.passes.reports import OptimizeReport
 from graphopt.passes.rules import GraphPass
 from graphopt.passes.simplify import chains, constants, duplicates, identities, layouts, shapes
 from graphopt.quant.rescale import Rescaler
-from graphopt.runtime.jobs import input_ports
 from graphopt.runtime.samples import refuse_unknown_inputs
 
 # Patterns come before the folds that would take their ends away, and reshapes are merged while their computed
@@ -81,7 +82,7 @@ def optimize(
             f"{program.document.name} is a static model, already lowered; optimise the model it came from"
         )
     input_shapes = {name: [operator.index(size) for size in shape] for name, shape in input_shapes.items()}
-    refuse_unknown_inputs(input_shapes, input_ports(net))
+    refuse_unknown_inputs(input_shapes, interface_of(net).inputs)
     before = _op_counts(net)
     program.commit()
     notes = _fix_inputs(program.graphs[0], input_shapes, static)

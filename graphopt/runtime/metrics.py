@@ -19,6 +19,7 @@ class Distance:
         self.worst_relative_l2 = 0.0
         self.max_error = 0.0
         self.finite_values = 0
+        self.lost_finite_values = False  # the candidate has NaN or infinity where the reference has a number
         self._squared_error = self._squared_a = self._squared_b = self._dot = 0.0
         self._rows = self._agreeing_rows = 0
         self._divergence = 0.0
@@ -32,6 +33,7 @@ class Distance:
         if not finite.all():
             if not np.array_equal(a[~finite], b[~finite], equal_nan=True):
                 self.problem = "NaN or infinity in different places"
+                self.lost_finite_values |= bool(np.isfinite(a[~finite]).any())
             a, b = a[finite], b[finite]
         elif reference.dtype.kind == "f":
             self._add_classes(a, b)

@@ -1,24 +1,42 @@
-"""A child process that holds one model. MNN prints as it likes and crashes on bad models; here that does no harm."""
+"""Run models in a child process, here or under another Python. MNN crashes on bad models; there that does no harm."""
 
 import importlib.util
 import os
-import pickle
 import signal
 import subprocess
 import sys
 import tempfile
-from collections.abc import Callable
+import time
+import uuid
+from collections.abc import Iterable
 from contextlib import suppress
-from typing import Any, Self
+from pathlib import Path, PurePosixPath
+from typing import Any, ClassVar, Self
 
-from graphopt.errors import RunError
-from graphopt.runtime.engine import Arrays, Engine, Job, ModuleEngine
+from numpy.typing import NDArray
 
-_START_CHILD = (
-    "import pickle, sys; sys.path[:] = pickle.load(sys.stdin.buffer); from graphopt.runtime.child import serve; serve()"
-)
+from graphopt.errors import RunError, file_errors
+from graphopt.runtime import worker
+from graphopt.runtime.runnable import Runnable
+from graphopt.runtime.target import Target
+from graphopt.storage.payload import Chunk
+from graphopt.storage.source import SourceFile
+
+Arrays = dict[str, NDArray[Any]]
+
+# `ssh` and `adb shell` have a shell split their arguments again. The odd quotes make this one word to a shell, and
+# Python whether or not a shell has taken them off.
+_BOOTSTRAP = "'''0'0''';import sys;exec(sys.stdin.buffer.read({}))#'"
 _REQUIREMENTS = {"MNN": "MNN==3.6.1"}
-_CHATTER = ("The device supports", "CPU Group", "Can't open file:/sys")
+_CHATTER = ("The device supports", "CPU Group", "Can't open file:/sys", "Traceback", "File ", "^")
+# In seconds. Only a loop can run for ever, but an emulator can take very long.
+_TIMEOUT, _LOOP_TIMEOUT = 3600, 60
+
+
+class Outputs(Arrays):
+    """Arrays by name. A packed one comes in NCHW order; `layouts` says how the runtime held each."""
+
+    layouts: dict[str, str]
 
 
 def require(package: str) -> None:
@@ -33,51 +51,150 @@ def require(package: str) -> None:
 class Runtime:
     """Load a model, run it on any number of samples, load another. After a crash the child is started anew."""
 
+    WORKER_FILES: ClassVar[tuple[Path, ...]] = (Path(worker.__file__),)  # a subclass can add engines
+
     def __init__(self) -> None:
-        require("MNN")
+        with file_errors("write to", "the temporary folder"):
+            self._log = tempfile.TemporaryFile()  # noqa: SIM115 (closed in __exit__)
         self._child: subprocess.Popen[bytes] | None = None
-        self._log = tempfile.TemporaryFile()  # noqa: SIM115 (closed in __exit__)
-        self._name = ""
+        self._target, self._name, self._timeout = Target(), "", float(_TIMEOUT)
+        self._folder_name = f"graphopt-{uuid.uuid4().hex}"  # in the child's temporary folder
+        self._sent: dict[str, SourceFile] = {}  # what that folder holds
 
     def __enter__(self) -> Self:
         return self
 
     def __exit__(self, *exception: object) -> None:
-        self._stop()
+        self._close()
         self._log.close()
 
-    def load(self, job: Job, engine: Callable[[Job], Engine] = ModuleEngine) -> None:
-        self._name = job.name
-        self._ask("load", (engine, job))
+    def describe(self, target: Target) -> dict[str, Any]:
+        """The target's `version` and `machine`, and whether it `has_backend`."""
+        self._aim_at(target, "MNN")
+        self._name = "MNN"
+        return self._ask("start", {"verb": "describe", "config": target.config()})[0]
 
-    def run(self, inputs: Arrays) -> Arrays:
-        outputs: Arrays = self._ask("run", inputs)
+    def load(self, model: Runnable) -> None:
+        self._aim_at(model.target, "onnxruntime" if model.is_onnx else "MNN")
+        self._name = model.name
+        if model.has_loop and not model.target.timeout:
+            self._timeout = _LOOP_TIMEOUT
+        request = {
+            "verb": "load",
+            "engine": model.engine,
+            "inputs": {port.name: port.layout for port in model.inputs},
+            "outputs": model.outputs,
+            "config": model.target.config(),
+        }
+        self._ask("load", request | self._files_of(model))
+
+    def run(self, inputs: Arrays) -> Outputs:
+        reply, arrays = self._ask("run", {"verb": "run"}, inputs)
+        outputs = Outputs(arrays)
+        outputs.layouts = reply["layouts"]
         return outputs
 
-    def _ask(self, verb: str, request: object) -> Any:
-        said_before = self._log.seek(0, os.SEEK_END)
+    def _aim_at(self, target: Target, package: str) -> None:
+        if target.python is None:
+            require(package)
+        # A process keeps the first settings that it gave a GPU.
+        old = self._target
+        if (target.python, target.backend) != (old.python, old.backend) or (target.backend != "cpu" and target != old):
+            self._close()
+        self._target, self._timeout = target, target.timeout or _TIMEOUT
+
+    def _files_of(self, model: Runnable) -> dict[str, str | None]:
+        """Where the child finds the model. It gets a copy unless it can open ours."""
+        folder, weights = model.path.parent, model.weights
+        names = {"model": model.path.name, "weights": None}
+        if weights:
+            names["weights"] = weights.name if weights.parent == folder else str(weights)
+        can_open = sys.platform != "win32" or model.is_onnx or all((name or "").isascii() for name in names.values())
+        if model.target.python is None and can_open:
+            return {"folder": str(folder), **names}
+        files = {"model.mnn": model.path} | ({"model.mnn.weight": weights} if weights else {})
+        for name in model.external_paths:
+            if PurePosixPath(name).is_absolute() or ".." in PurePosixPath(name).parts:
+                raise RunError(f"{model.name} reads {name}, which cannot be sent along; run `graphopt externalize`")
+            files[name] = folder / name
+        for name, path in files.items():
+            self._send_file(name, path)
+        return {"folder": None, "model": "model.mnn", "weights": "model.mnn.weight" if weights else None}
+
+    def _send_file(self, name: str, path: Path) -> None:
+        if name not in self._sent or not self._sent[name].is_at(path):
+            source = self._sent[name] = SourceFile(path)
+            request = {"verb": "store", "name": name, "size": source.size}
+            try:
+                self._ask("receive", request, data=source.chunks(0, source.size))
+            finally:
+                source.release()
+
+    def _ask(
+        self, action: str, request: dict[str, Any], arrays: Arrays | None = None, data: Iterable[Chunk] = ()
+    ) -> tuple[dict[str, Any], Arrays]:
+        said_before, started = self._log.seek(0, os.SEEK_END), time.monotonic()
         child = self._child or self._start()
-        assert child.stdin and child.stdout
+        assert child.stdin
         try:
-            pickle.dump((verb, request), child.stdin, protocol=5)
+            worker.send(child.stdin, request | {"timeout": self._timeout}, arrays)
+            child.stdin.writelines(data)
             child.stdin.flush()
-            failure, answer = pickle.load(child.stdout)
-        except (EOFError, OSError, pickle.UnpicklingError):
-            failure = f"it crashed with {_exit_name(child.wait())}"
+            reply, results = worker.receive(child.stdout)
+        except (EOFError, OSError):
+            reply = {"failure": f"it crashed with {_exit_name(child.wait())}"}
             self._stop()
-        if failure is None:
-            return answer
-        self._log.seek(said_before)
-        lines = self._log.read(1 << 16).decode("utf-8", "replace").splitlines()
-        said = "; ".join([line.strip() for line in lines if line.strip() and not line.startswith(_CHATTER)][:2])
-        raise RunError(f"the runtime could not {verb} {self._name}: {failure}" + (f" ({said[:300]})" if said else ""))
+            if time.monotonic() - started >= self._timeout:
+                raise RunError(
+                    f"the runtime did not {action} {self._name} within {self._timeout:g} s; raise --timeout"
+                ) from None
+        except (ValueError, TypeError, MemoryError):
+            reply = {"failure": "its answer was garbled; a wrapper must pass bytes on unchanged, with no terminal"}
+            self._stop()
+        except BaseException:  # it is left in the middle of a request
+            self._stop()
+            raise
+        if "failure" in reply:
+            where = f" under {self._target.python}" if self._target.python else ""
+            said = self._said(said_before)
+            raise RunError(f"the runtime{where} could not {action} {self._name}: {reply['failure']}{said}")
+        return reply, results
+
+    def _said(self, since: int) -> str:
+        self._log.seek(since)
+        lines = [line.strip() for line in self._log.read(1 << 16).decode("utf-8", "replace").splitlines()]
+        said = "; ".join([line for line in lines if line and not line.startswith(_CHATTER)][:2])
+        return f" ({said[:300]})" if said else ""
 
     def _start(self) -> "subprocess.Popen[bytes]":
-        command = [sys.executable, "-P", "-c", _START_CHILD]
-        self._child = subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, stderr=self._log)
-        assert self._child.stdin
-        pickle.dump([os.path.abspath(entry) for entry in sys.path], self._child.stdin)
-        return self._child
+        python, said_before = self._target.python, self._log.seek(0, os.SEEK_END)
+        # Our own Python gets our search path. No Python should import from the working directory.
+        path = "sys.path[1:]" if python else ascii([os.path.abspath(entry) for entry in sys.path if entry])
+        lines = [f"sys.path[:] = {path}"]
+        lines += [f"exec({file.read_text('utf-8')!a}, globals())" for file in self.WORKER_FILES]
+        program = "\n".join([*lines, f"serve({self._folder_name!r})"]).encode()
+        command = [python or sys.executable, "-c", _BOOTSTRAP.format(len(program))]
+        try:
+            child = subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, stderr=self._log)
+        except (OSError, ValueError) as error:
+            raise RunError(f"cannot start {command[0]}: {getattr(error, 'strerror', error)}") from error
+        self._child = child
+        assert child.stdin and child.stdout
+        with suppress(OSError):
+            child.stdin.write(program)
+            child.stdin.flush()
+        if not any(line.endswith(worker.GREETING) for line in child.stdout):  # a login may print before it
+            self._stop()
+            self._sent.clear()
+            raise RunError(f"{command[0]} did not act as a Python that has NumPy and MNN{self._said(said_before)}")
+        return child
+
+    def _close(self) -> None:
+        if self._sent:
+            with suppress(RunError):
+                self._ask("remove", {"verb": "clean"})  # after a crash, by a new child
+        self._sent.clear()
+        self._stop()
 
     def _stop(self) -> None:
         if child := self._child:

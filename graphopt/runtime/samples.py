@@ -12,9 +12,8 @@ import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
 from graphopt.errors import FormatError, OptionError, file_errors
-from graphopt.mnn.scope import Scope
-from graphopt.mnn.tables import Blob, Net, OpType
-from graphopt.runtime.engine import Arrays, Port
+from graphopt.mnn.interface import Port
+from graphopt.runtime.process import Arrays
 
 Samples = str | os.PathLike[str] | Mapping[str, ArrayLike] | Sequence[Mapping[str, ArrayLike]]
 """An .npz file keyed by input name, a folder of them, or the same as one mapping or a list of mappings."""
@@ -22,16 +21,6 @@ Samples = str | os.PathLike[str] | Mapping[str, ArrayLike] | Sequence[Mapping[st
 # Divides by the 32 that detectors halve down to, and is a plausible sentence too.
 _OPEN_DIMENSION = 64
 _MAX_SEEDED_ELEMENTS = 1 << 28
-# Converters wrap negative indexes round with a BinaryOp or two, which keep the others as they are.
-_KEEP_VALUES = {
-    OpType.BinaryOp,
-    OpType.Reshape,
-    OpType.Cast,
-    OpType.Unsqueeze,
-    OpType.Squeeze,
-    OpType.Flatten,
-    OpType.Identity,
-}
 
 
 class SampleSet:
@@ -104,14 +93,10 @@ def refuse_unknown_inputs(shapes: Mapping[str, Sequence[int]], ports: Sequence[P
             raise OptionError(f"--input-shape gives '{name}' {list(shape)}, but it takes {list(declared[name] or [])}")
 
 
-def has_open_dimensions(port: Port) -> bool:
-    return any(size <= 0 for size in port.dims or ())
-
-
-def seeded_sample(net: Net, ports: Sequence[Port], shapes: Mapping[str, Sequence[int]], seed: int = 0) -> Arrays:
+def seeded_sample(ports: Sequence[Port], shapes: Mapping[str, Sequence[int]], seed: int = 0) -> Arrays:
     """Normal floats. Integers are valid rows where they index a table, and otherwise ones, as a mask would be."""
     refuse_unknown_inputs(shapes, ports)
-    random, rows, sample = np.random.default_rng(seed), _rows_indexed(net), {}
+    random, sample = np.random.default_rng(seed), {}
     for port in ports:
         guess = [size if size > 0 else _OPEN_DIMENSION if axis else 1 for axis, size in enumerate(port.dims or ())]
         shape = tuple(shapes.get(port.name, guess))
@@ -121,26 +106,8 @@ def seeded_sample(net: Net, ports: Sequence[Port], shapes: Mapping[str, Sequence
         if port.dtype == "float32":
             values = random.standard_normal(shape, np.float32)
         elif port.dtype == "int32":
-            values = random.integers(0, rows[port.name], shape) if port.name in rows else np.ones(shape)
+            values = random.integers(0, port.table_rows, shape) if port.table_rows else np.ones(shape)
         else:
             values = random.integers(0, 128, shape)
         sample[port.name] = np.asarray(values, port.dtype)
     return sample
-
-
-def _rows_indexed(net: Net) -> dict[str, int]:
-    """For each input that picks rows from constant tables, the length of the shortest."""
-    scope = Scope(net)
-    origin = {tensor: scope.tensor_names[tensor] for op in scope.input_ops() for tensor in op.outputIndexes or ()}
-    tables: dict[int, int] = {}
-    rows: dict[str, int] = {}
-    for op in scope.ops:
-        inputs, outputs = op.inputIndexes or [], op.outputIndexes or []
-        if isinstance(op.main, Blob) and op.main.dims and op.main.dims[0] > 0:
-            tables.update(dict.fromkeys(outputs, op.main.dims[0]))
-        elif op.type in _KEEP_VALUES and inputs and inputs[0] in origin:
-            origin.update(dict.fromkeys(outputs, origin[inputs[0]]))
-        elif op.type in (OpType.Gather, OpType.GatherV2) and inputs[1:] and inputs[0] in tables and inputs[1] in origin:
-            name = origin[inputs[1]]
-            rows[name] = min(tables[inputs[0]], rows.get(name, tables[inputs[0]]))
-    return rows

@@ -1,7 +1,6 @@
 """What we infer of each tensor must be what the runtime computes."""
 
 import itertools
-from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -12,9 +11,8 @@ from graphopt.graph.sizes import Symbols, exact_quotient, fresh, product
 from graphopt.mnn import tables as t
 from graphopt.mnn.tables import MNN_DATA_FORMAT as Layout
 from graphopt.mnn.tables import OpType
-from graphopt.runtime.jobs import job_for
-from graphopt.runtime.part import ProbeEngine
 from graphopt.runtime.process import Runtime
+from graphopt.runtime.runnable import Runnable
 from tests.support.nets import Builder
 from tests.support.places import fixture_models, real_models
 from tests.support.samples import sample_for
@@ -27,14 +25,14 @@ def assert_facts_hold(path, sample):
     graph = model.graph
     tensors = [tensor for op in graph if op.inputIndexes for tensor in op.outputIndexes]
     with Runtime() as runtime:
-        runtime.load(replace(job_for(model.net, path), outputs=list(map(graph.tensor_name, tensors))), ProbeEngine)
+        runtime.load(Runnable.of(path).giving(list(map(graph.tensor_name, tensors))))
         truth = runtime.run(sample)
     for shapes in ({}, {name: array.shape for name, array in sample.items()}):
         graph.facts.start_from(input_facts(graph.scope, shapes=shapes))
         meaning = {}
         for tensor in tensors:
             name, fact = graph.tensor_name(tensor), graph.fact(tensor)
-            value, layout = truth[name]
+            value, layout = truth[name], truth.layouts[name]
             where = name, graph.producer(tensor), fact
             assert fact.dtype in (None, value.dtype.name) and fact.rank in (None, value.ndim), where
             assert fact.layout is None or fact.layout.name == layout, where

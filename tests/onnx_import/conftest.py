@@ -6,10 +6,10 @@ import onnxruntime
 import pytest
 
 import graphopt
-from graphopt.runtime.jobs import job_for
 from graphopt.runtime.process import Runtime
+from graphopt.runtime.runnable import Runnable
 from tests.onnx_import.models import narrowed
-from tests.support.mnn import relative_error, stored_net
+from tests.support.mnn import relative_error
 
 # By default models take turns at being optimised, which halves the time.
 EVERY_WAY = [False, True] if "GRAPHOPT_EXHAUSTIVE" in os.environ else []
@@ -38,7 +38,7 @@ def agrees(runtime, tmp_path):
         for optimize in EVERY_WAY or [next(turns)]:
             (path := tmp_path / "model.mnn").unlink(missing_ok=True)  # replacing a file waits for the disk
             graphopt.convert(model, path, optimize=optimize)
-            runtime.load(job_for(stored_net(path), path))
+            runtime.load(Runnable.of(path))
             for sample, reference in zip(samples, references, strict=True):
                 outputs = runtime.run(narrowed(sample))
                 what = f"{model.graph.node[0]} on {[value.shape for value in sample.values()]}, {optimize=}"

@@ -1,7 +1,5 @@
 """MNN's own runtime and converter, which judge our work."""
 
-import functools
-import os
 import subprocess
 import sys
 import tempfile
@@ -12,58 +10,20 @@ import numpy as np
 
 from graphopt.flatbuf.compare import differences
 from graphopt.mnn.model_file import read_net
-from graphopt.runtime.engine import ModuleEngine
-from graphopt.runtime.jobs import job_for
+from graphopt.runtime import process
+from graphopt.runtime.runnable import Runnable
+from graphopt.runtime.target import Target
 
 
-class SessionEngine:
-    """The Interpreter API."""
+class Runtime(process.Runtime):
+    """With the other ways in which users load a model."""
 
-    def __init__(self, job):
-        import MNN
-
-        os.chdir(job.path.parent)
-        self.job = job
-        self.interpreter = MNN.Interpreter(str(job.path))
-        self.session = self.interpreter.createSession({"numThread": 1})
-
-    def run(self, inputs):
-        import MNN
-
-        types = {"float32": MNN.Halide_Type_Float, "int32": MNN.Halide_Type_Int, "uint8": MNN.Halide_Type_Uint8}
-
-        def host(device, array):
-            order = device.getDimensionType()
-            order = MNN.Tensor_DimensionType_Caffe if order == MNN.Tensor_DimensionType_Caffe_C4 else order
-            return MNN.Tensor(array.shape, types[array.dtype.name], np.ascontiguousarray(array), order)
-
-        tensors = {port.name: self.interpreter.getSessionInput(self.session, port.name) for port in self.job.inputs}
-        for name, tensor in tensors.items():
-            self.interpreter.resizeTensor(tensor, inputs[name].shape)
-        self.interpreter.resizeSession(self.session)
-        for name, tensor in tensors.items():
-            tensor.copyFrom(host(tensor, inputs[name]))
-        if code := self.interpreter.runSession(self.session):
-            raise RuntimeError(f"runSession returned {code}")
-        outputs = {}
-        for name in self.job.outputs:
-            tensor = self.interpreter.getSessionOutput(self.session, name)
-            dtype = next(name for name, code in types.items() if code == tensor.getDataType())
-            copy = host(tensor, np.zeros(tensor.getShape(), dtype))
-            tensor.copyToHostTensor(copy)
-            outputs[name] = np.array(copy.getNumpyData())
-        return outputs
+    WORKER_FILES = (*process.Runtime.WORKER_FILES, Path(__file__).with_name("engines.py"))
 
 
-ENGINES = {
-    "module": ModuleEngine,
-    "session": SessionEngine,
-    "rearranged": functools.partial(ModuleEngine, rearrange=True),
-}
-
-
-def run_on(runtime, path, sample, api="module", **job_fields):
-    runtime.load(replace(job_for(stored_net(path), Path(path)), **job_fields), ENGINES[api])
+def run_on(runtime, path, sample, api="module", outputs=None, **target):
+    model = replace(Runnable.of(Path(path)), engine=api, target=Target(**target))
+    runtime.load(model.giving(outputs or model.outputs))
     return runtime.run(sample)
 
 

@@ -2,17 +2,17 @@
 
 import numpy as np
 
-from graphopt.runtime.jobs import input_ports
+from graphopt.mnn.interface import interface_of
 from graphopt.runtime.samples import seeded_sample
 from tests.support.mnn import stored_net
 
 
 def sample_for(path, **shapes):
-    net = stored_net(path)
+    ports = interface_of(stored_net(path)).inputs
     if "silero" in path.name:
-        sample = seeded_sample(net, input_ports(net), {"input": [1, 576], "state": [2, 1, 128]} | shapes)
+        sample = seeded_sample(ports, {"input": [1, 576], "state": [2, 1, 128]} | shapes)
         return sample | {"sr": np.array(16000, "int32")}
-    return seeded_sample(net, input_ports(net), shapes)
+    return seeded_sample(ports, shapes)
 
 
 def digit_images(held_out):

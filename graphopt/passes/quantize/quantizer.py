@@ -8,8 +8,10 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Literal
 
+from graphopt.analysis.options import FLOAT16_ERROR, INTEGER_ERROR
 from graphopt.errors import OptionError, UnsupportedError
-from graphopt.graph.program import FLOAT16_ERROR, INTEGER_ERROR, Program
+from graphopt.graph.program import Program
+from graphopt.mnn.interface import interface_of
 from graphopt.mnn.tables import Usage
 from graphopt.passes.quantize.formats import Choice, block_of, choose
 from graphopt.passes.quantize.layers import Layer, encoding_of, find_layers, put_weights
@@ -19,8 +21,7 @@ from graphopt.passes.quantize.search import Search, Target
 from graphopt.passes.reports import QuantizedLayer, QuantizeReport, UntouchedLayer
 from graphopt.quant.compensated import Rounded
 from graphopt.quant.grid import Format
-from graphopt.runtime.engine import Arrays
-from graphopt.runtime.jobs import input_ports
+from graphopt.runtime.process import Arrays
 from graphopt.runtime.samples import Samples, SampleSet
 from graphopt.storage.stream import Progress
 
@@ -141,7 +142,7 @@ class Quantizer:
         samples = (
             None
             if request.calibration is None
-            else SampleSet(request.calibration, input_ports(self._program.document.net))
+            else SampleSet(request.calibration, interface_of(self._program.document.net).inputs)
         )
         count = len(samples) if samples else 0
         held_out = min(max(2, count // 3), _MAX_STEERING + _MAX_CONFIRMING) if request.searches else 0

@@ -2,8 +2,6 @@
 
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import replace
-from typing import Any
 
 import numpy as np
 
@@ -20,9 +18,8 @@ from graphopt.quant.compensated import Compensation, Rounded
 from graphopt.quant.encoding import OutOfRange, encode
 from graphopt.quant.grid import Format
 from graphopt.quant.moments import Moments, Window
-from graphopt.runtime.engine import Arrays
-from graphopt.runtime.part import ProbeEngine
-from graphopt.runtime.process import Runtime
+from graphopt.runtime.process import Arrays, Runtime
+from graphopt.runtime.target import Target
 from graphopt.storage.spill import Spill
 from graphopt.storage.stream import Progress
 
@@ -116,13 +113,12 @@ class Rounder:
                 given = {port.name: port.layout for port in job.inputs}
                 inner = list(dict.fromkeys(name for name, _ in group if name not in given))
                 with Runtime() as runtime:  # closed before the factorising, which needs the memory
-                    runtime.load(replace(job, outputs=inner or job.outputs, threads=2), ProbeEngine)
+                    runtime.load(job.giving(inner or job.outputs).on(Target(threads=2)))
                     for done, sample in enumerate(samples, 1):
-                        seen: dict[str, Any] = runtime.run(sample) | {
-                            name: (sample[name], given[name]) for name in given
-                        }
+                        outputs = runtime.run(sample)
+                        seen, layouts = outputs | sample, outputs.layouts | given
                         for (name, _), accumulator in moments.items():
-                            x, layout = seen[name]
+                            x, layout = seen[name], layouts[name]
                             if not np.isfinite(x).all():
                                 raise UnsupportedError(
                                     f"{job.name}: on sample {done}, the tensor '{name}' holds NaN or infinity"

@@ -9,19 +9,17 @@ import queue
 from bisect import bisect_left
 from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import replace
 from functools import cache
 from typing import NamedTuple
 
 from graphopt.errors import UnsupportedError
 from graphopt.graph.program import Program
 from graphopt.passes.quantize.layers import Layer
-from graphopt.passes.quantize.trials import Judge, trial
+from graphopt.passes.quantize.trials import TWO_THREADS, Judge, trial
 from graphopt.quant.allocation import Allocation, Option, filled, frontier, size_of
 from graphopt.quant.compensated import Rounded
 from graphopt.quant.grid import Format
-from graphopt.runtime.engine import Arrays
-from graphopt.runtime.process import Runtime
+from graphopt.runtime.process import Arrays, Runtime
 from graphopt.storage.stream import Progress
 
 # Coarse enough to stand out from float noise, and fine enough that the effect is still about linear.
@@ -74,7 +72,7 @@ class Search:
                 with trial(
                     self._program, self._tie(self._with_the_rest(self._chosen(allocation))), external=target.external
                 ) as (job, size):
-                    runtime.load(replace(job, threads=2))
+                    runtime.load(job.on(TWO_THREADS))
                     self._progress("Trying mixtures", min(measured.cache_info().currsize, 11), 12)
                     error = steer.error(runtime)
                     return size, error, error if error > (target.max_error or math.inf) else confirm.error(runtime)

@@ -7,7 +7,6 @@ import shutil
 import tempfile
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -20,18 +19,19 @@ from graphopt.mnn.saving import save_document
 from graphopt.passes.externalize import Externalize
 from graphopt.passes.quantize.layers import Layer, put_weights
 from graphopt.quant.compensated import Rounded
-from graphopt.runtime.engine import Arrays, Job
-from graphopt.runtime.jobs import job_for
-from graphopt.runtime.process import Runtime
+from graphopt.runtime.process import Arrays, Runtime
+from graphopt.runtime.runnable import Runnable
+from graphopt.runtime.target import Target
 
 # The runtime holds an inline model twice while it loads it.
 _LARGEST_INLINE = 128 << 20
+TWO_THREADS = Target(threads=2)
 
 
 @contextmanager
 def trial(
     program: Program, results: Mapping[Layer, Rounded], *, external: bool | None = None
-) -> Iterator[tuple[Job, int]]:
+) -> Iterator[tuple[Runnable, int]]:
     """A temporary copy of the model with these layers replaced, and the size of its files."""
     net, opaque = copy.deepcopy((program.document.net, program.document.opaque))
     version = Program(Document(net, external=dict.fromkeys(opaque, True), opaque=opaque))
@@ -41,7 +41,7 @@ def trial(
     folder = Path(tempfile.mkdtemp(prefix="graphopt-"))
     try:
         written = save_document(version.document, folder / "trial.mnn")
-        job = job_for(net, folder / "trial.mnn", name=program.document.name)
+        job = Runnable.of(folder / "trial.mnn", program.document.name, net=net)
         yield job, written.model_bytes + (written.weight_bytes or 0)
     finally:
         shutil.rmtree(folder, ignore_errors=True)  # on Windows the runtime may still hold it
@@ -50,8 +50,8 @@ def trial(
 class Judge:
     """Measures a version's outputs against the original's, on samples that it keeps in memory."""
 
-    def __init__(self, runtime: Runtime, original: Job, samples: Sequence[Arrays]) -> None:
-        runtime.load(replace(original, threads=2))
+    def __init__(self, runtime: Runtime, original: Runnable, samples: Sequence[Arrays]) -> None:
+        runtime.load(original.on(TWO_THREADS))
         self._samples = samples
         self._expected = [runtime.run(sample) for sample in samples]
         if not all(np.isfinite(array).all() for array in itertools.chain(*(e.values() for e in self._expected))):

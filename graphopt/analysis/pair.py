@@ -1,0 +1,48 @@
+"""Two models that run side by side, each in its own process and on its own core."""
+
+from collections.abc import Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack
+
+from graphopt.runtime.process import Arrays, Runtime
+from graphopt.runtime.runnable import Runnable
+
+
+class Pair(ExitStack):
+    """Tensors go by the reference's names. A candidate that is a part of it is fed from its inner tensors."""
+
+    def __init__(self, reference: Runnable, candidate: Runnable, old_names: Mapping[str, str] | None) -> None:
+        super().__init__()
+        self.reference, self.candidate = reference, candidate
+        self._old_names = old_names or {}
+        self._new_names = {old: new for new, old in self._old_names.items()}
+        self.outputs = reference.outputs if old_names is None else list(map(self.old_name, candidate.outputs))
+        given = {port.name for port in reference.inputs}
+        self._inner_inputs = [name for port in candidate.inputs if (name := self.old_name(port.name)) not in given]
+        self._threads = self.enter_context(ThreadPoolExecutor(1))
+        self._reference_runtime = self.enter_context(Runtime())
+        self.candidate_runtime = self.enter_context(Runtime())
+
+    def old_name(self, name: str) -> str:
+        return self._old_names.get(name, name)
+
+    def load(self, tensors: Sequence[str]) -> None:
+        wanted = self.reference.giving(list(dict.fromkeys([*tensors, *self._inner_inputs])))
+        loading = self._threads.submit(self._reference_runtime.load, wanted)
+        try:
+            self.candidate_runtime.load(self.candidate.giving([self._new_names.get(name, name) for name in tensors]))
+        except Exception:
+            loading.result()  # if both fail, the reference's fault is the one to tell
+            raise
+        loading.result()
+
+    def run(self, sample: Arrays) -> tuple[Arrays, Arrays]:
+        running = self._threads.submit(self._reference_runtime.run, sample)
+        known = sample | running.result() if self._inner_inputs else sample
+        feed = {port.name: known[self.old_name(port.name)].astype(port.dtype) for port in self.candidate.inputs}
+        try:
+            found = self.candidate_runtime.run(feed)
+        except Exception:
+            running.result()
+            raise
+        return running.result(), {self.old_name(name): array for name, array in found.items()}

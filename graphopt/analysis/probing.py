@@ -1,0 +1,31 @@
+"""Ask the runtime about tensors that inference cannot reach."""
+
+from collections.abc import Mapping, Sequence
+
+from graphopt.errors import RunError
+from graphopt.graph.inference import Fact
+from graphopt.graph.sizes import fresh
+from graphopt.mnn.document import Document
+from graphopt.mnn.tables import MNN_DATA_FORMAT as Layout
+from graphopt.runtime.process import Runtime
+from graphopt.runtime.runnable import as_stored
+from graphopt.runtime.samples import seeded_sample
+
+
+def probe(document: Document, names: list[str], input_shapes: Mapping[str, Sequence[int]]) -> dict[str, Fact]:
+    """The rank, type and layout of each."""
+    try:
+        with as_stored(document) as whole, Runtime() as runtime:
+            runtime.load(whole.giving(names))
+            results = runtime.run(seeded_sample(whole.inputs, input_shapes))
+    except RunError as error:
+        raise RunError(
+            f"only running the model can tell what '{names[0]}' holds, and {error}; try --input-shape"
+        ) from error
+    is_open = any(port.is_open for port in whole.inputs)
+    return {
+        name: Fact(
+            tuple(fresh() if is_open else size for size in value.shape), value.dtype.name, Layout[results.layouts[name]]
+        )
+        for name, value in results.items()
+    }

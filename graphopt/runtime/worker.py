@@ -1,0 +1,204 @@
+"""The child process that holds a model. `process.Runtime` is the other end.
+
+This file's text is sent to a Python that may be on another machine, so it imports nothing of graphopt's, and keeps to
+what Python 3.7 can run. Each message, either way, is a line of JSON followed by the raw bytes that it announces.
+"""
+
+from __future__ import annotations
+
+import ctypes
+import faulthandler
+import json
+import os
+import platform
+import shutil
+import signal
+import sys
+import tempfile
+from contextlib import suppress
+from typing import IO, Any, Callable  # noqa: UP035
+
+GREETING = b"graphopt worker\n"
+CHUNK = 1 << 20
+
+
+def send(stream: IO[bytes], message: dict[str, Any], arrays: dict[str, Any] | None = None) -> None:
+    listed = [[name, array.dtype.str, array.shape] for name, array in (arrays or {}).items()]
+    stream.write(json.dumps({**message, "arrays": listed}).encode() + b"\n")
+    for array in (arrays or {}).values():
+        stream.write(array.ravel().view("u1").data)
+    stream.flush()
+
+
+def receive(stream: Any) -> tuple[dict[str, Any], dict[str, Any]]:
+    """Raises EOFError if the other end is gone, and ValueError or TypeError if it makes no sense."""
+    import numpy as np
+
+    line = stream.readline()
+    if not line.endswith(b"\n"):
+        raise EOFError
+    message, arrays = dict(json.loads(line)), {}
+    for name, dtype, shape in message.pop("arrays", ()):
+        if np.dtype(dtype).kind not in "biuf":
+            raise ValueError("not an array of numbers")
+        array = arrays[name] = np.empty(shape, dtype)
+        if stream.readinto(array.reshape(-1).view("u1")) != array.nbytes:
+            raise EOFError
+    return message, arrays
+
+
+class ModuleEngine:
+    """MNN's Module API, which takes every kind of model."""
+
+    def __init__(self, job: dict[str, Any], **options: object) -> None:
+        import MNN
+
+        self._expr, self._inputs, self._outputs = MNN.expr, job["inputs"], job["outputs"]
+        self._manager = MNN.nn.create_runtime_manager((job["config"],))
+        if job["weights"]:
+            self._manager.set_external(job["weights"])
+        self._module = MNN.nn.load_module_from_file(
+            job["model"], list(self._inputs), self._outputs, runtime_manager=self._manager, **options
+        )
+        self.layouts: dict[str, str] = {}
+
+    def run(self, inputs: dict[str, Any]) -> dict[str, Any]:
+        results = self._module.forward([self._variable(inputs[name], layout) for name, layout in self._inputs.items()])
+        if not results or len(results) != len(self._outputs):
+            raise RuntimeError("it gave no outputs")
+        return {name: self._array(name, results[at]) for at, name in enumerate(self._outputs)}
+
+    def _variable(self, array: Any, layout: str) -> Any:
+        expr = self._expr
+        dtype = {"float32": expr.float, "int32": expr.int, "uint8": expr.uint8, "int8": expr.int8}[array.dtype.name]
+        variable = expr.placeholder(list(array.shape), expr.NHWC if layout == "NHWC" else expr.NCHW, dtype)
+        if array.size:
+            variable.write(array)
+        return expr.convert(variable, expr.NC4HW4) if layout == "NC4HW4" else variable
+
+    def _array(self, name: str, variable: Any) -> Any:
+        import numpy as np
+
+        expr = self._expr
+        self.layouts[name] = next(n for n in ("NCHW", "NHWC", "NC4HW4") if variable.data_format == getattr(expr, n))
+        if variable.data_format == expr.NC4HW4:
+            variable = expr.convert(variable, expr.NCHW)
+        if 0 in variable.shape:
+            return np.zeros(variable.shape, np.float32 if variable.dtype == expr.float else np.int32)
+        return np.array(variable.read()).reshape(variable.shape)
+
+
+class OnnxEngine:
+    def __init__(self, job: dict[str, Any]) -> None:
+        import onnxruntime
+
+        onnxruntime.disable_telemetry_events()
+        options = onnxruntime.SessionOptions()
+        options.intra_op_num_threads, options.log_severity_level = 1, 4  # only fatal messages
+        # Its rewrites approximate some ops, and a reference should not.
+        options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
+
+        def session(model: str | bytes) -> Any:
+            return onnxruntime.InferenceSession(model, options, providers=["CPUExecutionProvider"])
+
+        self._outputs = job["outputs"]
+        self._session = session(job["model"])
+        inner = set(self._outputs) - {output.name for output in self._session.get_outputs()}
+        if inner:
+            import onnx
+
+            del self._session
+            model = onnx.load(job["model"], format="protobuf", load_external_data=False)
+            model.graph.output.extend(onnx.ValueInfoProto(name=name) for name in inner)
+            options.add_session_config_entry("session.model_external_initializers_file_folder_path", os.getcwd())
+            self._session = session(model.SerializeToString())
+        self.layouts = dict.fromkeys(self._outputs, "NCHW")
+
+    def run(self, inputs: dict[str, Any]) -> dict[str, Any]:
+        import numpy as np
+
+        feed = {}
+        for port in self._session.get_inputs():
+            kind = port.type[len("tensor(") : -1]
+            feed[port.name] = inputs[port.name].astype({"float": "float32", "double": "float64"}.get(kind, kind))
+        results = self._session.run(self._outputs, feed)
+        return {name: np.asarray(results[at]) for at, name in enumerate(self._outputs)}
+
+
+ENGINES: dict[str, Callable[[dict[str, Any]], Any]] = {"module": ModuleEngine, "onnx": OnnxEngine}
+
+
+class Worker:
+    """A method for each request."""
+
+    def __init__(self, folder_name: str) -> None:
+        self._folder_name = folder_name
+        self._engine: Any = None
+
+    @property
+    def _folder(self) -> str:
+        return os.path.join(tempfile.gettempdir(), self._folder_name)
+
+    def describe(self, config: dict[str, int]) -> dict[str, Any]:
+        import MNN
+
+        _, (has_backend,) = MNN.Interpreter.createRuntime((config,))
+        return {"version": MNN.version(), "machine": platform.machine(), "has_backend": has_backend}
+
+    def store(self, name: str, size: int) -> None:
+        """The file's bytes follow the request, and are all read even if they cannot be kept."""
+        chunks = (sys.stdin.buffer.read(min(CHUNK, size - at)) for at in range(0, size, CHUNK))
+        try:
+            os.makedirs(self._folder, 0o700, exist_ok=True)
+            path = os.path.join(self._folder, name)
+            os.makedirs(os.path.dirname(path), exist_ok=True)
+            with open(path, "wb") as file:
+                file.writelines(chunks)
+        finally:
+            for _ in chunks:
+                pass
+
+    def load(self, engine: str, folder: str | None, **job: Any) -> None:
+        self._engine = None  # free the old model before the new one is read
+        # A relative `externalPath` starts here. And on Windows, MNN cannot open a path in another script.
+        os.chdir(folder or self._folder)
+        self._engine = ENGINES[engine](job)
+
+    def clean(self) -> None:
+        self._engine = None
+        with suppress(OSError):
+            os.chdir(os.path.dirname(self._folder))  # Windows does not remove a folder that we are in
+            shutil.rmtree(self._folder)
+
+    def answer(self, request: dict[str, Any], arrays: dict[str, Any]) -> tuple[dict[str, Any], dict[str, Any]]:
+        verb = request.pop("verb")
+        if verb == "run":
+            outputs = self._engine.run(arrays)
+            return {"layouts": self._engine.layouts}, outputs
+        return getattr(self, verb)(**request) or {}, {}
+
+
+def serve(folder_name: str) -> None:
+    signal.signal(signal.SIGINT, signal.SIG_IGN)  # the parent stops us
+    answers = os.fdopen(os.dup(1), "wb")
+    os.dup2(2, 1)  # MNN prints as it likes
+    import numpy  # noqa: F401 (without it, fail before the greeting)
+
+    answers.write(GREETING)
+    answers.flush()
+    worker = Worker(folder_name)
+    try:
+        while True:
+            request, arrays = receive(sys.stdin.buffer)
+            # This watchdog needs no interpreter lock, so it also ends a loop inside the runtime.
+            faulthandler.dump_traceback_later(request.pop("timeout"), exit=True)
+            try:
+                reply = worker.answer(request, arrays)
+            except Exception as error:
+                reply = {"failure": str(error) or type(error).__name__}, {}
+            faulthandler.cancel_dump_traceback_later()
+            with suppress(OSError, AttributeError):  # MNN explains its failures with printf
+                ctypes.CDLL("ucrtbase" if sys.platform == "win32" else None).fflush(None)
+            send(answers, *reply)
+    except (EOFError, BrokenPipeError):
+        worker.clean()
