@@ -6,18 +6,19 @@ docs/llm-folders.md says what the engine reads, and why each refusal here is nee
 import json
 import os
 from collections.abc import Iterator
+from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from graphopt.errors import FormatError, UnsupportedError, file_errors
+from graphopt.errors import FormatError, GraphoptError, UnsupportedError, file_errors
 from graphopt.mnn.records import external_of, records
 from graphopt.mnn.tables import Net
 from graphopt.mnn.weight_files import WeightFiles, belongs_to, default_weight_path
 from graphopt.storage.payload import Memory, Payload
 
 CONFIG = "config.json"
-LLM_CONFIG = "llm_config.json"
+LLM_CONFIG = "llm_config.json"  # unless CONFIG gives it another name
 _TIE = "tie_embeddings"
 # The order of the list that older exports write.
 _TIE_KEYS = ("weight_offset", "alpha_offset", "alpha_size", "quant_bit", "quant_block", "alpha_dtype")
@@ -27,6 +28,10 @@ _DEFAULT_FILES = (
     *(f"{name}.mnn" for name in ("visual", "audio", "talker", "predit", "dit", "bigvgan", "spk_dict", "embedding")),
     *(f"{name}.mnn" for name in ("mtp", "eagle", "eagle_fc", "eagle_d2t", "dflash", "dflash_fc")),
 )
+# The engine's mmap cache, on the CPU and on GPUs. No name says which model it was made from.
+_CACHE_FILES = ("*.static", "*.metal.weight", "*.opencl.weight")
+# MNN's own programs set `tmp_path` to this.
+_USUAL_TMP_PATH = "tmp"
 
 
 @dataclass(frozen=True)
@@ -52,6 +57,21 @@ class LlmFolder:
     def json_path(self) -> Path:
         return self.model_path.with_name(self.model_path.name + ".json")
 
+    @property
+    def config_path(self) -> Path:
+        """`llm_config.json`, by whatever name it has here."""
+        return self.folder / next(reversed(self.configs))
+
+    @property
+    def named_config_path(self) -> Path:
+        """The same, unless CONFIG names a file that is missing."""
+        return self.folder / _llm_config_name(self.configs.get(CONFIG, {}))
+
+    @property
+    def tie_path(self) -> Path:
+        """The file whose `tie_embeddings` counts."""
+        return self.folder / CONFIG if _TIE not in self.configs[next(reversed(self.configs))] else self.config_path
+
     def setting(self, key: str, default: Any = None) -> Any:
         return next((config[key] for config in reversed(self.configs.values()) if key in config), default)
 
@@ -75,12 +95,12 @@ class LlmFolder:
             return None
         start, scales, size = numbers = [tie.get(key, 0) for key in _TIE_KEYS[:3]]
         if not all(type(number) is int for number in numbers) or not 0 < start < scales or size < 0:
-            raise FormatError(f"`{_TIE}` in {self.folder / LLM_CONFIG} has impossible offsets: {numbers}")
+            raise FormatError(f"`{_TIE}` in {self.tie_path} has impossible offsets: {numbers}")
         return tie
 
     def bind_embeddings(self, files: WeightFiles) -> None:
         if tie := self.tie():
-            start, scales, user = tie["weight_offset"], tie["alpha_offset"], f"`{_TIE}` in {LLM_CONFIG}"
+            start, scales, user = tie["weight_offset"], tie["alpha_offset"], f"`{_TIE}` in {self.tie_path.name}"
             stream = files.range(None, start, scales - start, user)
             self.embeddings = Embeddings(stream, files.range(None, scales, tie.get("alpha_size", 0), user))
 
@@ -106,6 +126,8 @@ class LlmFolder:
             new_keys_go_here = name == next(iter(self.configs))
             own = {k: v for k, v in changes.items() if k in config or (new_keys_go_here and self.setting(k) is None)}
             if config | own != config:
+                if (self.folder / name).parent != self.folder:
+                    raise UnsupportedError(f"{name} must change too, but is in a subfolder; move it beside the model")
                 updated[name] = json_payload(config | own)
         return updated
 
@@ -125,19 +147,64 @@ class LlmFolder:
                 found[path] = None
         return list(found)
 
+    def cache_folder(self) -> str | None:
+        """`tmp_path`, if the configuration suggests a lasting mmap cache. Apps often set the other of the two keys."""
+        tmp_path = self.setting("tmp_path")
+        if not self.setting("use_cached_mmap", True):
+            return None
+        if tmp_path and isinstance(tmp_path, str):
+            return tmp_path
+        return _USUAL_TMP_PATH if self.setting("use_mmap") else None
+
+    def cache_files(self, folder: Path) -> list[Path]:
+        """The mmap caches that the engine might take for this configuration's, were the model in `folder`."""
+        if not self.setting("use_cached_mmap", True):
+            return []
+        places = [folder, folder / _USUAL_TMP_PATH]
+        if tmp_path := self.cache_folder():
+            # The engine starts from its own working directory, of which these are the likeliest.
+            places += [folder / tmp_path, Path(tmp_path)]
+        found = []
+        for place in {os.path.realpath(place): place for place in filter(os.path.isdir, places)}.values():
+            with suppress(OSError):
+                found += sorted(path for pattern in _CACHE_FILES for path in place.glob(pattern) if path.is_file())
+        return found
+
     def _inside(self, name: str) -> Path:
         if "\0" in name or not belongs_to(self.model_path, self.folder / name):
             raise UnsupportedError(f"its configuration names {name}, which is outside the model's folder")
         return self.folder / name
 
 
+def _llm_config_name(config: dict[str, Any]) -> str:
+    name = config.get("llm_config")
+    # The engine appends the name to the folder's, so even an absolute one starts there.
+    return Path("./" + name).as_posix() if name and isinstance(name, str) else LLM_CONFIG
+
+
+def llm_folder_around(model: Path) -> LlmFolder | None:
+    """The configuration of the LLM folder that `model` is in, whichever of its models that is."""
+    configs = {}
+    if (model.parent / CONFIG).is_file():
+        try:
+            configs[CONFIG] = _read_json(model.parent / CONFIG)
+        except GraphoptError:
+            if (model.parent / LLM_CONFIG).is_file():
+                raise
+            return None  # all sorts of programs keep a config.json
+    # An engine that is given the model's path, not CONFIG's, reads the default name.
+    for name in (_llm_config_name(configs.get(CONFIG, {})), LLM_CONFIG):
+        if os.path.isfile(model.parent / name):
+            folder = LlmFolder(model, configs)
+            configs[name] = _read_json(model.parent / name if name == LLM_CONFIG else folder._inside(name))
+            return folder
+    return None
+
+
 def open_llm_folder(model: Path, net: Net) -> LlmFolder | None:
     """None unless the model is the language model of an LLM folder. Call it before the records are bound."""
-    if not (model.parent / LLM_CONFIG).is_file():
-        return None
-    paths = [model.parent / name for name in (CONFIG, LLM_CONFIG)]
-    folder = LlmFolder(model, {path.name: _read_json(path) for path in paths if path.is_file()})
-    if folder.names_the_model:
+    folder = llm_folder_around(model)
+    if folder is None or folder.names_the_model:
         return folder
     # The engine also takes a model by its path, whatever the configuration calls it.
     if default_weight_path(model).exists() and (tie := folder.tie()):
@@ -145,6 +212,12 @@ def open_llm_folder(model: Path, net: Net) -> LlmFolder | None:
             if (external := external_of(record.table)) and sum(external[:2]) == tie["alpha_offset"]:
                 return folder
     return None
+
+
+def cache_patterns(files: list[Path]) -> str:
+    """Names a cache's files in a few words."""
+    patterns = (file.parent / pattern for file in files for pattern in _CACHE_FILES if file.match(pattern))
+    return ", ".join(dict.fromkeys(map(str, patterns)))
 
 
 def json_payload(value: object) -> Payload:

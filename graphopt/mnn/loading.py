@@ -58,7 +58,12 @@ class Loader:
         for _ in range(_ATTEMPTS):
             recover(path)
             with about(path), file_errors("read", path):
-                file = SourceFile(path)
+                try:
+                    file = SourceFile(path)
+                except FileError:
+                    # Where there are no hard links, a writer moves the old model away before the new one arrives.
+                    recover(path)
+                    file = SourceFile(path)
                 try:
                     document = self._load(file)
                 except GraphoptError:

@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 
@@ -13,7 +14,7 @@ from graphopt.flatbuf.writer import encode
 from graphopt.mnn.document import Document
 from graphopt.mnn.fingerprint import Fingerprint, stamped
 from graphopt.mnn.json_form import to_json
-from graphopt.mnn.llm import LlmFolder, json_payload, open_llm_folder
+from graphopt.mnn.llm import LLM_CONFIG, LlmFolder, cache_patterns, json_payload, llm_folder_around, open_llm_folder
 from graphopt.mnn.model_file import about, read_net
 from graphopt.mnn.records import external_of, records
 from graphopt.mnn.stored_form import StoredForm, refuse_uncarriable_fields, stored_form
@@ -67,7 +68,7 @@ def save_document(
         # If we die between two renames, a new model beside old weights is caught by its fingerprint. But an
         # inline model does not mind what lies beside it, so it stays until its successor's weights are in place.
         replaces_inline_model = _is_input(document, path) and not document.weight_sources
-        publication.commit(main_first=not replaces_inline_model, sources=document.sources)
+        publication.commit(main_first=not replaces_inline_model)
     return written
 
 
@@ -130,6 +131,9 @@ class _Stager:
         for name, payload in companions.items():
             self._publication.write(name, [payload])
             written.other_files.append(str(path.with_name(name)))
+        written.notes += _cache_notes(document.llm, path)
+        if document.llm and document.llm.config_path.name in companions:
+            written.notes += _unused_config_notes(document.llm, path)
         return written
 
     def _protect_input(self, target: Path) -> None:
@@ -150,7 +154,7 @@ class _Stager:
         elif self._beside_input:
             if llm.updated_configs(llm.model_path.name, form.embeddings_offset):
                 raise UnsupportedError(
-                    f"it and {name} would need different offsets in the one llm_config.json; "
+                    f"it and {name} would need different offsets in the one {llm.tie_path.name}; "
                     "work in place, or write to another folder"
                 )
             return files
@@ -185,6 +189,26 @@ class _Stager:
                         raise FileError(f"cannot write {target}: it belongs to another model; choose an empty folder")
 
 
+def _cache_notes(llm: LlmFolder | None, path: Path) -> list[str]:
+    """A copy inherits `tmp_path`, and what it replaces may have had another. A folder's models share one cache."""
+    folders = [llm] if llm else []
+    with suppress(GraphoptError):  # a broken configuration has run nothing
+        if path.exists() and (replaced := llm_folder_around(path)):
+            folders.append(replaced)
+    harm = "or MNN's LLM engine will go on using the old weights, and may answer gibberish"
+    if files := [file for folder in folders for file in folder.cache_files(path.parent)]:
+        return [f"delete the stale mmap cache {cache_patterns(files)}, {harm}"]
+    places = dict.fromkeys(place for folder in folders if (place := folder.cache_folder()))
+    return [f"if this model ran with `use_mmap`, delete *.static in its `tmp_path` ({at}), {harm}" for at in places]
+
+
+def _unused_config_notes(llm: LlmFolder, path: Path) -> list[str]:
+    unused = path.with_name(LLM_CONFIG)
+    if llm.config_path.name == LLM_CONFIG or not unused.is_file():
+        return []
+    return [f"{unused} was left as it is, since config.json names {llm.config_path.name}; start from config.json"]
+
+
 def _embeddings_unchanged(llm: LlmFolder | None) -> bool:
     return llm is None or llm.embeddings is None or not llm.embeddings.settings
 
@@ -208,5 +232,6 @@ def _refuse_to_replace_a_language_model(path: Path) -> None:
     folder = open_llm_folder(path, Net())
     if folder and folder.tie():
         raise UnsupportedError(
-            f"{path} is the model of an LLM folder, whose llm_config.json would no longer fit; choose another output"
+            f"{path} is the model of an LLM folder, whose {folder.tie_path.name} would no longer fit; "
+            "choose another output"
         )

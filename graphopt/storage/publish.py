@@ -3,12 +3,18 @@
 The files are written into `.NAME.graphopt/staged/` beside the main one, NAME. The appearance of
 `.NAME.graphopt/journal` commits them; then they are renamed into place, one by one. So whoever finds that
 folder later knows what to do: with a journal, finish the renames; without one, delete the folder.
+
+What is replaced waits in `.NAME.graphopt/old/` until the last rename. If one fails, the others are undone in reverse.
+That passes only through states from which the journal can still be finished, so a kill then needs no other cure.
 """
 
+import errno
 import json
 import os
 import shutil
+import stat
 import sys
+import time
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 from pathlib import Path
@@ -18,28 +24,47 @@ import xxhash
 from graphopt.errors import FileError, file_errors
 from graphopt.storage.lock import locked_folder
 from graphopt.storage.payload import Payload
-from graphopt.storage.source import SourceFile
 from graphopt.storage.stream import Progress, write_payloads
+from graphopt.storage.sync import sync_file, sync_folder
 
 _JOURNAL_VERSION = 1
 _SIGNATURE_BYTES = 1 << 16
+# On Windows, virus scanners and indexers open each new file for a moment.
+_RETRY_PAUSES = (0.01, 0.05, 0.2, 0.5) if sys.platform == "win32" else ()
 
 
 def _work_folder(main: Path) -> Path:
     folder = main.parent / f".{main.name}.graphopt"
-    if folder.is_symlink() or (folder / "staged").is_symlink():
+    if any(path.is_symlink() for path in (folder, folder / "staged", folder / "old")):
         raise FileError(f"{folder} holds a link where graphopt keeps its work in progress; remove it")
     return folder
 
 
-def _sync(path: Path) -> None:
-    if sys.platform == "win32" and path.is_dir():
-        return  # Windows cannot open a folder, and journals renames by itself
-    descriptor = os.open(path, os.O_RDWR if sys.platform == "win32" else os.O_RDONLY)
-    try:
-        os.fsync(descriptor)
-    finally:
-        os.close(descriptor)
+def _cause(error: OSError) -> str:
+    cause = str(error.strerror or error).rstrip(".")
+    if sys.platform == "win32" and isinstance(error, PermissionError):
+        cause += "; another program probably has it open, or it is read-only"
+    elif error.errno in (errno.EBUSY, errno.ETXTBSY):
+        cause += "; another program probably has it open, or it is a mount point"
+    return cause
+
+
+def _rename(source: Path, target: Path) -> None:
+    for pause in _RETRY_PAUSES:
+        with suppress(PermissionError):
+            os.replace(source, target)
+            return
+        time.sleep(pause)
+    os.replace(source, target)
+
+
+def _discard(folder: Path) -> None:
+    with suppress(FileNotFoundError):
+        if sys.platform == "win32":  # which does not delete a read-only file
+            for path in folder.iterdir():
+                if not path.is_symlink():
+                    path.chmod(stat.S_IWRITE)
+        shutil.rmtree(folder)
 
 
 def _signature(path: Path) -> str | None:
@@ -67,25 +92,78 @@ def _read_journal(work: Path) -> list[tuple[str, str | None, str]]:
     raise FileError(f"{work} holds an interrupted write whose journal this version of graphopt cannot read")
 
 
-def _settle(work: Path) -> None:
-    """Finish a committed write, or discard one that was not. The caller holds the lock."""
-    if (work / "journal").exists():
-        files = _read_journal(work)
-        waiting = [name for name, _, _ in files if (work / "staged" / name).exists()]
-        for name, old, new in files:
-            if _signature(work.parent / name) != (old if name in waiting else new):
-                raise FileError(
-                    f"{work.parent / name} changed after a write to it was interrupted. The rest of that write is in "
-                    f"{work / 'staged'}: take what you need from there, then delete {work}"
-                )
-        for name in waiting:
-            os.replace(work / "staged" / name, work.parent / name)
-        if any(old for _, old, _ in files):
-            _sync(work.parent)
-        (work / "journal").unlink()
+def _keep(target: Path, kept: Path) -> None:
+    """Give a file that is about to be replaced a second name. By a link if we can, so that the first never lapses."""
+    kept.parent.mkdir(exist_ok=True)
+    if sys.platform != "win32":  # which would link a file that is in use, and then not let us delete the link
+        with suppress(OSError, NotImplementedError):
+            os.link(target, kept, follow_symlinks=False)
+            return
+    _rename(target, kept)
+
+
+def _undo(work: Path, files: list[tuple[str, str | None, str]]) -> bool:
+    """Put the old files back. False if that failed, and the journal must stay."""
+    moved = [(name, old) for name, old, _ in files if not (work / "staged" / name).exists()]
+    if any(old and not os.path.lexists(work / "old" / name) for name, old in moved):
+        return False  # begun by an earlier graphopt, which kept nothing
+    with suppress(OSError):
+        for name, _, _ in reversed(files):
+            target, staged, kept = work.parent / name, work / "staged" / name, work / "old" / name
+            if not staged.exists():
+                _rename(target, staged)
+            if not os.path.lexists(target) and os.path.lexists(kept):
+                _rename(kept, target)
+        return True
+    return False
+
+
+def _finish(work: Path) -> FileError | None:
+    """Do the journal's renames. If one fails, undo them all and return why."""
+    files = _read_journal(work)
+    waiting = [name for name, _, _ in files if (work / "staged" / name).exists()]
+    for name, old, new in files:
+        found = _signature(work.parent / name)
+        set_aside = name in waiting and found is None and os.path.lexists(work / "old" / name)
+        if found != (old if name in waiting else new) and not set_aside:
+            raise FileError(
+                f"{work.parent / name} changed after a write to it was interrupted. The rest of that write is in "
+                f"{work / 'staged'}: take what you need from there, then delete {work}"
+            )
+    failure = None
+    for name in waiting:
+        target, kept = work.parent / name, work / "old" / name
+        try:
+            # Nothing can fail after the last rename, so it is never undone.
+            if name != waiting[-1] and os.path.lexists(target) and not os.path.lexists(kept):
+                _keep(target, kept)
+            _rename(work / "staged" / name, target)
+        except OSError as error:
+            fault = f"cannot write {target}: {_cause(error)}"
+            if not _undo(work, files):
+                raise FileError(f"{fault}. The write is half done; the next graphopt command mends it") from error
+            failure = FileError(f"{fault}. Nothing was changed")
+            failure.__cause__ = error
+            break
+    if any(old for _, old, _ in files):
+        sync_folder(work.parent)
+    (work / "journal").unlink()
+    if failure:
+        sync_folder(work)  # or a power cut could bring the journal back without its files
+    return failure
+
+
+def _settle(work: Path) -> FileError | None:
+    """Finish a committed write, or discard one that was not. The caller holds the lock.
+
+    Returns why a committed write was undone instead. That matters only to its writer: the files are whole either way.
+    """
+    failure = _finish(work) if (work / "journal").exists() else None
     (work / "journal.new").unlink(missing_ok=True)
-    with suppress(FileNotFoundError):
-        shutil.rmtree(work / "staged")
+    _discard(work / "staged")
+    with suppress(OSError):  # Windows may let a file that is in use be moved, but not deleted
+        _discard(work / "old")
+    return failure
 
 
 def is_mid_publication(main: Path) -> bool:
@@ -125,14 +203,18 @@ class Publication:
         with file_errors("write", target):
             write_payloads(self.staged / name, payloads, self._progress, hasher)
 
-    def commit(self, *, main_first: bool, sources: Sequence[SourceFile] = ()) -> None:
-        """Put the staged files in place.
+    def commit(self, *, main_first: bool) -> None:
+        """Put the staged files in place: all of them, or none.
 
-        New files go first, since nothing can depend on them yet. `main_first` orders the main file among
-        the rest. `sources` are open files that Windows would not let us replace.
+        New files go first, since nothing can depend on them yet. `main_first` orders the main file among the rest.
         """
         folder = self._main.parent
-        old = {name: _signature(folder / name) for name in self._names}
+        old = {}
+        for name in self._names:
+            try:
+                old[name] = _signature(folder / name)
+            except OSError as error:
+                raise FileError(f"cannot write {folder / name}: {_cause(error)}. Nothing was changed") from error
         names = sorted(self._names, key=lambda name: (old[name] is not None, (name == self._main.name) != main_first))
         files = [{"name": name, "old": old[name], "new": _signature(self.staged / name)} for name in names]
         journal = self._work / "journal.new"
@@ -142,19 +224,17 @@ class Publication:
         replacing = any(old.values())
         for name in names:
             if replacing:
-                _sync(self.staged / name)
+                sync_file(self.staged / name)
             self._inherit_permissions(name)
         if replacing:
-            _sync(self.staged)
-            _sync(journal)
-        if sys.platform == "win32":
-            for source in sources:
-                source.release()
-        os.replace(journal, self._work / "journal")
+            sync_folder(self.staged)
+            sync_file(journal)
+        _rename(journal, self._work / "journal")
         if replacing:
-            _sync(self._work)
-            _sync(folder)
-        _settle(self._work)
+            sync_folder(self._work)
+            sync_folder(folder)
+        if failure := _settle(self._work):
+            raise failure
 
     def _inherit_permissions(self, name: str) -> None:
         # The weights of a private model are as private as the model.
@@ -181,6 +261,7 @@ def publishing(main: Path, progress: Progress | None = None) -> Iterator[Publica
         try:
             with locked_folder(work, wait=True):
                 _settle(work)
+                _discard(work / "old")  # what lingers there must not pass for this write's
                 publication = Publication(main, progress)
                 publication.staged.mkdir()
                 yield publication

@@ -2,6 +2,7 @@
 
 import os
 import stat
+import sys
 import threading
 import weakref
 from collections.abc import Iterable, Iterator
@@ -25,6 +26,7 @@ class SourceFile:
     """A file as it was when it was opened. Reading fails, rather than misleads, once it has changed.
 
     The file is held open, so its bytes outlive a rename over it. After `release` each read opens it anew.
+    On Windows it is released at once, since holding it would keep everyone, us included, from replacing it.
     """
 
     def __init__(self, path: Path) -> None:
@@ -41,6 +43,8 @@ class SourceFile:
         self.release = weakref.finalize(self, self._held.close)
         self._identity = _identity(os.fstat(self._held.fileno()))
         self.size = self._identity[2]
+        if sys.platform == "win32":
+            self.release()
 
     def is_at(self, path: Path) -> bool:
         """Whether `path` leads to this very file, unchanged."""

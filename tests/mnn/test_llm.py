@@ -1,12 +1,14 @@
 import json
+import os
 import shutil
+from pathlib import Path
 
 import pytest
 
 import graphopt
 from tests.support.llm import embedding_bytes, greedy_answer, make_llm_folder
 from tests.support.mnn import stored_net
-from tests.support.places import SHARED, listing, needs_shared
+from tests.support.places import FIXTURES, SHARED, listing, needs_shared
 
 
 @pytest.fixture
@@ -108,6 +110,96 @@ def test_somebody_elses_configuration_is_not_overwritten(model, other):
 def test_a_broken_configuration(model):
     (model.parent / "llm_config.json").write_text("{,}")
     refused(model, None, "not valid JSON")
+
+
+@pytest.mark.parametrize("name", ["参数.json", "./inner.json"])
+def test_a_renamed_configuration_is_followed(name, tmp_path, other):
+    model = make_llm_folder(tmp_path / "llm", llm_config=name)
+    path, table = model.parent / name, embedding_bytes(model.parent)
+    stale = path.read_bytes()
+    graphopt.externalize(model, other / "llm.mnn", align=512)
+    refused(model, model.with_name("second.mnn"), f"the one {path.name}")
+    graphopt.externalize(model, align=64)
+    assert embedding_bytes(model.parent) == embedding_bytes(other) == table
+    assert "llm_config.json" not in listing(model.parent) + listing(other)
+    with pytest.raises(graphopt.UnsupportedError, match=f"whose {path.name} would"):
+        graphopt.externalize(FIXTURES / "digits.mnn", model)
+    path.write_bytes(stale)
+    (finding,) = graphopt.check(model).findings
+    assert f"{path.name} are stale" in finding.message
+
+
+def test_a_configuration_left_under_the_default_name(tmp_path):
+    model = make_llm_folder(tmp_path / "llm", llm_config="inner.json")
+    shutil.copy(model.with_name("inner.json"), model.with_name("llm_config.json"))
+    (note,) = graphopt.externalize(model, align=64).notes
+    assert "llm_config.json was left as it is" in note
+    model.with_name("inner.json").replace(model.with_name("llm_config.json"))
+    (finding,) = graphopt.check(model).findings
+    assert "inner.json as its `llm_config`, which is missing" in finding.message
+
+
+@pytest.mark.parametrize(("name", "words"), [("sub/inner.json", "subfolder"), ("../inner.json", "outside")])
+def test_a_configuration_in_another_folder_is_not_left_stale(name, words, tmp_path, other):
+    model = make_llm_folder(tmp_path / "llm", llm_config=name)
+    refused(model, None, words)
+    refused(model, other / "llm.mnn", words)
+
+
+@pytest.mark.parametrize("text", ["{,}", "[]", '{"llm_config": {"layers": 2}}', '{"llm_config": "\\u0000"}'])
+def test_another_programs_config_json_makes_no_llm_folder(text, digits):
+    digits.with_name("config.json").write_text(text)
+    assert graphopt.externalize(digits).other_files == []
+
+
+def make_cache(folder, name="0_2_2_0_sync.static"):
+    folder.mkdir(exist_ok=True)
+    (folder / name).touch()
+    return folder / name
+
+
+@pytest.mark.parametrize("ending", ["static", "metal.weight", "opencl.weight"])
+@pytest.mark.parametrize("where", ["absolute", "working directory", "model's folder", "set by the app"])
+def test_a_stale_mmap_cache_is_named(where, ending, tmp_path, other, monkeypatch):
+    monkeypatch.chdir(other)
+    tmp, place = {
+        "absolute": (str(tmp_path / "cache"), tmp_path / "cache"),
+        "working directory": ("cache", Path("cache")),
+        "model's folder": ("cache", tmp_path / "llm" / "cache"),
+        "set by the app": ("", tmp_path / "llm" / "tmp"),
+    }[where]
+    model = make_llm_folder(tmp_path / "llm", **({"use_mmap": True, "tmp_path": tmp} if tmp else {}))
+    cache = make_cache(place, f"0_2_2_0_sync.{ending}")
+    assert graphopt.check(model).findings == []
+    (note,) = graphopt.externalize(model, align=64).notes
+    os.utime(cache, (1e9, 1e9))  # the clock may not have ticked since
+    (finding,) = graphopt.check(model).findings
+    assert (finding.code, finding.severity) == ("llm-cache", "warning")
+    assert str(place / f"*.{ending}") in note and str(place / f"*.{ending}") in finding.message
+
+
+@pytest.mark.parametrize(
+    ("settings", "words"),
+    [
+        ({"use_mmap": True, "tmp_path": "/data/local/tmp"}, "(/data/local/tmp)"),
+        ({"use_mmap": True}, "`tmp_path`"),
+        ({"use_mmap": True, "tmp_path": "cache", "use_cached_mmap": False}, None),
+        ({}, None),
+    ],
+)
+def test_a_cache_that_may_lie_out_of_sight(settings, words, tmp_path, other):
+    model = make_llm_folder(tmp_path / "llm", **settings)
+    for output in (other / "llm.mnn", None):
+        notes = graphopt.externalize(model, output).notes
+        assert [words in note for note in notes] == ([True] if words else [])
+
+
+def test_the_cache_of_what_is_replaced_is_named(model, tmp_path, digits):
+    earlier = make_llm_folder(tmp_path / "earlier", use_mmap=True, tmp_path="cache")
+    cache = make_cache(earlier.parent / "cache")
+    visual = shutil.copy(digits, earlier.with_name("visual.mnn"))
+    for report in (graphopt.externalize(visual), graphopt.externalize(model, earlier)):
+        assert [str(cache.parent) in note for note in report.notes] == [True]
 
 
 @needs_shared

@@ -1,26 +1,32 @@
+import errno
 import itertools
+import json
 import os
 import shutil
 import stat
 import subprocess
 import sys
+from contextlib import contextmanager
+from pathlib import Path
 
 import pytest
+import xxhash
 
 import graphopt
 from tests.support.llm import make_llm_folder
 from tests.support.places import FIXTURES, ROOT, listing, weights_of
 
-posix = pytest.mark.skipif(os.name != "posix", reason="needs POSIX signals, links and permissions")
+posix = pytest.mark.skipif(os.name != "posix", reason="needs POSIX links, limits and permissions")
+windows = pytest.mark.skipif(os.name != "nt", reason="only Windows protects an open file")
 
 
 def contents(folder):
     return {path.name: path.read_bytes() if path.is_file() else None for path in folder.iterdir()}
 
 
-def interrupted(how, step, *arguments):
+def interrupted(how, step, *arguments, **environment):
     command = [sys.executable, ROOT / "tests" / "support" / "interrupted.py", how, step, *arguments]
-    return subprocess.run(list(map(str, command)), capture_output=True, text=True)
+    return subprocess.run(list(map(str, command)), capture_output=True, text=True, env=os.environ | environment)
 
 
 def prepare(kind, folder):
@@ -33,13 +39,13 @@ def prepare(kind, folder):
     return folder / "m.mnn"
 
 
-@posix
 @pytest.mark.parametrize(
     ("how", "kind"),
     [
         ("kill", "inline"),
         ("kill", "external"),
         ("kill", "llm"),
+        ("kill without links", "external"),
         *((how, "external") for how in ("interrupt", "terminate", "full")),
     ],
 )
@@ -47,10 +53,11 @@ def test_stopped_at_any_step_the_model_is_the_old_or_the_new(how, kind, tmp_path
     name = prepare(kind, tmp_path / "old").name
     graphopt.externalize(shutil.copytree(tmp_path / "old", tmp_path / "new") / name, align=4096)
     old, new = contents(tmp_path / "old"), contents(tmp_path / "new")
+    how, _, no_links = how.partition(" ")
     outcomes = []
     for step in itertools.count(1):
         folder = shutil.copytree(tmp_path / "old", tmp_path / f"step{step}")
-        result = interrupted(how, step, "externalize", folder / name, "--align", 4096)
+        result = interrupted(how, step, "externalize", folder / name, "--align", 4096, NO_LINKS=no_links)
         if result.returncode == 99:
             break
         assert result.returncode != 0 and "Traceback" not in result.stderr
@@ -58,7 +65,115 @@ def test_stopped_at_any_step_the_model_is_the_old_or_the_new(how, kind, tmp_path
             graphopt.inspect(folder / name)  # any command recovers
         assert contents(folder) in (old, new), (step, listing(folder))
         outcomes.append(contents(folder) == new)
-    assert outcomes == sorted(outcomes) and set(outcomes) == {False, True}
+    assert outcomes == sorted(outcomes) and set(outcomes) == ({False} if how == "full" else {False, True})
+
+
+@contextmanager
+def renames_refused(refused):
+    """Renames fail where `refused(source, target)` holds."""
+    replace = os.replace
+
+    def guarded(source, target):
+        if refused(Path(source), Path(target)):
+            raise OSError(errno.EBUSY, "Busy")
+        replace(source, target)
+
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(os, "replace", guarded)
+        yield
+
+
+def mocked_hold(path):
+    return renames_refused(lambda *ends: path in ends)
+
+
+@contextmanager
+def held_by_another_process(path):
+    script = "import sys; file = open(sys.argv[1], 'rb'); print(flush=True); sys.stdin.read()"
+    with subprocess.Popen(
+        [sys.executable, "-c", script, path], stdin=subprocess.PIPE, stdout=subprocess.PIPE
+    ) as holder:
+        assert holder.stdout.readline()
+        yield
+
+
+def no_link(*arguments, **options):
+    raise OSError(errno.EPERM, "No links here")
+
+
+@pytest.mark.parametrize("links", [True, False])
+@pytest.mark.parametrize("hold", [mocked_hold, pytest.param(held_by_another_process, marks=windows)])
+@pytest.mark.parametrize(
+    ("kind", "name"),
+    [
+        ("inline", "m.mnn"),
+        *(("external", name) for name in ("m.mnn", "m.mnn.weight")),
+        *(("llm", name) for name in ("llm.mnn", "llm.mnn.weight", "llm_config.json", "llm.mnn.json")),
+    ],
+)
+def test_a_file_in_use_leaves_all_as_it_was(kind, name, hold, links, tmp_path, monkeypatch):
+    model = prepare(kind, tmp_path / "模型 😀")
+    before = contents(model.parent)
+    if not links:
+        monkeypatch.setattr(os, "link", no_link)
+    with hold(model.with_name(name)), pytest.raises(graphopt.FileError, match="probably has it open") as caught:
+        graphopt.externalize(model, align=4096)
+    assert f"cannot write {model.with_name(name)}: " in str(caught.value)
+    assert contents(model.parent) == before
+    graphopt.externalize(model, align=4096)
+    assert graphopt.check(model).findings == []
+
+
+@pytest.mark.parametrize("still_in_use", [True, False])
+def test_killed_at_any_step_of_undoing(still_in_use, tmp_path):
+    name = prepare("external", tmp_path / "old").name
+    graphopt.externalize(shutil.copytree(tmp_path / "old", tmp_path / "new") / name, align=4096)
+    old, new = contents(tmp_path / "old"), contents(tmp_path / "new")
+    for step in itertools.count(1):
+        model = shutil.copytree(tmp_path / "old", tmp_path / f"step{step}") / name
+        result = interrupted("kill", step, "externalize", model, "--align", 4096, REFUSE=str(weights_of(model)))
+        with mocked_hold(weights_of(model) if still_in_use else None):
+            graphopt.inspect(model)
+        assert contents(model.parent) in ([old] if still_in_use else [old, new]), (step, listing(model.parent))
+        if result.returncode == 99:
+            assert "Nothing was changed" in result.stderr
+            break
+
+
+def test_a_write_that_cannot_be_undone_is_finished_later(tmp_path):
+    model = prepare("external", tmp_path / "folder")
+    undoing_or_weights = renames_refused(lambda _, to: to == weights_of(model) or to.parent.name == "staged")
+    with undoing_or_weights, pytest.raises(graphopt.FileError, match="half done"):
+        graphopt.externalize(model, align=4096)
+    assert graphopt.check(model).fingerprint == "matches"
+    assert listing(model.parent) == ["m.mnn", "m.mnn.weight"]
+
+
+@pytest.mark.parametrize("renamed", [0, 1, 2])
+def test_a_journal_from_a_release_that_kept_no_old_files(renamed, tmp_path):
+    def signature(data):
+        return f"{len(data)}:{xxhash.xxh3_128_hexdigest(data[:65536] + data[-65536:])}"
+
+    model = prepare("external", tmp_path / "folder")
+    work = model.with_name(".m.mnn.graphopt")
+    graphopt.externalize(shutil.copytree(model.parent, tmp_path / "new") / "m.mnn", align=4096)
+    old, new, names = contents(model.parent), contents(tmp_path / "new"), ["m.mnn", "m.mnn.weight"]
+    shutil.copytree(tmp_path / "new", work / "staged")
+    files = [{"name": name, "old": signature(old[name]), "new": signature(new[name])} for name in names]
+    (work / "journal").write_text(json.dumps({"version": 1, "files": files}))
+    for name in names[:renamed]:
+        os.replace(work / "staged" / name, model.with_name(name))
+    if renamed == 1:  # there is no way back, so the way forward must stay
+        with mocked_hold(weights_of(model)), pytest.raises(graphopt.FileError, match="half done"):
+            graphopt.inspect(model)
+    graphopt.inspect(model)
+    assert contents(model.parent) == new
+
+
+def test_a_loaded_model_does_not_keep_its_files_from_being_replaced(external_digits):
+    loaded = graphopt.load(external_digits)
+    graphopt.externalize(external_digits, align=64)
+    assert loaded and graphopt.diff(FIXTURES / "digits.mnn", external_digits).same
 
 
 def killed_between_renames(tmp_path):
@@ -66,12 +181,11 @@ def killed_between_renames(tmp_path):
         model = prepare("external", tmp_path / f"step{step}")
         before = model.read_bytes()
         interrupted("kill", step, "externalize", model, "--align", 4096)
-        if model.read_bytes() != before:
+        if model.exists() and model.read_bytes() != before:
             return model
     raise AssertionError("the model was never replaced")
 
 
-@posix
 def test_a_pair_copied_out_of_the_window_is_refused_and_a_whole_folder_recovers(tmp_path):
     model = killed_between_renames(tmp_path)
     for path in (model, weights_of(model)):
@@ -81,7 +195,6 @@ def test_a_pair_copied_out_of_the_window_is_refused_and_a_whole_folder_recovers(
     assert graphopt.check(shutil.copytree(model.parent, tmp_path / "copy") / "m.mnn").fingerprint == "matches"
 
 
-@posix
 def test_recovery_does_not_overwrite_what_the_user_put_there_since(tmp_path):
     model = killed_between_renames(tmp_path)
     weights_of(model).write_bytes(b"theirs")
@@ -108,7 +221,7 @@ def test_a_real_write_failure_leaves_everything_as_it_was(external_digits, tmp_p
     assert contents(tmp_path) == before
 
 
-@posix
+@pytest.mark.skipif(sys.platform == "darwin", reason="macOS syncs by another call")
 def test_files_reach_the_disk_before_they_replace_others(digits, tmp_path, monkeypatch):
     events = []
     fsync, replace = os.fsync, os.replace
@@ -120,6 +233,48 @@ def test_files_reach_the_disk_before_they_replace_others(digits, tmp_path, monke
     graphopt.externalize(digits)
     first_move = [kind for kind, _ in events].index("move")
     assert {("sync", path.stat().st_ino) for path in (digits, weights_of(digits))} <= set(events[:first_move])
+
+
+@posix
+@pytest.mark.parametrize("refusal", [None, errno.ENOTSUP, errno.EIO])
+def test_macos_flushes_the_drive_where_it_can(refusal, digits, monkeypatch):
+    import fcntl
+
+    calls = []
+
+    def control(descriptor, command):
+        calls.append(command)
+        if refusal:
+            raise OSError(refusal, os.strerror(refusal))
+
+    monkeypatch.setattr(sys, "platform", "darwin")
+    monkeypatch.setattr(fcntl, "F_FULLFSYNC", 51, raising=False)
+    monkeypatch.setattr(fcntl, "fcntl", control)
+    monkeypatch.setattr(os, "fsync", lambda descriptor: calls.append("fsync"))
+    if refusal == errno.EIO:
+        with pytest.raises(graphopt.FileError, match="Input/output"):
+            graphopt.externalize(digits)
+    else:
+        graphopt.externalize(digits)
+    assert set(calls) == ({51, "fsync"} if refusal == errno.ENOTSUP else {51})
+
+
+def test_a_file_system_may_refuse_to_sync_folders(digits, monkeypatch):
+    def fsync(descriptor):
+        if stat.S_ISDIR(os.fstat(descriptor).st_mode):
+            raise OSError(errno.EINVAL, "Invalid argument")
+
+    monkeypatch.setattr(os, "fsync", fsync)
+    graphopt.externalize(digits)
+    assert listing(digits.parent) == ["digits.mnn", "digits.mnn.weight"]
+
+
+def test_a_failed_write_of_read_only_files_leaves_no_litter(external_digits, tmp_path):
+    before = contents(tmp_path)
+    external_digits.chmod(0o444)
+    with mocked_hold(weights_of(external_digits)), pytest.raises(graphopt.FileError, match="Nothing was changed"):
+        graphopt.externalize(external_digits, align=64)
+    assert contents(tmp_path) == before
 
 
 @posix

@@ -2,6 +2,7 @@
 
     python interrupted.py kill|interrupt|terminate|full N ARGUMENTS...
 
+The file that $REFUSE names cannot be replaced or moved, and with $NO_LINKS the file system has no hard links.
 Exits with 99 if the command makes fewer changes than that.
 """
 
@@ -18,15 +19,19 @@ how, countdown = sys.argv[1], int(sys.argv[2])
 def before(event, arguments):
     global countdown
     creates = event == "open" and arguments[2] & os.O_CREAT
-    changes = (
-        {"os.mkdir", "os.rename"} if how == "full" else {"os.mkdir", "os.rename", "os.chmod", "os.remove", "os.rmdir"}
-    )
+    changes = {"os.mkdir", "os.rename"} | (set() if how == "full" else {"os.chmod", "os.link", "os.remove", "os.rmdir"})
+    if event == "os.link" and os.environ.get("NO_LINKS"):
+        raise OSError(errno.EPERM, os.strerror(errno.EPERM))
+    if event == "os.rename" and os.environ.get("REFUSE") in map(str, arguments[:2]):
+        raise OSError(errno.EBUSY, os.strerror(errno.EBUSY))
     if creates or event in changes:
         countdown -= 1
         if countdown == 0 and how == "full":
             raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
+        if countdown == 0 and how == "kill":
+            os._exit(137)  # tidies no more than SIGKILL does, and Windows has it too
         if countdown == 0:
-            os.kill(os.getpid(), {"kill": signal.SIGKILL, "interrupt": signal.SIGINT, "terminate": signal.SIGTERM}[how])
+            signal.raise_signal({"interrupt": signal.SIGINT, "terminate": signal.SIGTERM}[how])
 
 
 sys.dont_write_bytecode = True

@@ -12,7 +12,8 @@ from tests.support.nets import Builder, packed_weights, write
 HEADER = 1 + 2 * 2 + 1 + 16
 
 
-def make_llm_folder(folder, as_list=False):
+def make_llm_folder(folder, as_list=False, **settings):
+    """`settings` go into config.json."""
     folder.mkdir()
     b = Builder()
     hidden = b.conv(b.input(1, 32, 1, 1), 32, 32, kernel=1, encode=packed_weights)
@@ -31,7 +32,7 @@ def make_llm_folder(folder, as_list=False):
         "quant_block": 0,
     }
     files = {
-        "llm_config.json": {
+        settings.get("llm_config", "llm_config.json"): {
             "hidden_size": 32,
             "prompt": "你好",
             "tie_embeddings": list(tie.values()) if as_list else tie,
@@ -41,20 +42,22 @@ def make_llm_folder(folder, as_list=False):
         "words.txt": "a b c",
         "notes.txt": "not the engine's",
     }
+    files["config.json"] |= settings
     for name, content in files.items():
+        (folder / name).parent.mkdir(exist_ok=True)
         (folder / name).write_text(json.dumps(content), "utf-8")
     return model
 
 
 def embedding_bytes(folder):
     """The table and its scales, fetched as the engine fetches them."""
-    tie = json.loads((folder / "llm_config.json").read_bytes())["tie_embeddings"]
+    config = json.loads((folder / "config.json").read_bytes())
+    tie = json.loads((folder / config.get("llm_config", "llm_config.json")).read_bytes())["tie_embeddings"]
     start, scales, size = (
         tie[:3] if isinstance(tie, list) else (tie["weight_offset"], tie["alpha_offset"], tie["alpha_size"])
     )
     assert start > 0
-    weights = json.loads((folder / "config.json").read_bytes())["llm_weight"]
-    return (folder / weights).read_bytes()[start : scales + size], scales - start
+    return (folder / config["llm_weight"]).read_bytes()[start : scales + size], scales - start
 
 
 def greedy_answer(folder):

@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Iterator
+from contextlib import suppress
 
 from graphopt.analysis.checking.findings import error, warning
 from graphopt.analysis.reports import Finding
@@ -9,7 +10,7 @@ from graphopt.flatbuf.table import Table, has_unknown
 from graphopt.mnn.binding import ignores_external_path
 from graphopt.mnn.document import Document
 from graphopt.mnn.encodings import CONVOLUTIONS, DECONVOLUTIONS, packed_header
-from graphopt.mnn.llm import LLM_CONFIG
+from graphopt.mnn.llm import CONFIG, LlmFolder, cache_patterns
 from graphopt.mnn.placement import UNJUDGED, obstacles
 from graphopt.mnn.records import Record, external_of, size_of
 from graphopt.mnn.tables import Blob, Convolution2D, DataType, LayerNorm
@@ -52,6 +53,9 @@ def llm_findings(document: Document, externals: dict[Table, list[int]]) -> Itera
         return
     if not llm.weight_path.is_file():
         yield error("llm-folder", f"MNN's LLM engine does not start without {llm.weight_path}")
+    if llm.named_config_path != llm.config_path:
+        yield error("llm-folder", f"{CONFIG} names {llm.named_config_path} as its `llm_config`, which is missing")
+    yield from _cache_findings(llm)
     if not llm.embeddings or not (tie := llm.tie()):
         return
     if tie.get("quant_bit") not in (4, 8, 16):
@@ -60,7 +64,16 @@ def llm_findings(document: Document, externals: dict[Table, list[int]]) -> Itera
     end = scales + llm.embeddings.scales.nbytes
     touched = {table: at for table, at in externals.items() if at[0] < end and start < sum(at)}
     if touched and not any(_table_range(table, at) == (start, scales, end) for table, at in touched.items()):
-        yield error("llm-folder", f"the offsets in {LLM_CONFIG} are stale: they do not point at a layer's weights")
+        yield error(
+            "llm-folder", f"the offsets in {llm.tie_path.name} are stale: they do not point at a layer's weights"
+        )
+
+
+def _cache_findings(llm: LlmFolder) -> Iterator[Finding]:
+    with suppress(OSError):  # a running engine may delete its cache
+        written = max(path.stat().st_mtime_ns for path in (llm.model_path, llm.weight_path) if path.exists())
+        if stale := [file for file in llm.cache_files(llm.folder) if file.stat().st_mtime_ns < written]:
+            yield warning("llm-cache", f"the mmap cache {cache_patterns(stale)} is older than the weights; delete it")
 
 
 def _table_range(table: Table, external: list[int]) -> tuple[int, int, int] | None:
