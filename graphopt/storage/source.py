@@ -32,7 +32,8 @@ class SourceFile:
     def __init__(self, path: Path) -> None:
         self.path = path
         self._absolute = path.absolute()
-        self._seek_lock = threading.Lock()
+        self._lock = threading.RLock()
+        self._readers = 0
         self._expected: tuple[str, GraphoptError] | None = None
         self._checking_elsewhere = False
         with file_errors("read", path):
@@ -52,15 +53,21 @@ class SourceFile:
 
     @contextmanager
     def opened(self) -> Iterator[FileIO]:
+        """Always the same object, so that one who keeps it, as a ZipFile does, can use it in a later block."""
         with file_errors("read", self.path):
-            file = FileIO(self._absolute) if self._held.closed else self._held
+            with self._lock:
+                if self._held.closed:
+                    FileIO.__init__(self._held, self._absolute)
+                self._readers += 1
             try:
-                yield file
-                if _identity(os.fstat(file.fileno())) != self._identity:
+                yield self._held
+                if _identity(os.fstat(self._held.fileno())) != self._identity:
                     raise self._changed()
             finally:
-                if file is not self._held:
-                    file.close()
+                with self._lock:
+                    self._readers -= 1
+                    if not self._readers and not self.release.alive:
+                        self._held.close()
 
     def chunks(self, start: int, stop: int) -> Iterator[bytes]:
         if not self._checking_elsewhere:
@@ -89,7 +96,7 @@ class SourceFile:
                 if hasattr(os, "pread"):
                     chunk = os.pread(file.fileno(), min(CHUNK, stop - start), start)
                 else:
-                    with self._seek_lock:
+                    with self._lock:
                         file.seek(start)
                         chunk = file.read(min(CHUNK, stop - start))
                 if not chunk:

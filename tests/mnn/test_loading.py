@@ -40,7 +40,7 @@ def test_a_file_that_is_no_model(kind, command, cli, tmp_path):
 
 
 def test_wrong_paths(external_digits, cli, tmp_path):
-    assert_one_line(cli("inline", tmp_path / "none.mnn"), "none.mnn", "No such file")
+    assert_one_line(cli("inline", tmp_path / "none.mnn"), "none.mnn", "cannot read")
     assert_one_line(cli("inline", tmp_path), "a folder")
     assert_one_line(cli("inline", weights_of(external_digits)), "a weight file; name the model, digits.mnn")
     assert_one_line(cli("inline", external_digits, "-o", tmp_path / "no" / "m.mnn"), "does not exist")
