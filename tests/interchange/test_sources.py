@@ -249,7 +249,7 @@ def test_npz_files_as_numpy_saves_them(tmp_path):
     matrix = np.arange(600_000, dtype="float32").reshape(1000, 600)
     arrays = {"fortran": matrix.T, "big": matrix.astype(">f8"), "scalar": np.int64(3), "objects": np.array([{}])}
     np.savez_compressed(path := tmp_path / "w.npz", **arrays)
-    assert_same_bits(tensors_of(path), {"fortran": matrix.T, "big": matrix.astype("float64"), "scalar": np.array(3)})
+    assert_same_bits(tensors_of(path), {"fortran": matrix.T, "big": matrix.astype("float64"), "scalar": np.int64(3)})
     assert [item.name for item in graphopt.list_weights(path).left_out] == ["objects"]
 
 
