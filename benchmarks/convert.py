@@ -10,10 +10,10 @@ from pathlib import Path
 import numpy as np
 import onnx
 from common import GRAPHOPT, MNNCONVERT, arguments, heading, measure, row, scratch
+from graphopt.runtime.jobs import job_for
 
 import graphopt
 from graphopt.mnn.model_file import read_net
-from graphopt.runtime.jobs import job_for
 from graphopt.runtime.process import Runtime
 from graphopt.runtime.samples import SampleSet
 from graphopt.storage.source import SourceFile

@@ -8,11 +8,11 @@ from pathlib import Path
 
 import numpy as np
 from common import GRAPHOPT, MNNCONVERT, arguments, heading, measure, row, scratch
+from graphopt.runtime.engine import ModuleEngine
+from graphopt.runtime.jobs import input_ports, job_for
 from synthetic import many_ops
 
 import graphopt
-from graphopt.runtime.engine import ModuleEngine
-from graphopt.runtime.jobs import input_ports, job_for
 from graphopt.runtime.process import Runtime
 from graphopt.runtime.samples import SampleSet, seeded_sample
 

@@ -14,6 +14,7 @@ from graphopt.graph.program import Program
 from graphopt.mnn.document import Document
 from graphopt.mnn.loading import PathLike
 from graphopt.mnn.records import records
+from graphopt.mnn.releases import OLDEST, Release, oldest_runtime, refuse_newer_forms
 from graphopt.mnn.saving import save_document
 from graphopt.mnn.tables import Net
 from graphopt.mnn.weight_files import default_weight_path
@@ -63,13 +64,17 @@ class SaveReport:
     other_files: list[str]  # of an LLM folder
     notes: list[str]
     verification: VerifyReport | None
+    min_runtime: str = str(OLDEST)  # the oldest MNN release that runs it
+    min_runtime_reason: str | None = None  # what rules out those before
 
 
 class Model:
     """A model whose graph is in memory and whose weights are still in their files. Get one from `graphopt.load`."""
 
-    def __init__(self, document: Document) -> None:
+    def __init__(self, document: Document, min_runtime: str | None = None) -> None:
         self._program = Program(document)
+        self._floor: Release | None = None  # once one has been asked for, every later step keeps to it
+        self._keep_to(min_runtime)
         self._old_names: dict[str, str] | None = None  # set once it is cut: what the whole called its renamed tensors
 
     @property
@@ -108,16 +113,21 @@ class Model:
         input_shapes: Mapping[str, Sequence[int]] | None = None,
         static: bool = False,
         extra_passes: Iterable[GraphPass] = (),
+        approximate: bool = False,
+        min_runtime: str | None = None,
     ) -> OptimizeReport:
         """Fuse and simplify the graph, in place. `only` and `skip` name passes; `extra_passes` are made by `rule`.
 
         Inputs stay resizable, except those in `input_shapes` and, with `static`, every size that they declare.
+        `approximate` allows folds that round float16 weights again. `min_runtime` is the oldest MNN release to serve.
         """
         from graphopt.passes.optimize import choose_passes, optimize
 
-        return optimize(
-            self._program, choose_passes(_listed(only), _listed(skip), extra_passes), input_shapes or {}, static
-        )
+        passes = choose_passes(_listed(only), _listed(skip), extra_passes)
+        self._keep_to(min_runtime)
+        report = optimize(self._program, passes, input_shapes or {}, static, approximate)
+        self._refuse_newer_forms()
+        return report
 
     def cut(
         self,
@@ -158,22 +168,38 @@ class Model:
         calibration: Samples | None = None,
         max_error: float | None = None,
         max_size: int | None = None,
+        widths: Iterable[int] = (),
+        min_runtime: str | None = None,
         external: bool | None = None,
         progress: Progress | None = None,
     ) -> QuantizeReport:
         """Encode the weights anew, in place: as integers of 2 to 8 `bits`, or as floats of 16 or 32.
 
-        With `calibration`, `max_error` or `max_size` can choose each layer's bits instead. Sizes are then reckoned for
-        a save with the same `external`.
+        With `calibration`, `max_error` or `max_size` can choose each layer's bits instead, among `widths`. Sizes are
+        then reckoned for a save with the same `external`.
         """
+        from graphopt.analysis.checking.devices import ENCODING_HAZARDS, warnings_of
         from graphopt.passes.quantize.quantizer import Quantizer, Request
         from graphopt.passes.quantize.recipe import Setting
         from graphopt.passes.quantize.search import Target
 
         external = any(self._program.document.external.values()) if external is None else external
         setting, target = Setting(bits, block, symmetric, fp16_scales), Target(max_error, max_size, external)
-        request = Request(setting, embedding_bits, _listed(skip), recipe, calibration, target)
-        return Quantizer(self._program, request, progress).run()
+        self._keep_to(min_runtime)
+        request = Request(
+            setting, embedding_bits, _listed(skip), recipe, calibration, target, list(widths), self._floor
+        )
+        report = Quantizer(self._program, request, progress).run()
+        self._refuse_newer_forms()
+        return replace(report, notes=[*report.notes, *warnings_of(self._program.document, ENCODING_HAZARDS)])
+
+    def _keep_to(self, min_runtime: str | None) -> None:
+        if min_runtime is not None:
+            self._floor = self._program.floor = Release.parse(min_runtime)
+
+    def _refuse_newer_forms(self) -> None:
+        if self._floor:
+            refuse_newer_forms(self._program.document, self._floor)
 
     def save(
         self,
@@ -191,6 +217,7 @@ class Model:
         each record as it was stored. With `verify`, the result must first match the loaded file on the runtime.
         """
         self._program.commit()
+        self._refuse_newer_forms()
         path, loaded = Path(path), self._program.document
         if min_elements is not None and not external:
             raise OptionError("--min-elements applies only to an external model")
@@ -220,6 +247,11 @@ class Model:
         )
         places = [document.is_external(record) for record in records(document.net)]
         weights = None if written.weight_bytes is None else str(default_weight_path(path))
+        if document.original:  # we chose its ops, so we say where they fail
+            from graphopt.analysis.checking.devices import OP_HAZARDS, warnings_of
+
+            written.notes += warnings_of(document, OP_HAZARDS)
+        release, reason = oldest_runtime(document)
         return SaveReport(
             before=_files_of(loaded),
             after=Files(str(path), written.model_bytes, weights, written.weight_bytes or 0),
@@ -230,6 +262,8 @@ class Model:
             other_files=written.other_files,
             notes=written.notes,
             verification=verification,
+            min_runtime=release,
+            min_runtime_reason=reason,
         )
 
     def _verify(self, staged: Path, path: Path, options: Verify, progress: Progress | None) -> VerifyReport:

@@ -10,6 +10,7 @@ from graphopt.flatbuf.table import has_unknown, unknown_fields, walk
 from graphopt.mnn.document import Document
 from graphopt.mnn.encodings import encoding_name, shape_of
 from graphopt.mnn.records import Record, records
+from graphopt.mnn.releases import OLDEST, oldest_runtime
 from graphopt.mnn.scope import Scope, scopes
 from graphopt.mnn.tables import Input
 from graphopt.storage.source import SourceFile
@@ -63,6 +64,8 @@ class InspectReport:
     encodings: list[EncodingInfo]
     largest: list[TensorInfo]
     unknown_fields: list[str]  # from a newer MNN
+    min_runtime: str = str(OLDEST)  # the oldest MNN release that runs it
+    min_runtime_reason: str | None = None  # what rules out those before
 
 
 def inspect_document(document: Document) -> InspectReport:
@@ -78,6 +81,7 @@ def inspect_document(document: Document) -> InspectReport:
     counts = Counter(op.type.name for scope in scopes(net) for op in scope.ops)
     weights = document.weights if isinstance(document.weights, Path) and any(document.external.values()) else None
     stored = document.stored
+    release, reason = oldest_runtime(document)
     return InspectReport(
         model=str(document.path) if document.path else None,
         model_bytes=stored.size if isinstance(stored, SourceFile) else len(stored) if stored else None,
@@ -95,6 +99,8 @@ def inspect_document(document: Document) -> InspectReport:
         encodings=sorted(encodings, key=lambda info: -info.inline_bytes - info.external_bytes),
         largest=heapq.nlargest(_LARGEST, tensors, key=lambda tensor: tensor.bytes),
         unknown_fields=_unknown_fields(document),
+        min_runtime=release,
+        min_runtime_reason=reason,
     )
 
 

@@ -17,6 +17,8 @@ class CheckReport:
     ok: bool  # there is no error; there may be warnings
     fingerprint: Literal["matches", "differs", "none", "unchecked"]
     findings: list[Finding]
+    min_runtime: str = "3.0.0"  # the oldest MNN release that runs it
+    min_runtime_reason: str | None = None  # what rules out those before
 
 
 @dataclass(frozen=True)

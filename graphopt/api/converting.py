@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING
 
 from graphopt.analysis.options import Verify
 from graphopt.mnn.loading import PathLike
+from graphopt.mnn.releases import DEFAULT_FLOOR, Release
 from graphopt.model import Model, SaveReport
 from graphopt.storage.stream import Progress
 
@@ -17,7 +18,12 @@ if TYPE_CHECKING:
     from onnx import ModelProto
 
 
-def from_onnx(model: PathLike | ModelProto, *, input_shapes: Mapping[str, Sequence[int]] | None = None) -> Model:
+def from_onnx(
+    model: PathLike | ModelProto,
+    *,
+    input_shapes: Mapping[str, Sequence[int]] | None = None,
+    min_runtime: str | None = None,
+) -> Model:
     """Lower an ONNX model to plain MNN ops, or raise UnsupportedError with every node that cannot be.
 
     The result is not optimised, and its weights stay in the ONNX files until it is saved.
@@ -25,7 +31,9 @@ def from_onnx(model: PathLike | ModelProto, *, input_shapes: Mapping[str, Sequen
     """
     from graphopt.onnx_import.importer import import_onnx
 
-    return Model(import_onnx(Path(model) if isinstance(model, str | os.PathLike) else model, input_shapes or {}))
+    source = Path(model) if isinstance(model, str | os.PathLike) else model
+    floor = DEFAULT_FLOOR if min_runtime is None else Release.parse(min_runtime)
+    return Model(import_onnx(source, input_shapes or {}, floor), min_runtime)
 
 
 def convert(
@@ -34,6 +42,7 @@ def convert(
     *,
     input_shapes: Mapping[str, Sequence[int]] | None = None,
     optimize: bool = True,
+    min_runtime: str | None = None,
     external: bool | None = None,
     min_elements: int | None = None,
     align: int = 1,
@@ -41,7 +50,7 @@ def convert(
     progress: Progress | None = None,
 ) -> SaveReport:
     """Convert, optimise and save. Unless `external` says, the result is external if the ONNX model's data is."""
-    return converted(model, input_shapes or {}, optimize).save(
+    return converted(model, input_shapes or {}, optimize, min_runtime).save(
         output,
         external=external,
         min_elements=min_elements,
@@ -51,8 +60,10 @@ def convert(
     )
 
 
-def converted(model: PathLike | ModelProto, input_shapes: Mapping[str, Sequence[int]], optimize: bool) -> Model:
-    result = from_onnx(model, input_shapes=input_shapes)
+def converted(
+    model: PathLike | ModelProto, input_shapes: Mapping[str, Sequence[int]], optimize: bool, min_runtime: str | None
+) -> Model:
+    result = from_onnx(model, input_shapes=input_shapes, min_runtime=min_runtime)
     if optimize:
         result.optimize(input_shapes=_fixed(input_shapes))
     return result

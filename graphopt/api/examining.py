@@ -10,6 +10,7 @@ from graphopt.analysis.options import Verify, target_of
 from graphopt.errors import OptionError
 from graphopt.mnn.document import Document
 from graphopt.mnn.loading import Loader, LoadOptions, Source, load_document
+from graphopt.mnn.releases import Release
 from graphopt.storage.stream import Progress
 
 if TYPE_CHECKING:
@@ -24,11 +25,14 @@ def inspect(model: Source) -> InspectReport:
     return inspect_document(Loader(open_weights=False).load(model))
 
 
-def check(model: Source, **options: Unpack[LoadOptions]) -> CheckReport:
-    """Look for anything that would crash the runtime or mislead it, without running it."""
+def check(model: Source, *, min_runtime: str | None = None, **options: Unpack[LoadOptions]) -> CheckReport:
+    """Look for anything that would crash the runtime or mislead it, without running it.
+
+    A form that the release `min_runtime` lacks is an error.
+    """
     from graphopt.analysis.checking import check_model
 
-    return check_model(model, **options)
+    return check_model(model, None if min_runtime is None else Release.parse(min_runtime), **options)
 
 
 def diff(a: Source, b: Source, *, ignore_fingerprint: bool = False, allow_outside_paths: bool = False) -> DiffReport:

@@ -15,6 +15,7 @@ from graphopt.cli.quantizing import quantization, quantize_and_save
 @options.required_output
 @click.option("--no-optimize", is_flag=True, help="Write the ops as they were lowered.")
 @quantization
+@options.min_runtime
 @options.storage
 @options.verifying_with_own_shapes
 @options.as_json
@@ -26,6 +27,6 @@ def convert(
     What cannot be converted faithfully is refused. --input-shape replaces the shape that an input declares; -1 leaves
     a dimension open.
     """
-    result = api.converted(model, input_shapes, optimize=not no_optimize)
+    result = api.converted(model, input_shapes, not no_optimize, rest.pop("min_runtime"))
     rest["verify"] = api.at_fixed_shapes(rest["verify"])
     quantize_and_save(result, quantization, rest)

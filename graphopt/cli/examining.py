@@ -11,7 +11,7 @@ from graphopt.analysis.options import Verify
 from graphopt.api import examining as api
 from graphopt.cli import options
 from graphopt.cli.display import count, progress_bar, say, say_json, say_table, shape, size
-from graphopt.cli.summaries import say_verified
+from graphopt.cli.summaries import say_min_runtime, say_verified
 
 _MAX_LINES = 50
 
@@ -29,6 +29,7 @@ def inspect(model: Path, as_json: bool) -> None:
 
 @click.command()
 @options.model
+@options.min_runtime
 @options.loading
 @options.as_json
 def check(as_json: bool, **arguments: Any) -> None:
@@ -41,6 +42,7 @@ def check(as_json: bool, **arguments: Any) -> None:
         say_json(report)
     else:
         _say_some([f"{finding.severity}: {finding.message} [{finding.code}]" for finding in report.findings])
+        say_min_runtime(report)
         errors = sum(finding.severity == "error" for finding in report.findings)
         matches = "; the weight file matches its fingerprint" if report.fingerprint == "matches" else ""
         say(f"{report.model} is sound{matches}." if report.ok else f"{report.model} has {count(errors, 'error')}.")
@@ -103,6 +105,7 @@ def _say_inspection(report: InspectReport) -> None:
     if report.weights:
         state = "missing" if report.weight_bytes is None else size(report.weight_bytes)
         say(f"{report.weights}: {state}, {'with a' if report.fingerprinted else 'no'} fingerprint")
+    say_min_runtime(report)
     _section("Inputs", [(port.name, shape(port.shape), port.dtype, port.layout) for port in report.inputs], "<<<<")
     _section("Outputs", [(name,) for name in report.outputs], "<")
     subgraphs = f", with those of {count(len(report.subgraphs), 'subgraph')}" if report.subgraphs else ""

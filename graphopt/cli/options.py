@@ -45,6 +45,9 @@ model = click.argument("model", type=PATH)
 output = click.option(
     "-o", "--output", callback=_file_name, metavar="OUT", help="Where to write. Without it, MODEL is replaced."
 )
+min_runtime = click.option(
+    "--min-runtime", metavar="VERSION", help="The oldest MNN release that must run the model, from 3.0.0."
+)
 as_json = click.option("--json", "as_json", is_flag=True, help="Print the report as JSON.")
 trust = together(
     click.option("--ignore-fingerprint", is_flag=True, help="Accept a weight file that was changed on purpose."),

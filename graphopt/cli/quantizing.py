@@ -32,9 +32,15 @@ def _bytes(context: click.Context, option: click.Parameter, text: str | None) ->
     return int(float(match[1].replace("_", "")) * _UNITS[match[2]])
 
 
+def _widths(context: click.Context, option: click.Parameter, text: str | None) -> list[int] | None:
+    if text is not None and not re.fullmatch(r"[, ]*[0-9]{1,3}([, ]+[0-9]{1,3})*[, ]*", text):
+        raise click.BadParameter(f"{text!r} is not a list of widths such as 4,8")
+    return None if text is None else [int(width) for width in text.replace(",", " ").split()]
+
+
 _OPTIONS = options.together(
     click.option("--bits", type=click.IntRange(2, 8), help="Store weights as integers of this width."),
-    click.option("--fp16", is_flag=True, help="Store weights as float16."),
+    click.option("--fp16", is_flag=True, help="Store weights as float16. This changes storage only, not arithmetic."),
     click.option("--fp32", is_flag=True, help="Store weights as float32."),
     click.option("--block", type=int, metavar="N", help="Give every N input channels their own scale."),
     click.option("--symmetric", is_flag=True, help="Store a scale and no offset."),
@@ -49,6 +55,7 @@ _OPTIONS = options.together(
     click.option("--calibration", type=options.PATH, metavar="PATH", help="Samples to round for, as for --inputs."),
     click.option("--max-error", type=float, metavar="E", help="Find the smallest model within this relative L2 error."),
     click.option("--max-size", callback=_bytes, metavar="BYTES", help="Find the most accurate model of this size."),
+    click.option("--widths", callback=_widths, metavar="4,8", help="The widths that those two may choose from."),
     click.option(
         "--save-recipe", type=options.PATH, metavar="FILE.toml", help="Write each layer's setting as a recipe."
     ),
@@ -64,6 +71,7 @@ _NAMES = (
     "calibration",
     "max_error",
     "max_size",
+    "widths",
     "save_recipe",
 )
 
@@ -117,6 +125,7 @@ def quantize_and_save(model: Model, quantization: dict[str, Any], saving: dict[s
 @options.model
 @options.required_output
 @quantization
+@options.min_runtime
 @options.storage
 @options.loading
 @options.verifying
@@ -128,6 +137,7 @@ def quantize(model: Path, quantization: dict[str, Any], **rest: Any) -> None:
     """
     if not quantization:
         raise click.UsageError("give one of --bits, --fp16, --fp32, --max-error, --max-size or --recipe")
+    quantization["min_runtime"] = rest.pop("min_runtime")
     quantize_and_save(load(model, **options.take_loading(rest)), quantization, rest)
 
 
@@ -160,4 +170,6 @@ def say_quantized(report: QuantizeReport) -> None:
     say_table([("weights", "before", "after"), *totals], "<>>")
     if report.output_error is not None:
         say(f"The output error is {report.output_error:.3g} on {count(report.held_out_samples, 'held-out sample')}.")
+    for note in report.notes:
+        say(f"Note: {note}.")
     say()

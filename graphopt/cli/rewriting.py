@@ -54,6 +54,8 @@ def _plugin_passes(path: Path) -> list[GraphPass]:
     help="List the passes and exit.",
 )
 @click.option("--static", is_flag=True, help="Take every size that the inputs declare as final.")
+@click.option("--approximate", is_flag=True, help="Fold into float16 weights too, which rounds them a second time.")
+@options.min_runtime
 @options.storage
 @options.loading
 @options.verifying_with_own_shapes
@@ -64,6 +66,8 @@ def optimize(
     skip: list[str],
     plugins: list[Path],
     static: bool,
+    approximate: bool,
+    min_runtime: str | None,
     input_shapes: dict[str, list[int]],
     **rest: Any,
 ) -> None:
@@ -73,7 +77,15 @@ def optimize(
     """
     extra = [step for path in plugins for step in _plugin_passes(path)]
     loaded = load(model, **options.take_loading(rest))
-    report = loaded.optimize(only=only, skip=skip, input_shapes=input_shapes, static=static, extra_passes=extra)
+    report = loaded.optimize(
+        only=only,
+        skip=skip,
+        input_shapes=input_shapes,
+        static=static,
+        extra_passes=extra,
+        approximate=approximate,
+        min_runtime=min_runtime,
+    )
     save_and_report(loaded, "optimize", report, say_optimized, **rest)
 
 

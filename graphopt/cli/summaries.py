@@ -11,7 +11,8 @@ from graphopt.cli.display import count, figure, progress_bar, say, say_json, say
 from graphopt.model import Model, SaveReport
 
 if TYPE_CHECKING:
-    from graphopt.analysis.reports import VerifyReport
+    from graphopt.analysis.inspection import InspectReport
+    from graphopt.analysis.reports import CheckReport, VerifyReport
 
 
 def save_and_report(
@@ -46,10 +47,17 @@ def say_saved(report: SaveReport) -> None:
         say(f"Kept inline, {size(kept.bytes)} in '{kept.ops[0]}'{others}: {kept.reason}.")
     if report.other_files:
         say(f"Also wrote {', '.join(report.other_files)}")
+    say_min_runtime(report)
     for note in report.notes:
         say(f"Note: {note}.")
     if report.verification:
         say_verified(report.verification)
+
+
+def say_min_runtime(report: SaveReport | InspectReport | CheckReport) -> None:
+    release, reason = report.min_runtime, report.min_runtime_reason
+    needs = f"an MNN after {release[1:]}" if release.startswith(">") else f"MNN {release} or later"
+    say(f"Needs {needs}, for {reason}." if reason else f"Runs on {needs}.")
 
 
 def say_verified(report: VerifyReport) -> None:

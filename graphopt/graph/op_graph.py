@@ -16,7 +16,7 @@ from graphopt.graph.inference import KNOWN_OPS, Fact, constant_fact
 from graphopt.graph.writeback import in_dependency_order, write_back
 from graphopt.mnn.int8 import tensors_with_grids
 from graphopt.mnn.records import BLOB_TYPES
-from graphopt.mnn.scope import Scope
+from graphopt.mnn.scope import READ_ONLY_SHAPES, Scope
 from graphopt.mnn.tables import MNN_DATA_FORMAT as Layout
 from graphopt.mnn.tables import Blob, DataType, Op, OpType
 from graphopt.mnn.values import Array
@@ -35,7 +35,6 @@ _DATA_TYPES = {
     "uint8": DataType.DT_UINT8,
     "int8": DataType.DT_INT8,
 }
-_READ_ONLY_THE_SHAPE = (OpType.Shape, OpType.Rank, OpType.Size)
 _MAX_CONSTANT = 1 << 16
 
 
@@ -105,7 +104,7 @@ class Graph(_MultiDiGraph):
             or op.main in self.program.document.opaque
         ):
             return False
-        touched = op.outputIndexes if op.type in _READ_ONLY_THE_SHAPE else (*(op.inputIndexes or ()), *op.outputIndexes)
+        touched = op.outputIndexes if op.type in READ_ONLY_SHAPES else (*(op.inputIndexes or ()), *op.outputIndexes)
         return self._int8.isdisjoint(touched)
 
     def sole_producer(self, op: Op, position: int = 0) -> Op | None:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 from collections import defaultdict
 from collections.abc import Callable, Iterator
 from functools import cached_property
@@ -9,6 +10,7 @@ from typing import TYPE_CHECKING, TypeVar, cast
 
 from graphopt.mnn.document import Document
 from graphopt.mnn.records import segments
+from graphopt.mnn.releases import DEFAULT_FLOOR
 from graphopt.mnn.scope import scopes
 from graphopt.mnn.tables import Blob, IfParam, Op, WhileParam
 from graphopt.storage.payload import Payload, same_bytes
@@ -23,6 +25,7 @@ class Program:
     def __init__(self, document: Document) -> None:
         self.document = document
         self.expected_error = 0.0  # of the lossy rewrites so far
+        self.floor = DEFAULT_FLOOR  # no pass brings in a form that this release lacks
         self._helpers: dict[object, object] = {}
 
     @cached_property
@@ -39,6 +42,13 @@ class Program:
         graphs = [Graph.of(scope, self, aliases[scope.name]) for scope in all_scopes]
         graphs[0].facts.start_from(input_facts(graphs[0].scope))  # what a subgraph declares of its inputs is not true
         return graphs
+
+    def copy(self) -> Program:
+        """The same model, to try something on. Weights are shared, and it is saved inline."""
+        net, opaque = copy.deepcopy((self.document.net, self.document.opaque))
+        twin = Program(Document(net, external=dict.fromkeys(opaque, True), opaque=opaque))
+        twin.floor = self.floor
+        return twin
 
     def helper(self, kind: Callable[[], T]) -> T:
         """The one object of its kind that all passes over this model share."""

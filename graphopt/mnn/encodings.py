@@ -5,8 +5,8 @@ import struct
 from enum import IntEnum
 from typing import NamedTuple
 
-from graphopt.mnn.records import BLOB_TYPES, Record, size_of
-from graphopt.mnn.tables import Blob, Convolution2D, IDSTQuan, OpType
+from graphopt.mnn.records import BLOB_TYPES, Record, segments, size_of
+from graphopt.mnn.tables import Blob, Convolution2D, IDSTQuan, OpType, ScaleStorageType
 from graphopt.storage.payload import Unavailable
 
 CONVOLUTIONS = frozenset({OpType.Convolution, OpType.ConvolutionDepthwise})
@@ -81,6 +81,32 @@ def stored_count(conv: Convolution2D) -> int | None:
         return size_of(quan.buffer) // (2 if quan.type == Idst.FLOAT16 else 1)
     start = read_dims(quan)
     return math.prod(start[0]) if start else None
+
+
+def has_half_scales(conv: Convolution2D) -> bool:
+    return conv.quanParameter is not None and conv.quanParameter.scaleStorage == ScaleStorageType.FP16
+
+
+def is_old_int8(quan: IDSTQuan) -> bool:
+    """The first converters wrote offsets without saying so."""
+    return quan.type == Idst.RAW_INT8 and quan.aMin == 0 and abs(quan.quantScale) < 1e-6
+
+
+def scale_groups(conv: Convolution2D) -> int:
+    """How many groups of integer weights have a scale each. 0 for floats, and for weights that compute in int8."""
+    quan = conv.quanParameter
+    if quan is None or quan.index is not None or quan.type == Idst.FLOAT16 or quan.has_scaleInt:
+        return 0
+    alpha = segments(conv)[1]
+    return alpha.nbytes // alpha.itemsize // (2 if quan.readType or is_old_int8(quan) else 1)
+
+
+def integer_width(conv: Convolution2D) -> int:
+    quan = conv.quanParameter
+    assert quan is not None
+    if header := packed_header(quan):
+        return header.bits
+    return quan.aMaxOrBits if quan.type != Idst.RAW_INT8 and 1 <= quan.aMaxOrBits <= 8 else 8
 
 
 def weight_shape(op_type: OpType, conv: Convolution2D) -> tuple[int, int, int, int] | None:

@@ -113,8 +113,9 @@ class LlmFolder:
             numbers = table_offset, table_offset + stream.nbytes, scales.nbytes
             new = dict(zip(_TIE_KEYS, numbers, strict=False)) | self.embeddings.settings
             if isinstance(tie, list):
-                if "alpha_dtype" in new:
-                    new["alpha_dtype"] = int(new["alpha_dtype"] == "fp16")
+                # Before MNN 3.6 the list must have five entries, so a sixth is added only for float16.
+                if (dtype := new.pop("alpha_dtype", None)) == "fp16" or (dtype and len(tie) > 5):
+                    new["alpha_dtype"] = int(dtype == "fp16")
                 changes[_TIE] = [*(dict(zip(_TIE_KEYS, tie, strict=False)) | new).values(), *tie[len(_TIE_KEYS) :]]
             else:
                 changes[_TIE] = tie | new

@@ -1,6 +1,7 @@
 """Load a model: read its tables, and point its weights at the bytes that hold them."""
 
 import os
+from contextlib import nullcontext, suppress
 from pathlib import Path
 from typing import TypedDict, Unpack
 
@@ -90,13 +91,17 @@ class Loader:
                     self.on_fault(error)
 
         path = document.path
-        if path and self._open_weights:
-            document.llm = open_llm_folder(path, document.net)
+        if path:
+            # The model file alone can be described whatever state its folder is in.
+            with nullcontext() if self._open_weights else suppress(GraphoptError):
+                document.llm = open_llm_folder(path, document.net)
         given = self._options.get("weights")
         if given is not None:
             document.weights = bytes(given) if isinstance(given, bytes | bytearray | memoryview) else Path(given)
         elif path:
-            document.weights = document.llm.weight_path if document.llm else default_weight_path(path)
+            document.weights = (
+                document.llm.weight_path if document.llm and self._open_weights else default_weight_path(path)
+            )
         files = WeightFiles(
             path,
             document.weights,
@@ -128,7 +133,8 @@ class Loader:
             try:
                 document.llm.bind_embeddings(files)
             except GraphoptError as error:
-                self.on_fault(error)
+                if self._open_weights:
+                    self.on_fault(error)
 
 
 def _undisturbed(sources: list[SourceFile]) -> bool:

@@ -4,6 +4,8 @@ from typing import NamedTuple
 
 from graphopt.mnn.tables import Net, Op, OpType, SubGraphProto, TensorDescribe
 
+READ_ONLY_SHAPES = frozenset({OpType.Shape, OpType.Rank, OpType.Size})
+
 
 class Scope(NamedTuple):
     """A list of ops, and the tensors that they number. The lists are the model's own."""

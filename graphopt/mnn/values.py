@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 
 from graphopt.errors import FormatError
 from graphopt.mnn.bits import unpack
-from graphopt.mnn.encodings import Idst, index_bits, packed_header, read_dims, stored_count
+from graphopt.mnn.encodings import Idst, index_bits, is_old_int8, packed_header, read_dims, stored_count
 from graphopt.mnn.records import BLOB_TYPES, Record, Segment, segments, size_of
 from graphopt.mnn.tables import Blob, Convolution2D, IDSTQuan, ScaleStorageType
 from graphopt.storage.payload import Payload
@@ -36,6 +36,13 @@ class Values:
     def chunks(self, multiple_of: int = 1) -> Iterator[Array]:
         step = max(1, CHUNK_VALUES // multiple_of) * multiple_of
         return (self.read(start, min(start + step, self.size)) for start in range(0, self.size, step))
+
+    def rows(self, count: int) -> Iterator[tuple[int, Array]]:
+        """As a matrix of `count` rows: chunks of whole rows, each after the number of its first."""
+        done = 0
+        for chunk in self.chunks(self.size // count):
+            yield done, chunk.reshape(-1, self.size // count)
+            done += chunk.size * count // self.size
 
     def array(self) -> Array:
         result = np.empty(self.size, self.dtype)
@@ -132,9 +139,8 @@ def grid_of(conv: Convolution2D, count: int) -> StoredGrid:
     quan = conv.quanParameter
     assert quan is not None
     alpha = _alpha(conv, quan)
-    is_old_int8 = quan.type == Idst.RAW_INT8 and quan.aMin == 0 and abs(quan.quantScale) < 1e-6
-    asymmetric = quan.readType != 0 or is_old_int8
-    factor = np.float32(1 if is_old_int8 or quan.has_scaleInt else quan.quantScale)
+    asymmetric = quan.readType != 0 or is_old_int8(quan)
+    factor = np.float32(1 if is_old_int8(quan) or quan.has_scaleInt else quan.quantScale)
     groups, spare = divmod(alpha.size, 2 if asymmetric else 1)
     if spare or not count or count % groups:
         raise FormatError(f"its {count:,} weights do not divide evenly among its {alpha.size:,} scale values")

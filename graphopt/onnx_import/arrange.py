@@ -224,7 +224,9 @@ def gather(x: Value, indices: Value, axis: int) -> Value:
 
 
 def gather_elements(x: Value, indices: Value, axis: int) -> Value:
-    return emit(OpType.GatherElements, [x, indices, constant(x.axis(axis))], None, indices.shape)
+    """GPUs crash if the op is given an axis, so bring that one first."""
+    x, first = move_axis(x, axis, 0), move_axis(indices, axis, 0)
+    return move_axis(emit(OpType.GatherElements, [x, first], None, first.shape), 0, axis)
 
 
 def arange(start: Operand, stop: Operand, stride: Operand = 1) -> Value:

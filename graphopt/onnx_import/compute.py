@@ -1,14 +1,16 @@
 """MNN's ops that compute, each as a function on values."""
 
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
 
+from graphopt.graph.quirks import norm_is_portable, reduction_is_portable, softmax_is_portable
 from graphopt.mnn import tables as t
 from graphopt.mnn.tables import DataType, OpType
 from graphopt.mnn.values import Array
-from graphopt.onnx_import.arrange import expand, shape_of, vector
+from graphopt.onnx_import.arrange import expand, length, move_axis, reshape, shape_of, squeeze, unsqueeze, vector
 from graphopt.onnx_import.values import (
     Operand,
     Refusal,
@@ -22,6 +24,7 @@ from graphopt.onnx_import.values import (
     stretched,
 )
 
+_LIMB = 1 << 12
 _UNARY_FOLDS: dict[str, Callable[..., Any]] = {
     "ABS": np.abs,
     "NEG": np.negative,
@@ -47,7 +50,9 @@ def floats_only(*values: Value) -> None:
 
 
 def unary(operation: str, x: Value) -> Value:
-    if operation not in ("NEG", "SIGN", "SQUARE"):
+    if not x.is_float and operation in ("NEG", "SQUARE"):  # GPUs would take these through float32
+        return 0 - x if operation == "NEG" else exact_product(x, x)
+    if operation != "SIGN":
         floats_only(x)
     main = t.UnaryOp(opType=t.UnaryOpOperation[operation])
     return emit(OpType.UnaryOp, [x], main, x.shape, fold=_UNARY_FOLDS.get(operation))
@@ -88,17 +93,30 @@ def minimum(a: Operand, b: Operand) -> Value:
 
 
 def exact_product(a: Operand, b: Operand) -> Value:
-    """Of integers of any size. MNN squares them exactly, and 2hb = (h + b)^2 - h^2 - b^2 even where that overflows."""
+    """Of integers, whenever the result fits 32 bits. x86 and OpenCL multiply them as float32.
+
+    With a = 4096 a1 + a0, and b likewise, no product here has more than 24 significant bits.
+    """
     a, b = alike(a, b)
     if a.is_constant and b.is_constant and (product := a * b).is_constant:
         return product
-    half = binary("RIGHTSHIFT", a, 1)
-    even = unary("SQUARE", half + b) - _wrapped(unary("SQUARE", half)) - _wrapped(unary("SQUARE", b))
-    return even + select(binary("BITWISE_AND", a, 1), b, 0)
+    a, b = (b, a) if a.is_constant else (a, b)
+    if b.is_constant and np.abs(b.array).max() < _LIMB:
+        return _small_multiple(a, b)
+    (a1, a0), (b1, b0) = _limbs(a), _limbs(b)
+    return a0 * b0 + (a1 * b + a0 * b1) * _LIMB
 
 
-def _wrapped(x: Value) -> Value:
-    return constant(x.array.astype(np.int32)) if x.is_constant else x
+def _small_multiple(x: Value, factor: Value) -> Value:
+    if x.is_constant and np.abs(x.array).max() < _LIMB:
+        return x * factor
+    high, low = _limbs(x)
+    return low * factor + high * factor * _LIMB
+
+
+def _limbs(x: Value) -> tuple[Value, Value]:
+    high = x / _LIMB
+    return high, x - high * _LIMB
 
 
 def clamp(x: Value, low: Operand, high: Operand) -> Value:
@@ -106,15 +124,20 @@ def clamp(x: Value, low: Operand, high: Operand) -> Value:
 
 
 def select(condition: Value, yes: Operand, no: Operand) -> Value:
+    """`condition` holds 0 or 1."""
     yes, no = alike(yes, no)
     shape = broadcast(condition.shape, yes.shape, no.shape)
     if condition.number is not None and shape is not None and (yes if condition.number else no).shape == shape:
         chosen = yes if condition.number else no
         if None not in shape:
             return chosen
+    if not yes.is_float and any(x.is_data for x in (condition, yes, no)):  # OpenCL would select them as floats
+        return _small_multiple(yes - no, condition) + no
     if 1 not in (yes.size, no.size):  # MNN broadcasts `no` only when it has to broadcast `yes`
         no = stretched(no, yes)
-    return emit(OpType.Select, [condition, yes, no], None, shape, is_float=yes.is_float, fold=np.where)
+    # OpenCL misreads an operand that has the size of the result, but not its rank.
+    operands = [unsqueeze(x, range(len(shape) - x.rank)) if shape and x.size != 1 else x for x in (condition, yes, no)]
+    return emit(OpType.Select, operands, None, shape, is_float=yes.is_float, fold=np.where)
 
 
 def to_float(x: Value) -> Value:
@@ -140,8 +163,30 @@ def reduce(operation: str, x: Value, axes: Sequence[int], keep: bool = True) -> 
 
     if x.size == 0 and operation in ("MAXIMUM", "MINIMUM", "MEAN"):
         raise Refusal("its input is always empty")
+    if x.is_data and len(axes) == 1 and not reduction_is_portable(x.rank, axes[0], keep):
+        if reduction_is_portable(x.rank, axes[0], keeps_axis=True):
+            return squeeze(reduce(operation, x, axes), axes)
+        (axis,) = axes
+        outer, inner = shape_of(x, 0, axis), shape_of(x, axis + 1)
+        rows = reshape(x, vector(-1, length(x, axis), reduce("PROD", inner, [0])))
+        return replace(reshape(reduce(operation, rows, [1]), vector(outer, *[1] * keep, inner)), shape=tuple(shape))
     main = t.ReductionParam(operation=t.ReductionType[operation], dim=axes, keepDims=keep)
     return emit(OpType.Reduction, [x], main, shape, fold=fold)
+
+
+def softmax(x: Value, axis: int) -> Value:
+    if x.shape is not None and not softmax_is_portable(x.rank, axis := x.axis(axis)):
+        return move_axis(softmax(move_axis(x, axis, -1), -1), -1, axis)
+    return emit(OpType.Softmax, [x], t.Axis(axis=axis), x.shape)
+
+
+def layer_norm(x: Value, main: t.LayerNorm) -> Value:
+    axes = len(main.axis or ())
+    if x.shape is None or norm_is_portable(x.rank, axes):
+        return emit(OpType.LayerNorm, [x], main, x.shape)
+    main.axis = [-1]
+    rows = reshape(x, vector(1, -1, reduce("PROD", shape_of(x, -axes), [0])))
+    return replace(reshape(emit(OpType.LayerNorm, [rows], main, rows.shape), shape_of(x)), shape=x.shape)
 
 
 def running_sum(x: Value, axis: int, exclusive: bool = False, reverse: bool = False) -> Value:

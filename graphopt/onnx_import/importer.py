@@ -13,6 +13,7 @@ from graphopt.errors import FormatError, OptionError, UnsupportedError
 from graphopt.mnn import tables as t
 from graphopt.mnn.document import Document
 from graphopt.mnn.model_file import about
+from graphopt.mnn.releases import Release
 from graphopt.mnn.tables import DataType, OpType
 from graphopt.onnx_import.assembly import Assembly, input_table
 from graphopt.onnx_import.inference import FLOAT_TYPES, shape_in
@@ -25,13 +26,13 @@ from graphopt.storage.spill import Spill
 Shapes = Mapping[str, Sequence[int]]
 
 
-def import_onnx(source: Path | onnx.ModelProto, input_shapes: Shapes) -> Document:
+def import_onnx(source: Path | onnx.ModelProto, input_shapes: Shapes, floor: Release) -> Document:
     token = spill.set(Spill())
     try:
         with about(source if isinstance(source, Path) else "the model"), np.errstate(all="ignore"):
             model = OnnxModel(source)
             model.check_opset()
-            net = _convert(model, input_shapes)
+            net = _convert(model, input_shapes, floor)
     finally:
         spill.reset(token)
     data_files = model.external_files.sources
@@ -39,9 +40,9 @@ def import_onnx(source: Path | onnx.ModelProto, input_shapes: Shapes) -> Documen
     return Document(net, {net: True} if data_files else {}, original=original_of(model), weight_sources=data_files)
 
 
-def _convert(model: OnnxModel, input_shapes: Shapes) -> t.Net:
+def _convert(model: OnnxModel, input_shapes: Shapes, floor: Release) -> t.Net:
     proto = _without_functions(model.proto)
-    graph, conversion = proto.graph, Conversion(model)
+    graph, conversion = proto.graph, Conversion(model, floor)
     scope = Scope(conversion, opsets_of(proto))
     scope.add_initializers(graph)
     declared = fed_inputs(graph)

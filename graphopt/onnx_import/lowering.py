@@ -12,6 +12,7 @@ import onnx
 from onnx import TensorProto
 
 from graphopt.errors import FormatError
+from graphopt.mnn.releases import Release
 from graphopt.mnn.tables import OpType
 from graphopt.onnx_import import functions, inference
 from graphopt.onnx_import import ops as ops  # fills LOWERINGS
@@ -35,6 +36,7 @@ class Conversion:
     """What all the graphs of one model share."""
 
     model: OnnxModel
+    floor: Release
     names: Names = field(default_factory=Names)
     refused: dict[tuple[str, str], list[str]] = field(default_factory=dict)  # node names, by op and reason
     dim_names: Iterator[str] = field(default_factory=lambda: map("d{}".format, itertools.count()))
@@ -53,6 +55,10 @@ class Scope:
     values: ChainMap[str, Value | Refusal | None] = field(default_factory=ChainMap)
     prefix: str = ""  # inside a function, the name of its caller; a refusal is then the caller's
     read_by: dict[str, set[str]] = field(default_factory=dict)
+
+    @property
+    def floor(self) -> Release:
+        return self.conversion.floor
 
     def tensor(self, proto: TensorProto) -> Value:
         return replace(stored(self.conversion.model.constant(proto)), onnx_type=proto.data_type)

@@ -6,11 +6,16 @@ from typing import Any, NamedTuple, Protocol
 
 import onnx
 
+from graphopt.mnn.releases import Release
 from graphopt.onnx_import.values import Refusal, Value
 
 
 class Context(Protocol):
     """What a lowering may ask of the graph around its node."""
+
+    @property
+    def floor(self) -> Release:
+        """The oldest release that must run the result."""
 
     def tensor(self, proto: onnx.TensorProto) -> Value: ...
 

@@ -92,6 +92,11 @@ class Step:
     names: list[str | None]  # of its outputs, where the ONNX model has one
     subgraphs: list[SubGraphProto] = field(default_factory=list)
     time: int = field(default_factory=now)
+    reads_data: bool = field(init=False)  # if not, MNN computes it on the CPU, while it works out the shapes
+
+    def __post_init__(self) -> None:
+        is_source = self.type in (OpType.Input, OpType.Extra, OpType.RandomNormal, OpType.RandomUniform)
+        self.reads_data = is_source or (self.type != OpType.Shape and any(x.is_data for x in self.inputs))
 
 
 class Result(NamedTuple):
@@ -129,6 +134,11 @@ class Value:
     @property
     def is_constant(self) -> bool:
         return isinstance(self.source, Constant)
+
+    @property
+    def is_data(self) -> bool:
+        """Whether it depends on more than constants and shapes."""
+        return isinstance(self.source, Result) and self.source.step.reads_data
 
     @property
     def array(self) -> Array:
@@ -321,7 +331,6 @@ _FOLDS: dict[str, Callable[..., Any]] = {
     "MAXIMUM": np.maximum,
     "POW": lambda a, b: np.power(a.astype(np.float64), b),
     "LOGICALOR": np.logical_or,
-    "RIGHTSHIFT": np.right_shift,
     "BITWISE_AND": np.bitwise_and,
     "BITWISE_OR": np.bitwise_or,
     "BITWISE_XOR": np.bitwise_xor,

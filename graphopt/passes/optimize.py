@@ -16,6 +16,7 @@ from graphopt.graph.program import Program, subgraphs_called
 from graphopt.mnn.interface import interface_of
 from graphopt.mnn.scope import Scope, scopes
 from graphopt.mnn.tables import IfParam, Input, Net, Op, OpType, Usage
+from graphopt.passes import portability
 from graphopt.passes.framework import naming_the_pass
 from graphopt.passes.fuse import activations, affine, convolutions, norms
 from graphopt.passes.fuse.paths import layer_of
@@ -30,6 +31,7 @@ from graphopt.runtime.samples import refuse_unknown_inputs
 PASSES = (
     constants.remove_dead_ops,
     constants.fold_constants,
+    portability.make_portable,
     shapes.share_shapes,
     identities.remove_identities,
     chains.merge_reshapes,
@@ -74,7 +76,11 @@ def choose_passes(only: Iterable[str], skip: Iterable[str], extra: Iterable[Grap
 
 
 def optimize(
-    program: Program, passes: Sequence[GraphPass], input_shapes: Mapping[str, Sequence[int]], static: bool
+    program: Program,
+    passes: Sequence[GraphPass],
+    input_shapes: Mapping[str, Sequence[int]],
+    static: bool,
+    approximate: bool,
 ) -> OptimizeReport:
     net = program.document.net
     if net.usage == Usage.INFERENCE_STATIC:
@@ -85,6 +91,8 @@ def optimize(
     refuse_unknown_inputs(input_shapes, interface_of(net).inputs)
     before = _op_counts(net)
     program.commit()
+    rescaler = program.helper(Rescaler)
+    rescaler.may_round_halves, rescaler.met_inexact_halves = approximate, False
     notes = _fix_inputs(program.graphs[0], input_shapes, static)
     main = program.graphs[0]
     used_inputs = [output_of(op) for op in main.scope.input_ops() if main.is_used(output_of(op))]
@@ -95,16 +103,23 @@ def optimize(
             notes.append(f"{what} was left alone: it writes a tensor twice, or is already lowered to regions")
         else:
             changes += _settle(program, graph, passes)
+            portability.shield_deconvolutions(graph)
         _tell_branches(program, graph)
     for tensor in used_inputs:
         main.hold_input(tensor)
-    if program.helper(Rescaler).rounded_halves:
-        notes.append(
-            "float16 weights were scaled and rounded again, so outputs may differ a little; check with --verify"
-        )
-        program.expected_error = max(program.expected_error, FLOAT16_ERROR)
     program.commit()
-    after = _op_counts(net)
+    after, approximate_gain = _op_counts(net), 0
+    if rescaler.met_inexact_halves and approximate:
+        notes.append("float16 weights were scaled and rounded again, so outputs may differ; check with --verify")
+        program.expected_error = max(program.expected_error, FLOAT16_ERROR)
+    elif rescaler.met_inexact_halves:
+        built_in = [step for step in passes if step in PASSES]
+        approximate_gain = after.total() - optimize(program.copy(), built_in, input_shapes, static, True).ops_after
+    if approximate_gain:
+        notes.append(
+            f"--approximate would remove {approximate_gain:,} more of the {after.total():,} ops, by rounding float16 "
+            "weights a second time; that can move the outputs by several percent"
+        )
     return OptimizeReport(
         ops_before=before.total(),
         ops_after=after.total(),
@@ -112,6 +127,7 @@ def optimize(
         op_counts_after=dict(after.most_common()),
         changes={step.name: changes[step.name] for step in passes if changes[step.name]},
         notes=notes,
+        approximate_gain=approximate_gain,
     )
 
 

@@ -1,6 +1,6 @@
 """The results of `optimize`, `cut` and `quantize`. They live apart so that naming them does not import NumPy."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 
 @dataclass(frozen=True)
@@ -13,6 +13,7 @@ class OptimizeReport:
     op_counts_after: dict[str, int]
     changes: dict[str, int]  # by pass, for those that changed anything
     notes: list[str]
+    approximate_gain: int = 0  # how many more ops `approximate` would remove
 
 
 @dataclass(frozen=True)
@@ -59,3 +60,4 @@ class QuantizeReport:
     output_error: float | None  # with a target: relative L2, on the samples that were held out
     held_out_samples: int
     recipe: str  # TOML that makes the same choices again
+    notes: list[str] = field(default_factory=list)

@@ -16,7 +16,8 @@ from graphopt.mnn.bits import pack
 from graphopt.mnn.encodings import Idst
 from graphopt.mnn.tables import Convolution2D, IDSTQuan, ScaleStorageType
 from graphopt.mnn.values import CHUNK_VALUES, Array, Values
-from graphopt.quant.grid import FLOAT16_MAX, Format, best_grid, extremes, spanning
+from graphopt.quant.float16 import FLOAT16_MAX
+from graphopt.quant.grid import Format, best_grid, extremes, spanning
 from graphopt.storage.payload import Payload
 from graphopt.storage.spill import Spill
 

@@ -6,8 +6,6 @@ import numpy as np
 
 from graphopt.mnn.values import Array
 
-FLOAT16_MAX = 65504.0
-
 
 class Format(NamedTuple):
     """How packed weights are stored."""

@@ -44,12 +44,12 @@ def is_embedding_table(document: Document, conv: Convolution2D) -> bool:
     return same_bytes(table.stream, quan.buffer.slice(quan.buffer.nbytes - table.stream.nbytes, table.stream.nbytes))
 
 
-def as_embeddings(encoded: Encoded, row_length: int) -> Embeddings:
+def as_embeddings(encoded: Encoded) -> Embeddings:
     form = encoded.form
     if not isinstance(form, Format):
         return Embeddings(encoded.stream, encoded.stream.slice(0, 0), {"quant_bit": form})
     assert encoded.alpha is not None
-    block, dtype = form.group % row_length, "fp16" if form.half_scales else "fp32"  # a block of 0 is a whole row
+    block, dtype = form.group, "fp16" if form.half_scales else "fp32"
     return Embeddings(
         encoded.stream, encoded.alpha, {"quant_bit": form.bits, "quant_block": block, "alpha_dtype": dtype}
     )
@@ -73,7 +73,7 @@ def reencode(document: Document, op: Op, weights: Array, spill: Spill) -> None:
         if old.has_scaleInt:  # these then describe the activations
             new.has_scaleInt, new.quantScale, new.aMaxOrBits, new.aMin = True, old.quantScale, old.aMaxOrBits, old.aMin
     if tied and document.llm:
-        document.llm.embeddings = as_embeddings(encoded, weights.size // rows)
+        document.llm.embeddings = as_embeddings(encoded)
 
 
 def _refill_sparse(quan: IDSTQuan, weights: Array) -> None:

@@ -7,6 +7,7 @@ import graphopt
 from graphopt.mnn import tables as t
 from graphopt.mnn.tables import DataType, OpType
 from graphopt.storage.payload import Memory
+from tests.support.devices import faults
 from tests.support.mnn import mnnconvert, relative_error, stored_net
 from tests.support.nets import Builder, floats, half_weights, packed_weights, raw, write
 from tests.support.placement_cases import MOVABLE, convolution
@@ -19,7 +20,7 @@ def codes(path, severity="error"):
 
 @pytest.mark.parametrize("path", fixture_models() + real_models(runnable=True))
 def test_real_models_are_sound(path):
-    assert graphopt.check(path).findings == []
+    assert faults(path) == []
 
 
 @pytest.mark.parametrize("case", MOVABLE)

@@ -6,6 +6,7 @@ from pathlib import Path
 import pytest
 
 import graphopt
+from tests.support.devices import faults
 from tests.support.llm import embedding_bytes, greedy_answer, make_llm_folder
 from tests.support.mnn import stored_net
 from tests.support.places import FIXTURES, SHARED, listing, needs_shared
@@ -34,7 +35,7 @@ def test_offsets_follow_the_table(as_list, tmp_path):
     llm_config = json.loads((model.parent / "llm_config.json").read_bytes())
     assert isinstance(llm_config["tie_embeddings"], list) == as_list and llm_config["prompt"] == "你好"
     assert (model.parent / "config.json").read_bytes() == config
-    assert graphopt.check(model).findings == []
+    assert faults(model) == []
 
 
 def test_another_folder_gets_what_the_engine_needs(model, other):
@@ -83,7 +84,7 @@ def test_check_sees_stale_offsets(model):
     stale = (model.parent / "llm_config.json").read_bytes()
     graphopt.externalize(model, align=64)
     (model.parent / "llm_config.json").write_bytes(stale)
-    assert [finding.code for finding in graphopt.check(model).findings] == ["llm-folder"]
+    assert [finding.code for finding in faults(model)] == ["llm-folder"]
 
 
 def refused(model, output, words):
@@ -125,7 +126,7 @@ def test_a_renamed_configuration_is_followed(name, tmp_path, other):
     with pytest.raises(graphopt.UnsupportedError, match=f"whose {path.name} would"):
         graphopt.externalize(FIXTURES / "digits.mnn", model)
     path.write_bytes(stale)
-    (finding,) = graphopt.check(model).findings
+    (finding,) = faults(model)
     assert f"{path.name} are stale" in finding.message
 
 
@@ -135,7 +136,7 @@ def test_a_configuration_left_under_the_default_name(tmp_path):
     (note,) = graphopt.externalize(model, align=64).notes
     assert "llm_config.json was left as it is" in note
     model.with_name("inner.json").replace(model.with_name("llm_config.json"))
-    (finding,) = graphopt.check(model).findings
+    (finding,) = faults(model)
     assert "inner.json as its `llm_config`, which is missing" in finding.message
 
 
@@ -170,10 +171,10 @@ def test_a_stale_mmap_cache_is_named(where, ending, tmp_path, other, monkeypatch
     }[where]
     model = make_llm_folder(tmp_path / "llm", **({"use_mmap": True, "tmp_path": tmp} if tmp else {}))
     cache = make_cache(place, f"0_2_2_0_sync.{ending}")
-    assert graphopt.check(model).findings == []
+    assert faults(model) == []
     (note,) = graphopt.externalize(model, align=64).notes
     os.utime(cache, (1e9, 1e9))  # the clock may not have ticked since
-    (finding,) = graphopt.check(model).findings
+    (finding,) = faults(model)
     assert (finding.code, finding.severity) == ("llm-cache", "warning")
     assert str(place / f"*.{ending}") in note and str(place / f"*.{ending}") in finding.message
 

@@ -13,6 +13,7 @@ import graphopt
 from graphopt.storage import transposed as transposing
 from graphopt.storage.payload import FileRange
 from tests.onnx_import.models import ints, normal, parsed, random
+from tests.support.devices import faults
 from tests.support.mnn import relative_error
 from tests.support.places import FIXTURES, REAL_MODELS, listing, needs_shared, weights_of
 
@@ -42,7 +43,7 @@ def relocated(path, **entries):
 @pytest.mark.parametrize("options", [[], ["--no-optimize"], ["--external"]], ids=str)
 def test_the_fixtures_match_mnnconverts_in_both_apis(cli, run, tmp_path, name, options):
     result = cli("convert", FIXTURES / f"{name}.onnx", "-o", path := tmp_path / "out.mnn", *options)
-    assert result.exit_code == 0 and graphopt.check(path).findings == []
+    assert result.exit_code == 0 and faults(path) == []
     assert weights_of(path).exists() == ("--external" in options)
     for sample in FIXTURE_SAMPLES[name]:
         expected = run(FIXTURES / f"{name}.mnn", sample)

@@ -4,6 +4,7 @@ import pytest
 
 import graphopt
 from graphopt.mnn.tables import OpType
+from tests.support.devices import faults
 from tests.support.llm import make_llm_folder
 from tests.support.mnn import assert_identical, relative_error
 from tests.support.nets import Builder, floats, two_convolutions
@@ -16,7 +17,7 @@ def part(path, target, **options):
     model = graphopt.load(path)
     report = model.cut(**options)
     model.save(target)
-    assert graphopt.check(target).findings == []
+    assert faults(target) == []
     return report
 
 

@@ -122,7 +122,7 @@ def test_an_existing_activation_is_respected(flag, factor, fused, b, left):
 )
 def test_folding_keeps_the_encoding(encode, tolerance, b, left, run, tmp_path):
     b.scale(b.conv(b.binary("ADD", image(b), b.const(1.0)), 8, 8, encode=encode), 8)
-    assert left(tolerance=tolerance) == {"Convolution": 1}
+    assert left(tolerance=tolerance, approximate=True) == {"Convolution": 1}
     before, after = (graphopt.inspect(tmp_path / name).largest[0] for name in ("original.mnn", "optimized.mnn"))
     assert (before.encoding, before.bytes) == (after.encoding, after.bytes)
     (normal,), (low,) = (run(tmp_path / "optimized.mnn", b.sample, low_memory=mode).values() for mode in (False, True))

@@ -4,6 +4,7 @@ import pytest
 import graphopt
 from graphopt.mnn import tables as t
 from graphopt.mnn.tables import DataType, OpType
+from tests.support.devices import faults
 from tests.support.mnn import assert_identical, field_differences, mnnconvert, stored_net
 from tests.support.nets import Builder, floats, packed_weights, two_convolutions, write
 from tests.support.placement_cases import INLINE_ONLY
@@ -38,7 +39,7 @@ def test_pairs_from_mnnconvert(name, flags, run, tmp_path):
     mnnconvert(FIXTURES / f"{name}.onnx", "--MNNModel", pair, "--saveExternalData", *flags)
     assert graphopt.inline(pair, ours).before.weight_bytes > 0
     assert graphopt.diff(whole, ours).differences == []
-    assert graphopt.check(pair).findings == []
+    assert faults(pair) == []
     assert_identical(run(pair, sample_for(pair)), run(ours, sample_for(pair)))
 
 
@@ -52,7 +53,7 @@ def test_a_pair_with_subgraphs(tmp_path):
 def test_every_record_of_the_llm_exporter(tmp_path):
     graphopt.inline(SHARED / "data" / "smollm2" / "llm.mnn", tmp_path / "llm.mnn")
     assert graphopt.inspect(tmp_path / "llm.mnn").external_bytes == 0
-    assert graphopt.check(tmp_path / "llm.mnn").findings == []
+    assert faults(tmp_path / "llm.mnn") == []
     assert graphopt.diff(SHARED / "data" / "smollm2" / "llm.mnn", tmp_path / "llm.mnn").same
 
 
@@ -97,7 +98,7 @@ def test_records_that_mnnconvert_should_not_have_moved_come_back(case, rewrite, 
     INLINE_ONLY[case][0](b)
     original, broken = b.write(tmp_path / "m.mnn"), tmp_path / "broken.mnn"
     mnnconvert(original, "--MNNModel", broken, "--saveExternalData", "--optimizeLevel", 0)
-    assert "unsafe-external" in {finding.code for finding in graphopt.check(broken).findings}
+    assert "unsafe-external" in {finding.code for finding in faults(broken)}
     rewrite(broken)
     assert graphopt.check(broken).ok
     assert_identical(run(original, b.sample), run(broken, b.sample))

@@ -8,6 +8,7 @@ import graphopt
 from graphopt.mnn import tables as t
 from graphopt.mnn.tables import MNN_DATA_FORMAT as Layout
 from graphopt.mnn.tables import OpType
+from tests.support.devices import faults
 from tests.support.llm import greedy_answer
 from tests.support.mnn import relative_error, stored_net
 from tests.support.nets import Builder, half_weights, packed_weights, two_convolutions, write
@@ -37,7 +38,7 @@ def test_real_models_keep_their_outputs(path, static, run, tmp_path):
     assert report.ops_after < report.ops_before
     assert model.optimize(static=static).changes == {}
     model.save(tmp_path / path.name)
-    assert graphopt.check(tmp_path / path.name).findings == []
+    assert faults(tmp_path / path.name) == []
     refolded = "fp16" in path.name and "fuse-affine-into-previous-conv" in report.changes
     for sample in filter(None, [sample_for(path), None if static else other_size(path)]):
         before, after = run(path, sample), run(tmp_path / path.name, sample)

@@ -7,6 +7,7 @@ import graphopt
 from graphopt.mnn import tables as t
 from graphopt.mnn.tables import OpType
 from graphopt.mnn.values import convolution_weights
+from tests.support.devices import faults
 from tests.support.llm import embedding_bytes, greedy_answer, make_llm_folder
 from tests.support.mnn import assert_identical, relative_error, stored_net
 from tests.support.nets import Builder, floats, make_sparse, two_convolutions, write
@@ -21,7 +22,7 @@ def quantized(path, target, *arguments, external=None, **options):
     model = graphopt.load(path)
     report = model.quantize(*arguments, **options)
     model.save(target, external=external)
-    assert graphopt.check(target).findings == []
+    assert faults(target) == []
     return report
 
 

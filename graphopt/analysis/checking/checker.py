@@ -2,7 +2,9 @@
 
 from typing import Literal, Unpack
 
+from graphopt.analysis.checking.devices import device_findings, release_findings
 from graphopt.analysis.checking.findings import error
+from graphopt.analysis.checking.float16 import float16_findings
 from graphopt.analysis.checking.graph import graph_findings
 from graphopt.analysis.checking.storage import llm_findings, placement_findings, stored_record_findings
 from graphopt.analysis.checking.weights import weight_findings
@@ -11,6 +13,7 @@ from graphopt.errors import GraphoptError, WeightFileError
 from graphopt.flatbuf.table import Table
 from graphopt.mnn.loading import Loader, LoadOptions, Source
 from graphopt.mnn.records import Record, external_of
+from graphopt.mnn.releases import Release, oldest_runtime
 
 
 class _TolerantLoader(Loader):
@@ -34,7 +37,7 @@ class _TolerantLoader(Loader):
             self.externals[record.table] = external_of(record.table) or []
 
 
-def check_model(source: Source, **options: Unpack[LoadOptions]) -> CheckReport:
+def check_model(source: Source, floor: Release | None, **options: Unpack[LoadOptions]) -> CheckReport:
     loader = _TolerantLoader(**options)
     document = loader.load(source)
     try:
@@ -42,7 +45,7 @@ def check_model(source: Source, **options: Unpack[LoadOptions]) -> CheckReport:
             file.check_digest()
     except WeightFileError as fault:
         loader.on_fault(fault)
-    findings = [*loader.findings, *graph_findings(document.net)]
+    findings = [*loader.findings, *graph_findings(document.net), *release_findings(document, floor)]
     if not loader.weights_failed:
         findings += [
             *placement_findings(document),
@@ -50,10 +53,13 @@ def check_model(source: Source, **options: Unpack[LoadOptions]) -> CheckReport:
             *llm_findings(document, loader.externals),
         ]
 
+    if all(finding.severity != "error" or finding.code == "min-runtime" for finding in findings):
+        findings += [*device_findings(document), *float16_findings(document)]  # these take the model to be sound
     fingerprint: Literal["matches", "differs", "none", "unchecked"] = "none"
     if options.get("ignore_fingerprint"):
         fingerprint = "unchecked"
     elif document.fingerprint and any(document.external.values()):
         fingerprint = "differs" if loader.weights_failed else "matches"
     findings = sorted(dict.fromkeys(findings), key=lambda finding: finding.severity)
-    return CheckReport(document.name, all(finding.severity != "error" for finding in findings), fingerprint, findings)
+    is_sound = all(finding.severity != "error" for finding in findings)
+    return CheckReport(document.name, is_sound, fingerprint, findings, *oldest_runtime(document))

@@ -17,16 +17,17 @@ from graphopt.mnn.encodings import (
     INT8_CONVOLUTIONS,
     Idst,
     element_count,
+    is_old_int8,
     packed_header,
     stored_count,
 )
 from graphopt.mnn.int8 import int8_convolutions
-from graphopt.mnn.low_memory import low_memory_fault
+from graphopt.mnn.low_memory import fault_everywhere, grouping_of
 from graphopt.mnn.placement import weights_are_inputs
 from graphopt.mnn.records import BLOB_TYPES, Record, external_of, records, size_of
 from graphopt.mnn.scope import scopes
 from graphopt.mnn.tables import Blob, Convolution2D, Convolution2DCommon, IDSTQuan, LayerNorm, Op, OpType, Scale
-from graphopt.mnn.values import convolution_weights, grid_of, main_values
+from graphopt.mnn.values import convolution_weights, main_values
 
 _LARGE_CONSTANT = 1024
 
@@ -103,7 +104,7 @@ def _convolution(op: Op, conv: Convolution2D, in_int8: bool) -> Problems:
     if biases < common.outputCount:
         raise FormatError(f"it has {biases:,} biases for {common.outputCount:,} output channels")
     if quan and not (integer and integer.weight):
-        yield from _encoding(op, conv, common, quan, count or 0, in_int8)
+        yield from _encoding(op, conv, quan, in_int8)
 
 
 def _match_shape(op: Op, common: Convolution2DCommon, count: int) -> None:
@@ -121,9 +122,7 @@ def _match_shape(op: Op, common: Convolution2DCommon, count: int) -> None:
         )
 
 
-def _encoding(
-    op: Op, conv: Convolution2D, common: Convolution2DCommon, quan: IDSTQuan, count: int, in_int8: bool
-) -> Problems:
+def _encoding(op: Op, conv: Convolution2D, quan: IDSTQuan, in_int8: bool) -> Problems:
     keys = [argument.key or "" for argument in conv.sparseParameter.args or ()] if conv.sparseParameter else []
     if keys != sorted(keys):
         yield error("encoding", "the arguments of its sparseParameter are not sorted by key")
@@ -136,11 +135,10 @@ def _encoding(
         yield error("encoding", "between int8 tensors, the runtime needs 8-bit or float32 weights")
     if quan.type == Idst.FLOAT16:
         return
-    is_old_int8 = quan.type == Idst.RAW_INT8 and quan.aMin == 0
     if op.type not in INT8_CONVOLUTIONS and not in_int8 and not quan.has_scaleInt:
-        if quan.quantScale == 0 and not is_old_int8:
+        if quan.quantScale == 0 and not is_old_int8(quan):
             yield error("encoding", "its quantScale is 0, which makes every weight zero")
-        if op.type == OpType.Convolution and (fault := low_memory_fault(common, count, grid_of(conv, count).groups)):
+        if (grouping := grouping_of(op)) and (fault := fault_everywhere(conv, grouping)):
             yield warning("low-memory", f"it gives wrong results in low-memory mode, because {fault}")
 
 

@@ -6,17 +6,9 @@ from graphopt.graph.inference.base import Call, Fact, infers, need
 from graphopt.graph.sizes import Size, fresh, product
 from graphopt.mnn import tables
 from graphopt.mnn.encodings import CONVOLUTIONS, DECONVOLUTIONS, INT8_CONVOLUTIONS
+from graphopt.mnn.padding import explicit_pads, stated_pads
 from graphopt.mnn.tables import MNN_DATA_FORMAT as Layout
 from graphopt.mnn.tables import Convolution2DCommon, OpType, PadMode, PoolPadType
-
-
-def explicit_pads(common: Convolution2DCommon) -> list[int] | None:
-    """Top, left, bottom and right, unless they depend on the input's size."""
-    if common.padMode == PadMode.SAME:
-        return [0] * 4 if common.kernelX == common.kernelY == 1 else None
-    pads = [common.padY, common.padX] * 2 if common.pads is None else common.pads
-    # With VALID the runtime leaves the pads out of the size, but still shifts the window by them.
-    return pads if len(pads) == 4 and not (common.padMode == PadMode.VALID and any(pads)) else None
 
 
 def _image(call: Call, channels: Size | None, side: Callable[[Size, int], Size]) -> Fact:
@@ -96,7 +88,7 @@ def _pool(call: Call) -> Fact:
 
     def side(size: Size, direction: int) -> Size:
         kernel, stride = (pool.kernelX, pool.strideX) if direction else (pool.kernelY, pool.strideY)
-        pads = [pool.padY, pool.padX] * 2 if pool.pads is None else pool.pads
+        pads = stated_pads(pool)
         if pool.isGlobal:
             return 1
         if len(pads) == 4 and isinstance(size, int):

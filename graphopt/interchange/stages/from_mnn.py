@@ -10,11 +10,10 @@ from graphopt.interchange.slots import find_slots
 from graphopt.interchange.stages import Stage, cannot_hold, dense_stage, floats
 from graphopt.interchange.tensors import Layer, TensorSet
 from graphopt.mnn import tables as t
-from graphopt.mnn.scope import Scope
+from graphopt.mnn.scope import READ_ONLY_SHAPES, Scope
 from graphopt.mnn.tables import Op, OpType
 from graphopt.mnn.values import Array
 
-_READ_ONLY_SHAPES = {OpType.Shape, OpType.Rank, OpType.Size}
 _MOVE_VALUES = {
     *(OpType.Reshape, OpType.Squeeze, OpType.Unsqueeze, OpType.ExpandDims, OpType.Flatten),
     *(OpType.ConvertTensor, OpType.Permute, OpType.Transpose, OpType.Identity),
@@ -94,7 +93,7 @@ def _follow(scope: Scope, stages: dict[Op, Stage], notes: list[str]) -> None:
     """Walk from each layer to the next, taking up its activation. Anything else on the way cannot be written."""
     readers: defaultdict[int, list[Op]] = defaultdict(list)
     for op in scope.ops:
-        for tensor in dict.fromkeys(op.inputIndexes or ()) if op.type not in _READ_ONLY_SHAPES else ():
+        for tensor in dict.fromkeys(op.inputIndexes or ()) if op.type not in READ_ONLY_SHAPES else ():
             readers[tensor].append(op)
 
     def after(op: Op, passing: set[OpType]) -> list[Op]:

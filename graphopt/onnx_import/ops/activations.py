@@ -6,6 +6,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from graphopt.mnn import tables as t
+from graphopt.mnn.clipping import finite_bounds, survives_printing
 from graphopt.mnn.tables import OpType
 from graphopt.onnx_import.arrange import fill, positions, reshape, shape_of
 from graphopt.onnx_import.compute import (
@@ -19,6 +20,7 @@ from graphopt.onnx_import.compute import (
     packed,
     reduce,
     select,
+    softmax,
     to_float,
     unary,
 )
@@ -33,7 +35,8 @@ def _leaky(x: Value, slope: float) -> Value:
 
 
 def _clipped(x: Value, low: float, high: float) -> Value:
-    return emit(OpType.ReLU6, [x], t.Relu6(minValue=low, maxValue=high), x.shape, fold=lambda a: a.clip(low, high))
+    least, most = finite_bounds(low, high)
+    return emit(OpType.ReLU6, [x], t.Relu6(minValue=least, maxValue=most), x.shape, fold=lambda a: a.clip(low, high))
 
 
 @lowers("Relu")
@@ -61,7 +64,8 @@ def parametric_relu(node: Node) -> Value:
 def clip(node: Node) -> Value:
     x, low, high = node[0], node.optional(1), node.optional(2)
     floor, ceiling = -math.inf if low is None else low.number, math.inf if high is None else high.number
-    if x.is_float and (low or high) and floor is not None and ceiling is not None and floor <= ceiling:
+    is_fixed = floor is not None and ceiling is not None and floor <= ceiling
+    if x.is_float and (low or high) and is_fixed and all(map(survives_printing, (floor, ceiling))):
         return _clipped(x, floor, ceiling)
     for bound, limit in ((low, maximum), (high, minimum)):
         if bound is not None:
@@ -111,7 +115,7 @@ def exponential(node: Node) -> Value:
 
 
 @lowers("Softmax", "LogSoftmax", "Hardmax")
-def softmax(node: Node) -> Value:
+def normalized_exponential(node: Node) -> Value:
     x, axis = node[0], node.attribute("axis", -1 if node.opset >= 13 else 1)
     if node.opset >= 13 or axis == -1 or x.axis(axis) == x.rank - 1:
         return _along_axis(node.op, x, axis)
@@ -120,7 +124,7 @@ def softmax(node: Node) -> Value:
 
 def _along_axis(op: str, x: Value, axis: int) -> Value:
     if op == "Softmax":
-        return emit(OpType.Softmax, [x], t.Axis(axis=axis if x.shape is None else x.axis(axis)), x.shape)
+        return softmax(x, axis)
     if op == "Hardmax":
         return to_float(equal(positions(x, axis), position_of_extreme(x, axis, largest=True, keep=True)))
     shifted = x - reduce("MAXIMUM", x, [axis])

@@ -1,13 +1,16 @@
 """Conv and ConvTranspose. A 1-D one runs as a 2-D one of height 1."""
 
+import numpy as np
+
 from graphopt.mnn import tables as t
+from graphopt.mnn.padding import gpus_miss, set_pads
 from graphopt.mnn.tables import OpType
 from graphopt.onnx_import.arrange import along, concat, split, squeeze, unsqueeze
 from graphopt.onnx_import.compute import packed
 from graphopt.onnx_import.node import Node, lowers
 from graphopt.onnx_import.ops.padding import zero_padded
-from graphopt.onnx_import.ops.windows import Window, same_padding, windows_of
-from graphopt.onnx_import.values import Refusal, Value
+from graphopt.onnx_import.ops.windows import Window, padded_first, pads_of, same_padding, windows_of
+from graphopt.onnx_import.values import Refusal, Value, constant
 from graphopt.storage.payload import Zeros
 
 
@@ -36,10 +39,7 @@ def _geometry(rows: Window, columns: Window, inputs: int, outputs: int, groups: 
         inputCount=inputs,
         outputCount=outputs,
     )
-    if (rows.before, columns.before) == (rows.after, columns.after):
-        common.padY, common.padX = rows.before, columns.before
-    else:
-        common.pads = [rows.before, columns.before, rows.after, columns.after]
+    set_pads(common, pads_of(rows, columns))
     return common
 
 
@@ -66,6 +66,13 @@ def convolution(node: Node) -> Value:
     if is_flat := len(windows) == 1:
         x, weights, windows, extra = unsqueeze(x, [2]), unsqueeze(weights, [2]), [Window(), *windows], [0, *extra]
 
+    if is_transposed and weights.is_constant and any(window.extent > window.kernel for window in windows):
+        weights, windows = _undilated(weights, windows)
+    if not is_transposed and not 1 < groups == inputs == outputs:
+        geometry = _geometry(windows[0], windows[1], inputs, outputs, groups)
+        if gpus_miss(geometry, pads_of(windows[0], windows[1])):
+            x, windows = padded_first(x, windows)
+
     def one_op(x: Value, weights: Value, bias: Value | None, share: int) -> Value:
         common = _geometry(windows[0], windows[1], inputs // share, outputs // share, groups // share)
         if any(extra):
@@ -82,6 +89,14 @@ def convolution(node: Node) -> Value:
         biases = split(bias, 0, [outputs // groups] * groups) if bias else [None] * groups
         y = concat([one_op(*group, groups) for group in zip(xs, kernels, biases, strict=True)], 1)
     return squeeze(y, [2]) if is_flat else y
+
+
+def _undilated(weights: Value, windows: list[Window]) -> tuple[Value, list[Window]]:
+    """The same kernel with zeros in its gaps. OpenCL ignores the dilation of a deconvolution."""
+    rows, columns = windows
+    spread = np.zeros((*weights.fixed_dims()[:2], rows.extent, columns.extent), np.float32)
+    spread[:, :, :: rows.dilation, :: columns.dilation] = weights.array
+    return constant(spread), [window._replace(kernel=window.extent, dilation=1) for window in windows]
 
 
 def _transposed_padding(node: Node, windows: list[Window]) -> tuple[list[Window], list[int]]:

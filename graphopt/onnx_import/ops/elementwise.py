@@ -102,8 +102,12 @@ def bitwise_not(node: Node) -> Value:
 @lowers("Pow")
 def power(node: Node) -> Value:
     base, exponent = node[0], node[1]
-    if exponent.number == 2 and (exponent.rank == 0 or exponent.rank <= len(base.shape or ())):
-        return unary("SQUARE", base)
+    # Products are cheaper, and Vulkan's POW is undefined for a negative base.
+    if exponent.number in (2, 3, 4) and (exponent.rank == 0 or exponent.rank <= len(base.shape or ())):
+        square = unary("SQUARE", base)
+        if exponent.number == 3:
+            return square * base if base.is_float else exact_product(square, base)
+        return square if exponent.number == 2 else unary("SQUARE", square)
     if base.is_float == exponent.is_float:
         return binary("POW", base, exponent)
     result = binary("POW", to_float(base), to_float(exponent))
@@ -116,8 +120,9 @@ def modulo(node: Node) -> Value:
     truncates = node.choice("fmod", 0, 1)
     if not a.is_float:
         return a - exact_product(a / b, b) if truncates else a % b
-    rest = a % b
-    return rest if truncates else select(unary("SIGN", rest) * unary("SIGN", b) < 0, rest + b, rest)
+    rest = a % b  # with the sign of `a` on a CPU, and of `b` on a GPU
+    is_astray = unary("SIGN", rest) * unary("SIGN", a if truncates else b) < 0
+    return select(is_astray, rest - b if truncates else rest + b, rest)
 
 
 @lowers("Round")

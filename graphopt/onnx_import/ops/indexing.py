@@ -14,6 +14,7 @@ from graphopt.onnx_import.arrange import (
     gather_elements,
     item,
     length,
+    move_axis,
     nonzero,
     permute,
     positions,
@@ -101,8 +102,8 @@ def gathered(node: Node) -> Value:
 def gathered_elements(node: Node) -> Value:
     x, axis = node[0], node.attribute("axis", 0)
     indices = _from_start(node[1], x, axis := x.axis(axis))
-    if _may_be_huge(x):
-        return _by_offsets(x, [indices if each == axis else positions(indices, each) for each in range(x.rank)])
+    if axis or _may_be_huge(x):  # along a later axis, MNN's op would need `x` transposed
+        return by_offsets(x, [indices if each == axis else positions(indices, each) for each in range(x.rank)])
     return gather_elements(x, indices, axis)
 
 
@@ -112,7 +113,7 @@ def _may_be_huge(x: Value) -> bool:
     return fixed > (_LARGE_WHEN_OPEN if x.size is None else EXACT_IN_FLOAT)
 
 
-def _by_offsets(x: Value, coordinates: list[Value]) -> Value:
+def by_offsets(x: Value, coordinates: list[Value]) -> Value:
     """x[coordinates], with exact arithmetic."""
     offsets = coordinates[0]
     for axis, coordinate in enumerate(coordinates[1:], 1):
@@ -136,7 +137,7 @@ def gathered_nd(node: Node) -> Value:
     indices, width = _coordinates(node[1], x, batch)
     if batch or _may_be_huge(x):  # MNN's own `batch_dims` reads every item from the first
         columns = [gather(indices, constant(column), -1) for column in range(width)]
-        return _by_offsets(x, [*(positions(columns[0], axis) for axis in range(batch)), *columns])
+        return by_offsets(x, [*(positions(columns[0], axis) for axis in range(batch)), *columns])
     return emit(OpType.GatherND, [x, indices], None, indices.dims[:-1] + x.dims[width:])
 
 
@@ -168,7 +169,9 @@ def scattered_elements(node: Node) -> Value:
     axis = x.axis(node.attribute("axis", 0))
     if node[2].size == 0:
         return x
-    return emit(OpType.ScatterElements, [x, _from_start(node[1], x, axis), node[2], constant(axis)], main, x.shape)
+    # GPUs crash if the op is given an axis, so bring that one first.
+    operands = [move_axis(operand, axis, 0) for operand in (x, _from_start(node[1], x, axis), node[2])]
+    return move_axis(emit(OpType.ScatterElements, operands, main, operands[0].shape), 0, axis)
 
 
 @lowers("NonZero", limits="Not of a scalar")

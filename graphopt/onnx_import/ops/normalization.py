@@ -7,9 +7,9 @@ import numpy as np
 from graphopt.mnn import tables as t
 from graphopt.mnn.tables import OpType
 from graphopt.onnx_import.arrange import along, reshape, shape_of
-from graphopt.onnx_import.compute import packed, unary
+from graphopt.onnx_import.compute import layer_norm, packed, unary
 from graphopt.onnx_import.node import Node, lowers
-from graphopt.onnx_import.values import Refusal, Value, emit
+from graphopt.onnx_import.values import Refusal, Value
 from graphopt.storage.payload import Zeros
 
 
@@ -42,8 +42,8 @@ def layer_normalization(node: Node) -> Value | Sequence[Value | None]:
     # The op's own scale and bias do not broadcast.
     if x.shape and all(part.is_constant and part.shape == x.shape[axes[0] :] for part in node.operands[1:]):
         main.gamma, main.beta = gamma.payload, beta.payload if beta else Zeros(gamma.payload.nbytes)
-        return emit(OpType.LayerNorm, [x], main, x.shape)
-    scaled = emit(OpType.LayerNorm, [x], main, x.shape) * gamma
+        return layer_norm(x, main)
+    scaled = layer_norm(x, main) * gamma
     return scaled + beta if beta else scaled
 
 
@@ -54,5 +54,5 @@ def group_normalization(node: Node) -> Value | Sequence[Value | None]:
     node.ignore("stash_type")
     x = node[0]
     rows = reshape(x, [0, node.attribute("num_groups", 0), -1])
-    normal = emit(OpType.LayerNorm, [rows], t.LayerNorm(axis=[-1], epsilon=_epsilon(node)), rows.shape)
+    normal = layer_norm(rows, t.LayerNorm(axis=[-1], epsilon=_epsilon(node)))
     return reshape(normal, shape_of(x)) * along(node[1], 1, x.rank) + along(node[2], 1, x.rank)

@@ -5,17 +5,20 @@ import math
 import numpy as np
 
 from graphopt.mnn import tables as t
+from graphopt.mnn.padding import set_pads
 from graphopt.mnn.tables import OpType
 from graphopt.onnx_import.arrange import along, arange, gather, length, squeeze, unsqueeze
 from graphopt.onnx_import.compute import absolute, clamp, floats_only, minimum, packed, reduce, select, to_float, unary
 from graphopt.onnx_import.node import Node, lowers
-from graphopt.onnx_import.ops.windows import Window, same_padding, windows_of
-from graphopt.onnx_import.values import Refusal, Value, binary, constant
+from graphopt.onnx_import.ops.windows import Window, padded_first, pads_of, same_padding, windows_of
+from graphopt.onnx_import.values import Dim, Refusal, Value, binary, constant
 
 
 @lowers("GlobalAveragePool", "GlobalMaxPool")
 def global_pool(node: Node) -> Value:
     x, is_max = node[0], node.op == "GlobalMaxPool"
+    if x.dims[2:] == (1, 1):  # which OpenCL crashes on
+        return x
     if x.rank != 4:
         return reduce("MAXIMUM" if is_max else "MEAN", x, range(2, x.rank))
     main = t.Pool(isGlobal=True, type=t.PoolType.MAXPOOL if is_max else t.PoolType.AVEPOOL)
@@ -44,8 +47,11 @@ def pool(node: Node) -> Value:
     is_max, counts_padding = node.op == "MaxPool", bool(node.attribute("count_include_pad", 0))
     if counts_padding and rounds_up and any(window.dilation > 1 for window in windows):
         raise Refusal("runtimes disagree on count_include_pad with ceil_mode and dilations")
-    if len(windows) <= 2 and all(_suits_mnn(window, rounds_up, counts_padding) for window in windows):
-        return _by_mnn(x, windows, rounds_up, is_max, counts_padding)
+    suits_mnn = (_suits_mnn(w, size, rounds_up, counts_padding) for w, size in zip(windows, x.dims[2:], strict=True))
+    if len(windows) <= 2 and all(suits_mnn):
+        if counts_padding:  # Metal and Vulkan never count it
+            x, windows = padded_first(x, windows)
+        return _by_mnn(x, windows, rounds_up, is_max)
     for axis, window in enumerate(windows, 2):
         x = _by_gathering(x, axis, window, rounds_up, "MAXIMUM" if is_max else "MEAN", counts_padding)
     return x
@@ -68,21 +74,21 @@ def local_response_normalization(node: Node) -> Value:
     return x / binary("POW", base, node.attribute("beta", 0.75))
 
 
-def _suits_mnn(window: Window, rounds_up: bool, counts_padding: bool) -> bool:
+def _suits_mnn(window: Window, size: Dim, rounds_up: bool, counts_padding: bool) -> bool:
     return (
         window.dilation == 1
         and window.same is None
         and max(window.before, window.after) < window.kernel
         # It keeps a last window that starts beyond the data, which ONNX drops.
         and not (rounds_up and window.after + window.stride > window.kernel)
-        # It counts as much padding after the data as before it.
-        and not (counts_padding and window.before != window.after)
+        # Metal and Vulkan cut a kernel down to the size of the input without its padding.
+        and not (window.before and not counts_padding and isinstance(size, int) and size < window.kernel)
     )
 
 
-def _by_mnn(x: Value, windows: list[Window], rounds_up: bool, is_max: bool, counts_padding: bool) -> Value:
+def _by_mnn(x: Value, windows: list[Window], rounds_up: bool, is_max: bool) -> Value:
     if len(windows) == 1:
-        return squeeze(_by_mnn(unsqueeze(x, [2]), [Window(), *windows], rounds_up, is_max, counts_padding), [2])
+        return squeeze(_by_mnn(unsqueeze(x, [2]), [Window(), *windows], rounds_up, is_max), [2])
     rows, columns = windows
     main = t.Pool(
         type=t.PoolType.MAXPOOL if is_max else t.PoolType.AVEPOOL,
@@ -90,10 +96,10 @@ def _by_mnn(x: Value, windows: list[Window], rounds_up: bool, is_max: bool, coun
         kernelX=columns.kernel,
         strideY=rows.stride,
         strideX=columns.stride,
-        pads=[rows.before, columns.before, rows.after, columns.after],
         ceilModel=rounds_up,
-        countType=t.AvgPoolCountType.INCLUDE_PADDING if counts_padding else t.AvgPoolCountType.EXCLUDE_PADDING,
+        countType=t.AvgPoolCountType.EXCLUDE_PADDING,
     )
+    set_pads(main, pads_of(rows, columns))
     return packed(OpType.Pooling, [x], main, [*x.dims[:2], None, None])
 
 

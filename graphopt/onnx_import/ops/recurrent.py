@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 
 from graphopt.mnn import tables as t
+from graphopt.mnn.releases import GRU_RESET_FIRST
 from graphopt.mnn.tables import OpType
 from graphopt.onnx_import.arrange import (
     arange,
@@ -19,7 +20,7 @@ from graphopt.onnx_import.arrange import (
     vector,
 )
 from graphopt.onnx_import.node import Node, lowers
-from graphopt.onnx_import.values import Refusal, Result, Step, Value, constant, integers, step
+from graphopt.onnx_import.values import Refusal, Result, Value, constant, integers, step
 
 _ACTIVATIONS = {"LSTM": ["Sigmoid", "Tanh", "Tanh"], "GRU": ["Sigmoid", "Tanh"], "RNN": ["Tanh"]}
 _LIMITS = "Default activations; no `clip`, peepholes or `input_forget`; `sequence_lens` only if all are the full length"
@@ -63,20 +64,8 @@ def _refuse_variants(node: Node, x: Value, directions: int, hidden: int) -> None
         raise Refusal("it has peepholes")
     if (lengths := node.optional(4)) and (x.dims[0] is None or set(dims_in(lengths) or [None]) != {x.dims[0]}):
         raise Refusal("its sequences may differ in length")
-    if not _depends_on_data(node.operands):  # MNN then runs the layer while it works out shapes, and crashes
+    if not any(x.is_data for x in node.operands):  # MNN then runs the layer while it works out shapes, and crashes
         raise Refusal("none of its inputs depends on the model's data")
-
-
-def _depends_on_data(values: list[Value]) -> bool:
-    seen: set[Step] = set()
-    while values:
-        source = values.pop().source
-        if isinstance(source, Result) and source.step not in seen and source.step.type != OpType.Shape:
-            if not source.step.inputs:
-                return True
-            seen.add(source.step)
-            values += source.step.inputs
-    return False
 
 
 def _reversed(x: Value) -> Value:
@@ -88,16 +77,19 @@ def _gru(
     node: Node, x: Value, w: Value, r: Value, bias: Value, state: Value, shape: tuple[int | str | None, ...]
 ) -> tuple[Value, Value]:
     directions, _, hidden = r.fixed_dims()
-    inputs = [x]
+    resets_last, inputs = bool(node.attribute("linear_before_reset", 0)), [x]
     for direction in range(directions):
         # MNN multiplies the input and the state, side by side, by one matrix for the gates and one for the candidate.
         weights = split(concat([item(w, direction), item(r, direction)], 1), 0, [2 * hidden, hidden])
         biases = split(cut(bias, 0, direction, direction + 1), 1, [2 * hidden, hidden, 3 * hidden])
+        if node.context.floor < GRU_RESET_FIRST.first and not resets_last:
+            # Old releases look for the last third of this bias at 8 times its length, so put it there too.
+            biases[2] = concat([biases[2]] * 3, 1)
         inputs += [permute(weights[0], [1, 0]), biases[0], permute(weights[1], [1, 0]), biases[1], biases[2]]
     main = t.RNNParam(
         numUnits=hidden,
         isBidirectionalRNN=directions == 2,
-        linearBeforeReset=bool(node.attribute("linear_before_reset", 0)),
+        linearBeforeReset=resets_last,
         keepAllOutputs=True,
     )
     y = Value(Result(step(OpType.RNNSequenceGRU, [*inputs, state], main), 0), True, shape)

@@ -73,6 +73,14 @@ def reduction(node: Node) -> Value:
     return unary("SQRT", squares) if node.op == "ReduceL2" else squares
 
 
+def _exceeds(a: Value, b: Value) -> Value:
+    """a > b, where one was picked from the other.
+
+    In float16 on ARM a comparison runs in float32, and would see one rounded and the other not. A difference sees both.
+    """
+    return a - b > 0 if a.is_float else a > b
+
+
 def position_of_extreme(x: Value, axis: int, *, largest: bool, keep: bool, last: bool = False) -> Value:
     axis = x.axis(axis)
     if x.is_float and not last:  # all that MNN's own op can do
@@ -81,7 +89,8 @@ def position_of_extreme(x: Value, axis: int, *, largest: bool, keep: bool, last:
             OpType.ArgMax if largest else OpType.ArgMin, [x], t.ArgMax(axis=axis, topK=1), shape, is_float=False
         )
         return unsqueeze(found, [axis]) if keep else found
-    is_extreme = equal(x, reduce("MAXIMUM" if largest else "MINIMUM", x, [axis]))
+    extreme = reduce("MAXIMUM" if largest else "MINIMUM", x, [axis])
+    is_extreme = 1 - (_exceeds(extreme, x) if largest else _exceeds(x, extreme))
     candidates = select(is_extreme, positions(x, axis), 0 if last else length(x, axis))
     return reduce("MAXIMUM" if last else "MINIMUM", candidates, [axis], keep)
 
@@ -119,8 +128,9 @@ def _stable_indices(x: Value, values: Value, k: Value, largest: bool) -> Value:
     if (k.number or 0) > _MAX_K:
         raise Refusal(f"its k is above {_MAX_K:,}")
     size, threshold = length(x, -1), gather(values, unsqueeze(k - 1, [0]), -1)
-    merit = (x > threshold) + (x >= threshold) if largest else (x < threshold) + (x <= threshold)
-    _, chosen = _top(select(merit > 1, size, select(merit, 0, 0 - size)) - positions(x, -1), k, largest=True)
+    above, below = _exceeds(x, threshold), _exceeds(threshold, x)
+    merit = above - below if largest else below - above
+    _, chosen = _top(exact_product(size, merit) - positions(x, -1), k, largest=True)
     _, order = _top(gather_elements(x, chosen, -1), k, largest)
     previous = gather(values, maximum(arange(0, k) - 1, 0), -1)
     keys, _ = _top(exact_product(running_sum(unequal(values, previous), -1), k) + order, k, largest=False)

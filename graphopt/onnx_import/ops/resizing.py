@@ -4,15 +4,28 @@ MNN's Interp takes the resizes in which it agrees with ONNX, and the rest gather
 """
 
 import functools
+import itertools
 from dataclasses import dataclass
 
 import numpy as np
 
 from graphopt.mnn import tables as t
 from graphopt.mnn.tables import OpType
-from graphopt.onnx_import.arrange import along, arange, dims_in, gather, item, length, vector
-from graphopt.onnx_import.compute import clamp, floats_only, maximum, packed, select, to_float, to_int, unary
+from graphopt.onnx_import.arrange import along, arange, dims_in, gather, item, length, permute, unsqueeze, vector
+from graphopt.onnx_import.compute import (
+    absolute,
+    clamp,
+    floats_only,
+    maximum,
+    minimum,
+    packed,
+    select,
+    to_float,
+    to_int,
+    unary,
+)
 from graphopt.onnx_import.node import Node, lowers
+from graphopt.onnx_import.ops.indexing import by_offsets
 from graphopt.onnx_import.values import Refusal, Value, constant
 
 _MODES = t.CoordinateTransformationMode
@@ -175,9 +188,24 @@ def grid_sample(node: Node) -> Value:
     x, grid = node[0], node[1]
     if x.rank != 4:
         raise Refusal(f"it is {x.rank - 2}-D")
-    main = t.GridSample(
-        mode=t.SampleMode.BILINEAR,
-        paddingMode=t.BorderMode.ZEROS if is_zero_padded else t.BorderMode.CLAMP,
-        alignCorners=bool(node.attribute("align_corners", 0)),
+    # MNN's own op takes `align_corners` from a stray register in float16 on ARM, so gather the four neighbours.
+    aligns_corners = bool(node.attribute("align_corners", 0))
+
+    def neighbours(coordinate: int, axis: int) -> list[tuple[Value, Value]]:
+        """The position and the weight of each of the two along an axis."""
+        size, at = to_float(length(x, axis)), gather(grid, constant(coordinate), 3)
+        at = at * ((size - 1 if aligns_corners else size) * 0.5) + (size - 1) * 0.5
+        at = clamp(at, -1, size) if is_zero_padded else clamp(at, 0, size - 1)
+        floor, found = unary("FLOOR", at), []
+        for position, weight in ((floor, 1 - (at - floor)), (floor + 1, at - floor)):
+            inside = clamp(position, 0, size - 1)
+            is_outside = minimum(absolute(position - inside), 1)
+            found.append((to_int(inside), weight * (1 - is_outside) if is_zero_padded else weight))
+        return found
+
+    pixels, items = permute(x, [0, 2, 3, 1]), along(arange(0, length(x, 0)), 0, 3)
+    terms = (
+        by_offsets(pixels, [items, row, column]) * unsqueeze(row_weight * column_weight, [3])
+        for (row, row_weight), (column, column_weight) in itertools.product(neighbours(1, 2), neighbours(0, 3))
     )
-    return packed(OpType.GridSample, [x, grid], main, [*x.dims[:2], *grid.dims[1:3]])
+    return permute(functools.reduce(Value.__add__, terms), [0, 3, 1, 2])

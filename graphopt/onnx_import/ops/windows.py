@@ -6,7 +6,8 @@ from typing import NamedTuple
 from graphopt.onnx_import.arrange import length
 from graphopt.onnx_import.compute import maximum
 from graphopt.onnx_import.node import Node
-from graphopt.onnx_import.values import Dim, Refusal, Value
+from graphopt.onnx_import.ops.padding import zero_padded
+from graphopt.onnx_import.values import Dim, Refusal, Value, constant
 
 
 class Window(NamedTuple):
@@ -57,3 +58,14 @@ def same_padding(x: Value, axis: int, window: Window) -> tuple[Value, Value]:
     total = maximum(window.extent - 1 - (length(x, axis) - 1) % window.stride, 0)
     half = total / 2
     return (half, total - half) if window.same == "SAME_UPPER" else (total - half, half)
+
+
+def pads_of(rows: Window, columns: Window) -> list[int]:
+    return [rows.before, columns.before, rows.after, columns.after]
+
+
+def padded_first(x: Value, windows: Sequence[Window]) -> tuple[Value, list[Window]]:
+    """`x` with the windows' padding as zeros, and the windows without it."""
+    padded = {axis: window for axis, window in enumerate(windows, 2) if window.before or window.after}
+    amounts = {axis: (constant(window.before), constant(window.after)) for axis, window in padded.items()}
+    return zero_padded(x, amounts), [window._replace(before=0, after=0) for window in windows]

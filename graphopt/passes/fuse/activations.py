@@ -6,6 +6,7 @@ import numpy as np
 
 from graphopt.graph.inference.elementwise import COMPARISONS
 from graphopt.graph.op_graph import Graph, inputs_of, output_of
+from graphopt.mnn import releases
 from graphopt.mnn.tables import MNN_DATA_FORMAT as Layout
 from graphopt.mnn.tables import BinaryOp, Eltwise, Op, OpType, PRelu, Relu, TensorConvertInfo, UnaryOp
 from graphopt.mnn.tables import BinaryOpOperation as Binary
@@ -23,6 +24,7 @@ from graphopt.passes.fuse.algebra import (
 )
 from graphopt.passes.fuse.convolutions import clip_range
 from graphopt.passes.rules import rule
+from graphopt.quant import float16
 from graphopt.storage.payload import Payload
 
 _GELU_TANH = math.sqrt(2 / math.pi)
@@ -97,6 +99,9 @@ def fuse_gated_activations(graph: Graph, op: Op) -> bool:
         if argument is None or (found := _gate(gate, argument, weight, constant)) is None:
             continue
         function, stretch, gain = found
+        is_too_new = function == Unary.SILU and graph.program.floor < releases.SILU.first
+        if is_too_new or not float16.survives([stretch, factor * gain]):
+            continue
         if not close(stretch, 1):
             x = graph.add_op(
                 OpType.BinaryOp, [x, graph.add_constant(stretch, near=op)], BinaryOp(opType=Binary.MUL), near=op
@@ -142,6 +147,8 @@ def fuse_prelu(graph: Graph, op: Op) -> bool:
     if found is None:
         return False
     x, slopes = found
+    if not float16.fits(slopes):
+        return False
     before, after = graph.fact(x), graph.fact(output_of(op))
     if (before.dims, before.layout) != (after.dims, after.layout):
         return False

@@ -12,6 +12,7 @@ from graphopt.mnn.tables import BatchNorm, BinaryOp, Op, OpType, Scale
 from graphopt.mnn.tables import BinaryOpOperation as Binary
 from graphopt.mnn.values import Array
 from graphopt.passes.rules import rule
+from graphopt.quant import float16
 from graphopt.storage.payload import Payload
 
 AFFINE_OPS = (OpType.BinaryOp, OpType.Scale, OpType.BatchNorm)
@@ -29,6 +30,11 @@ class Affine(NamedTuple):
     @property
     def is_per_channel(self) -> bool:
         return self.axis is not None
+
+    @property
+    def survives_float16(self) -> bool:
+        """A shift need only fit: one that sinks loses no more than the sum does."""
+        return float16.survives(self.scale) and float16.fits(self.shift)
 
 
 def affine_of(graph: Graph, op: Op, *, any_axis: bool = False) -> Affine | None:
@@ -135,7 +141,7 @@ def merge_affine_ops(graph: Graph, op: Op) -> bool:
     if first and not first.relu:
         scale, shift = np.broadcast_arrays(first.scale * second.scale, first.shift * second.scale + second.shift)
         whole = Affine(first.source, scale, shift, second.axis if first.axis is None else first.axis, second.relu)
-    if max(np.abs(whole.scale).max(), np.abs(whole.shift).max()) > 1e30:
+    if not whole.survives_float16:
         return False
     if whole.is_per_channel:
         is_done = whole is second and op.type == OpType.Scale

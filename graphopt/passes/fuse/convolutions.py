@@ -3,9 +3,9 @@
 import numpy as np
 
 from graphopt.errors import FormatError
-from graphopt.graph.inference.spatial import explicit_pads
 from graphopt.graph.op_graph import Graph, inputs_of, output_of
 from graphopt.mnn.encodings import CONVOLUTIONS, DECONVOLUTIONS, DEPTHWISE
+from graphopt.mnn.padding import explicit_pads, gpus_miss, set_pads
 from graphopt.mnn.tables import MNN_DATA_FORMAT as Layout
 from graphopt.mnn.tables import BinaryOpOperation as Binary
 from graphopt.mnn.tables import Op, OpType, PadMode, PadParam, PadValueMode, Relu, Relu6
@@ -13,6 +13,7 @@ from graphopt.mnn.values import Array, convolution_weights
 from graphopt.passes.fuse.affine import AFFINE_OPS, Affine, affine_of, rewrite_as
 from graphopt.passes.fuse.paths import Layer, axis_through, layer_of, path_before, take_over
 from graphopt.passes.rules import rule
+from graphopt.quant import float16
 from graphopt.quant.reencode import is_embedding_table
 from graphopt.quant.rescale import Rescaler
 from graphopt.storage.payload import Payload
@@ -20,6 +21,10 @@ from graphopt.storage.payload import Payload
 # x * s + t may become (x + t / s) * s only while that stays far inside float16, which phones compute in.
 _MAX_PULLED_SHIFT = 256.0
 _MAX_MERGED = 1 << 22
+_SWITCHED_OFF = 1e-3
+# A Winograd transform sums its inputs with a gain of about 100, so inputs that this factor brings down to about 1
+# are the largest that are sure not to overflow float16 there.
+_LEAST_FACTOR_BEFORE_WINOGRAD = 1 / 512
 
 
 def _bias(layer: Layer) -> Array:
@@ -29,17 +34,33 @@ def _bias(layer: Layer) -> Array:
 
 def _apply(graph: Graph, layer: Layer, factors: Array, bias: Array) -> bool:
     """`factors` broadcasts over the weights' first two axes."""
-    if np.abs(bias).max() > 1e38 or (not (factors == 1).all() and _is_tied(graph, layer)):
+    is_scaled = not (factors == 1).all()
+    if not float16.fits(bias) or (is_scaled and _is_tied(graph, layer)):
         return False
+    factors = np.broadcast_to(factors, (layer.shape[0], factors.shape[1]))
     try:
-        if not graph.program.helper(Rescaler).rescale(
-            layer.conv, np.broadcast_to(factors, (layer.shape[0], factors.shape[1]))
-        ):
+        if is_scaled and _suffers_in_float16(layer, factors):
+            return False
+        if not graph.program.helper(Rescaler).rescale(layer.conv, factors):
             return False
     except FormatError:  # weights that make no sense are `check`'s to report
         return False
     layer.conv.bias = Payload.of(bias, np.float32)
     return True
+
+
+def _suffers_in_float16(layer: Layer, factors: Array) -> bool:
+    """Whether the factors would make a weight overflow, or sink much of an output channel into the subnormals."""
+    squares, peaks = float16.magnitudes(convolution_weights(layer.conv), *factors.shape)
+    if not float16.fits(peaks * factors):
+        return True
+    if layer.op.type == OpType.Deconvolution:  # its outputs are on the second axis
+        squares, factors = squares.T, factors.T
+    sunk = float16.sinks(float16.sinking_error(squares), float16.sinking_error(squares, factors))
+    # Training switches some channels off with a factor that is a subnormal itself, so that they are lost either way.
+    largest = np.abs(factors).max(1)
+    is_off = (largest < float16.SMALLEST_NORMAL) & (largest < _SWITCHED_OFF * largest.max())
+    return bool((sunk & ~is_off).any())
 
 
 def _is_tied(graph: Graph, layer: Layer) -> bool:
@@ -99,6 +120,8 @@ def _fold_input(graph: Graph, layer: Layer) -> bool:
     factors, shifts = (_by_input_channel(layer, vector) for vector in (affine.scale, affine.shift))
     if factors is None or shifts is None:
         return False
+    if _may_use_winograd(layer) and np.abs(affine.scale).max() < _LEAST_FACTOR_BEFORE_WINOGRAD:
+        return False
     bias = _bias(layer)
     if affine.shift.any():
         # Padding adds zeros that were never shifted, and a deconvolution's outputs each see other inputs.
@@ -115,6 +138,12 @@ def _fold_input(graph: Graph, layer: Layer) -> bool:
     reader = movers[0] if movers else layer.op
     graph.set_inputs(reader, [affine.source, *inputs_of(reader)[1:]])
     return True
+
+
+def _may_use_winograd(layer: Layer) -> bool:
+    common = layer.common
+    is_dense = (common.strideX, common.strideY, common.dilateX, common.dilateY) == (1, 1, 1, 1)
+    return layer.op.type == OpType.Convolution and is_dense and common.kernelX == common.kernelY > 1
 
 
 def _by_input_channel(layer: Layer, vector: Array) -> Array | None:
@@ -135,11 +164,10 @@ def _by_input_channel(layer: Layer, vector: Array) -> Array | None:
 def _response(layer: Layer, shifts: Array) -> Array:
     """What a constant input adds to each output channel."""
     rows, columns, height, width = layer.shape
-    shifts, parts, done = np.broadcast_to(shifts, (rows, columns)), [], 0
-    for chunk in convolution_weights(layer.conv).chunks(columns * height * width):
+    shifts, parts = np.broadcast_to(shifts, (rows, columns)), []
+    for done, chunk in convolution_weights(layer.conv).rows(rows):
         sums = chunk.reshape(-1, columns, height * width).sum(2, dtype=np.float64)
         parts.append(np.einsum("oi,oi->o", sums, shifts[done : done + len(sums)]))
-        done += len(sums)
     return np.concatenate(parts)
 
 
@@ -157,6 +185,8 @@ def _pull_factor_past_shift(graph: Graph, add: Op, shift: Affine) -> bool:
     ):
         return False
     if not factor.scale[0] or abs(shift.shift[0] / factor.scale[0]) > _MAX_PULLED_SHIFT:
+        return False
+    if not float16.survives(factor.scale):
         return False
     assert multiply is not None
     graph.renew_output(multiply)
@@ -176,8 +206,8 @@ def merge_convolutions(graph: Graph, op: Op) -> bool:
     is_pointwise = second.shape[1:] == (middle, 1, 1) and second.common.strideX == second.common.strideY == 1
     if not is_pointwise or explicit_pads(second.common) != [0] * 4 or outputs * row >= middle * (row + outputs):
         return False
-    before = graph.fact(inputs_of(first.op)[0])
-    is_ungrouped = first.common.group == 1 and before.dims and before.dims[before.channel_axis or 0] == inputs
+    x = graph.fact(inputs_of(first.op)[0])
+    is_ungrouped = first.common.group == 1 and x.dims and x.dims[x.channel_axis or 0] == inputs
     # Encoded weights would have to be rounded anew, and large ones held in memory.
     if (
         not is_ungrouped
@@ -189,8 +219,11 @@ def merge_convolutions(graph: Graph, op: Op) -> bool:
     if _is_tied(graph, first) or _is_tied(graph, second):
         return False
     inner, outer = (convolution_weights(layer.conv).array().reshape(layer.shape[0], -1) for layer in (first, second))
-    first.conv.bias = Payload.of(outer @ _bias(first) + _bias(second), np.float32)
-    first.conv.weight = Payload.of(outer.astype(np.float64) @ inner, np.float32)
+    weights, bias = outer.astype(np.float64) @ inner, outer @ _bias(first) + _bias(second)
+    before, after = (float16.sinking_error(np.square(rows).mean(1, keepdims=True)) for rows in (outer, weights))
+    if not float16.fits(weights) or not float16.fits(bias) or float16.sinks(before, after).any():
+        return False
+    first.conv.weight, first.conv.bias = Payload.of(weights, np.float32), Payload.of(bias, np.float32)
     first.common.outputCount, first.common.relu, first.common.relu6 = outputs, second.common.relu, second.common.relu6
     graph.absorb(op, into=first.op)
     return True
@@ -244,12 +277,10 @@ def fuse_padding_into_conv(graph: Graph, op: Op) -> bool:
     if any(batch + channels):
         return False
     pads = [a + b for a, b in zip(own, [rows[0], columns[0], rows[1], columns[1]], strict=True)]
-    layer.common.padMode, layer.common.pads, layer.common.padY, layer.common.padX = (
-        PadMode.CAFFE,
-        pads,
-        pads[0],
-        pads[1],
-    )
+    if op.type == OpType.Convolution and gpus_miss(layer.common, pads):
+        return False
+    layer.common.padMode = PadMode.CAFFE
+    set_pads(layer.common, pads)
     for mover in movers:  # anew, since their shapes change
         source = graph.add_op(mover.type, [source], mover.main, near=mover)
     graph.set_inputs(op, [source])

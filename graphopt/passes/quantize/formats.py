@@ -1,8 +1,10 @@
-"""Turn what is asked of a layer into a format that the runtime gets right, in normal and in low-memory mode."""
+"""Turn what is asked of a layer into a format that every core gets right, in normal and in low-memory mode."""
 
 import math
 from typing import NamedTuple
 
+from graphopt.mnn.low_memory import Grouping, block_unit, breaks_dot_product_cores
+from graphopt.mnn.releases import BLOCKS_ON_A_KERNEL, ODD_CHANNELS, Release
 from graphopt.mnn.tables import OpType
 from graphopt.passes.quantize.layers import Layer
 from graphopt.passes.quantize.recipe import Setting
@@ -11,6 +13,8 @@ from graphopt.quant.grid import Format
 
 # A 4-bit table row needs blocks to be of any use.
 _TABLE_BLOCK = 64
+# The 4-bit kernels step by this many weights, and their code for a shorter run is where the known faults lie.
+_NARROWEST = 32
 
 
 class Choice(NamedTuple):
@@ -30,7 +34,7 @@ def block_of(layer: Layer, form: Format | int) -> int | None:
     return form.group // math.prod(layer.shape[2:])
 
 
-def choose(layer: Layer, setting: Setting) -> Choice:
+def choose(layer: Layer, setting: Setting, floor: Release) -> Choice:
     bits = setting.bits
     if bits is None or bits > 8:
         return Choice(bits)
@@ -49,11 +53,19 @@ def choose(layer: Layer, setting: Setting) -> Choice:
         if layer.role == "embedding":
             block = 0 if bits == 8 else block or _TABLE_BLOCK
     group = layer.values.size // rows_of(layer)
-    if block and (layer.op.type == OpType.Convolution or layer.role == "embedding"):
-        channels = _block_for(layer.shape[1], block)
-        group = channels * math.prod(layer.shape[2:])
-        if channels != block < layer.shape[1] and block == setting.block:
-            note = f"blocks of {block} do not suit its {layer.shape[1]} input channels"
+    if layer.op.type == OpType.Convolution or layer.role == "embedding":
+        inputs, area = layer.shape[1], math.prod(layer.shape[2:])
+        channels = _block_for(inputs, block, block_unit(area)) if block else inputs
+        if channels != block < inputs and block == setting.block != 0:
+            note = f"blocks of {block} do not suit its {inputs} input channels on every core"
+        if channels < inputs and area > 1 and floor < BLOCKS_ON_A_KERNEL.first:
+            channels, note = inputs, f"blocks on its kernel need MNN {BLOCKS_ON_A_KERNEL.first}"
+        group = channels * area
+        if layer.role != "embedding" and inputs % 8 and floor < ODD_CHANNELS.first:
+            return Choice(16, f"integer weights on {inputs} input channels need MNN {ODD_CHANNELS.first}")
+        grouping = Grouping(bits, inputs, area, group)
+        if bits == 4 and layer.role != "embedding" and (group < _NARROWEST or breaks_dot_product_cores(grouping)):
+            bits, note = 8, f"4 bits on {group} weights to a scale go wrong on some ARM cores"
     centred = not setting.symmetric and (setting.fp16_scales or layer.feeds_the_llm_engine)
     form = Format(bits, group, setting.symmetric, setting.fp16_scales, centred)
     if (
@@ -64,8 +76,7 @@ def choose(layer: Layer, setting: Setting) -> Choice:
     return Choice(form, note)
 
 
-def _block_for(channels: int, wanted: int) -> int:
-    """Low-memory mode needs a multiple of 4 that divides the channels. One of 16 is safer on other processors."""
-    if wanted % 4 == 0 and channels % wanted == 0:
-        return wanted
-    return next((block for block in range(-(-wanted // 16) * 16, channels, 16) if channels % block == 0), channels)
+def _block_for(channels: int, wanted: int, unit: int) -> int:
+    """The first multiple of `unit`, from `wanted` up, that divides the channels."""
+    first = -(-wanted // unit) * unit
+    return next((block for block in range(first, channels, unit) if channels % block == 0), channels)

@@ -211,7 +211,7 @@ def put_weights(program: Program, results: Mapping[Layer, Rounded]) -> None:
             if bias_change is not None:
                 main.bias = Payload.of(main.bias.array(np.float32) + bias_change, np.float32)
             if layer.feeds_the_llm_engine and program.document.llm and form != 32:
-                program.document.llm.embeddings = as_embeddings(encoded, layer.shape[1])
+                program.document.llm.embeddings = as_embeddings(encoded)
         elif layer.role == "embedding":
             put_table(program.graphs[layer.place[0]], op, encoded)
         elif isinstance(main, Blob) and isinstance(form, int):

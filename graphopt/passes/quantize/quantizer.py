@@ -12,6 +12,7 @@ from graphopt.analysis.options import FLOAT16_ERROR, INTEGER_ERROR
 from graphopt.errors import OptionError, UnsupportedError
 from graphopt.graph.program import Program
 from graphopt.mnn.interface import interface_of
+from graphopt.mnn.releases import HALF_SCALES, Release, refuse_newer_forms
 from graphopt.mnn.tables import Usage
 from graphopt.passes.quantize.formats import Choice, block_of, choose
 from graphopt.passes.quantize.layers import Layer, encoding_of, find_layers, put_weights
@@ -29,6 +30,11 @@ from graphopt.storage.stream import Progress
 _MAX_STEERING, _MAX_CONFIRMING = 8, 16
 # Held-out samples vary, so a model that meets its target there may be this much worse on others.
 _TARGET_MARGIN = 1.3
+_FLOAT16_NOTE = (
+    "--fp16 changes storage only, not arithmetic: the runtime's precision setting chooses that, "
+    "and `graphopt verify --precision low` tries it"
+)
+_SEARCHED_WIDTHS = (*range(2, 9), 16)
 
 
 @dataclass(frozen=True)
@@ -41,6 +47,8 @@ class Request:
     recipe: str | os.PathLike[str] | None
     calibration: Samples | None
     target: Target
+    widths: Sequence[int] = ()  # that a search may choose; by default all
+    floor: Release | None = None  # if one was asked for
 
     @property
     def searches(self) -> bool:
@@ -62,6 +70,8 @@ class Request:
             (self.setting.block < 0, "--block cannot be negative"),
             (self.embedding_bits not in (None, "keep", 4, 8, 16, 32), "--embedding-bits must be 4, 8, 16, 32 or keep"),
             (self.searches and self.calibration is None, "--max-error and --max-size need --calibration"),
+            (self.widths and not self.searches, "--widths limits what --max-error and --max-size may choose"),
+            (not set(self.widths) <= set(_SEARCHED_WIDTHS), "--widths takes widths from 2 to 8, and 16 for float16"),
             (max_error is not None and not 0 < max_error < math.inf, "--max-error must be a positive number"),
             (
                 bits in (16, 32) and shapes_integers and self.recipe is None,
@@ -94,7 +104,12 @@ class Quantizer:
         self._followers: dict[Layer, Layer] = {}  # output layers that take their table's weights
         self._open: dict[Layer, Setting] = {}  # layers whose width the search chooses
         self._fixed: dict[Layer, Format | int] = {}
+        self._floor = request.floor or program.floor
         self._decide()
+        if request.floor:
+            changing = {layer.op for layer in (*self._fixed, *self._open, *self._followers)}
+            hint = "; `graphopt optimize --min-runtime` may be able to respell it"
+            refuse_newer_forms(program.document, request.floor, {None, *changing}, hint)
 
     def _decide(self) -> None:
         request, names = self._request, [layer.name for layer in self._layers]
@@ -106,9 +121,12 @@ class Quantizer:
             rule, setting = rules.get(layer.name), self._default_setting(layer)
             has_width = bool(rule and "bits" in rule.changes)
             setting = setting._replace(**rule.changes) if rule else setting
+            if setting.fp16_scales and request.floor and request.floor < HALF_SCALES.first:
+                who = f"`fp16_scales` in {rule.label}" if rule and "fp16_scales" in rule.changes else "--fp16-scales"
+                raise OptionError(f"{who} needs MNN {HALF_SCALES.first}, and --min-runtime is {request.floor}")
             table = layer.tied_to
             if table and (table in self._open or table in self._fixed):
-                same_as_table = table in self._fixed and choose(table, setting).form == self._fixed[table]
+                same_as_table = table in self._fixed and choose(table, setting, self._floor).form == self._fixed[table]
                 if not has_width or same_as_table:
                     self._followers[layer], self._notes[layer] = table, f"it shares the weights of '{table.name}'"
                     continue
@@ -118,7 +136,7 @@ class Quantizer:
             if request.searches and not is_given and layer.role != "constant":
                 self._open[layer] = setting
                 continue
-            choice = choose(layer, setting)
+            choice = choose(layer, setting, self._floor)
             if setting.bits is None:
                 choice = Choice(
                     None, f"{rule.label} says so" if has_width and rule else "no option or rule asks for it"
@@ -173,7 +191,8 @@ class Quantizer:
         return report
 
     def _widths(self, layer: Layer) -> list[Format | int]:
-        forms = (choose(layer, self._open[layer]._replace(bits=bits)).form for bits in (*range(2, 9), 16))
+        widths = sorted(self._request.widths or _SEARCHED_WIDTHS)
+        forms = (choose(layer, self._open[layer]._replace(bits=bits), self._floor).form for bits in widths)
         return [form for form in dict.fromkeys(forms) if form is not None]
 
     def _usable(self, layer: Layer, rounded: Results) -> list[Rounded]:
@@ -251,4 +270,5 @@ class Quantizer:
             error,
             held_out,
             write_recipe(settings),
+            [_FLOAT16_NOTE] if self._request.setting.bits == 16 else [],
         )

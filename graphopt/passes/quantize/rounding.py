@@ -6,10 +6,10 @@ from concurrent.futures import ThreadPoolExecutor
 import numpy as np
 
 from graphopt.errors import UnsupportedError
-from graphopt.graph.inference.spatial import explicit_pads
 from graphopt.graph.op_graph import inputs_of
 from graphopt.graph.program import Program
 from graphopt.mnn.encodings import CONVOLUTIONS, DEPTHWISE
+from graphopt.mnn.padding import explicit_pads
 from graphopt.mnn.tables import Convolution2D, PadMode
 from graphopt.passes.quantize.formats import rows_of
 from graphopt.passes.quantize.layers import Layer

@@ -1,6 +1,5 @@
 """Run versions of the model that is being quantised."""
 
-import copy
 import itertools
 import math
 import shutil
@@ -13,7 +12,6 @@ import numpy as np
 
 from graphopt.errors import RunError
 from graphopt.graph.program import Program
-from graphopt.mnn.document import Document
 from graphopt.mnn.records import records
 from graphopt.mnn.saving import save_document
 from graphopt.passes.externalize import Externalize
@@ -33,8 +31,8 @@ def trial(
     program: Program, results: Mapping[Layer, Rounded], *, external: bool | None = None
 ) -> Iterator[tuple[Runnable, int]]:
     """A temporary copy of the model with these layers replaced, and the size of its files."""
-    net, opaque = copy.deepcopy((program.document.net, program.document.opaque))
-    version = Program(Document(net, external=dict.fromkeys(opaque, True), opaque=opaque))
+    version = program.copy()
+    net = version.document.net
     put_weights(version, results)
     if external or (external is None and sum(record.nbytes for record in records(net)) > _LARGEST_INLINE):
         Externalize().run(version)

@@ -54,6 +54,8 @@ def _data_inputs(graph: Graph, op: Op) -> list[int] | None:
         return None
     data, main = op.inputIndexes, op.main
     if isinstance(main, BinaryOp) and (affine := affine_of(graph, op)) and not (affine.is_per_channel and affine.relu):
+        if affine.is_per_channel and main.opType == Binary.REALDIV and not affine.survives_float16:
+            return None  # a Scale would hold the reciprocals
         data = [affine.source]
     elif isinstance(main, BinaryOp | UnaryOp):
         if main.opType not in (_FINITE_BINARY if isinstance(main, BinaryOp) else _FINITE_UNARY):

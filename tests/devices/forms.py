@@ -1,0 +1,205 @@
+"""Small models that, between them, make graphopt write each of its op forms."""
+
+import itertools
+
+import numpy as np
+
+from tests.onnx_import.models import ints, parsed
+
+_random = np.random.default_rng(0)
+PICTURE = {"x": (2, 8, 7, 9)}
+ROWS = {"x": (3, 10)}
+PAIR = {"x": (3, 10), "z": (3, 10)}
+
+
+def normal(*shape, scale=1.0):
+    return (_random.standard_normal(shape) * scale).astype("float32")
+
+
+def number(value):
+    return np.array(value, "float32")
+
+
+FORMS = {}
+
+
+def form(name, inputs, nodes, outputs="y", **constants):
+    """An input is a shape, for normal floats, or an array. Its first dimension is open if its name ends in `n`."""
+    sample = {key: normal(*value) if isinstance(value, tuple) else value for key, value in inputs.items()}
+    ports = []
+    for key, value in sample.items():
+        dims = ["N" if key.endswith("n") and not axis else str(size) for axis, size in enumerate(value.shape)]
+        kind = "float" if value.dtype == "float32" else value.dtype.name
+        ports.append(f"{kind}{'[' + ','.join(dims) + ']' if dims else ''} {key}")
+    model = parsed(f"({', '.join(ports)}) => (float[] y) {{ {nodes} }}", **constants)
+    del model.graph.output[:]
+    for output in outputs.split():
+        model.graph.output.add(name=output)
+    FORMS[name] = model, sample
+
+
+def each(name, inputs, ops, operands, **constants):
+    nodes = [f"y{at} = {op}({operands})" for at, op in enumerate(ops)]
+    form(name, inputs, " ".join(nodes), " ".join(f"y{at}" for at in range(len(ops))), **constants)
+
+
+PADS = [[1, 1, 1, 1], [1, 0, 0, 1], [0, 0, 1, 1], [1, 1, 3, 3]]
+for kernel, stride in ((1, 1), (1, 2), (3, 1), (3, 2)):
+    ops = [f"Conv<pads={pads}, strides=[{stride},{stride}]>" for pads in PADS]
+    each(f"conv {kernel}x{kernel}/{stride}", PICTURE, ops, "x, w", w=normal(8, 8, kernel, kernel, scale=0.2))
+each("depthwise", PICTURE, [f"Conv<group=8, pads={pads}>" for pads in PADS], "x, w", w=normal(8, 1, 3, 3))
+each("grouped", PICTURE, ["Conv<group=2>", "ConvTranspose<group=2>"], "x, w", w=normal(8, 4, 3, 3, scale=0.2))
+_DECONVOLUTIONS = ["pads=[1,0,0,1]", "strides=[2,2], output_padding=[1,1]", "strides=[2,2], dilations=[3,3]"]
+each("deconv", PICTURE, [f"ConvTranspose<{how}>" for how in _DECONVOLUTIONS], "x, w", w=normal(8, 5, 3, 3, scale=0.2))
+each("depthwise deconv", PICTURE, ["ConvTranspose<group=8, strides=[2,2]>"], "x, w", w=normal(8, 1, 2, 2))
+each("fed weights", PICTURE | {"w": (8, 8, 3, 3)}, ["Conv<pads=[1,0,0,1]>", "ConvTranspose"], "x, w")
+form(
+    "folds",
+    PICTURE,
+    "p = Pad(x, pads) c = Conv(p, w) n = BatchNormalization(c, g, g, g, v) r = Relu(n) d = Conv(r, w) "
+    "y = Clip(d, zero, six) s = BatchNormalization(x, g, g, g, v) q = PRelu(s, slope) a = Add(q, x) z = Relu(a)",
+    "y z",
+    pads=ints(0, 0, 1, 2, 0, 0, 0, 1),
+    w=normal(8, 8, 3, 3, scale=0.1),
+    g=normal(8),
+    v=np.exp(normal(8)),
+    slope=normal(8, 1, 1),
+    zero=number(0),
+    six=number(6),
+)
+for pool in ("MaxPool<", "AveragePool<", "AveragePool<count_include_pad=1, "):
+    windows = itertools.product([[0, 0, 0, 0], *PADS[:3]], (0, 1))
+    ops = [f"{pool}kernel_shape=[3,3], strides=[2,2], pads={pads}, ceil_mode={up}>" for pads, up in windows]
+    each(pool.strip("<, "), PICTURE, [*ops, f"{pool}kernel_shape=[9,9], pads=[4,4,4,4]>"], "x")
+each("other pools", PICTURE, ["GlobalAveragePool", "GlobalMaxPool", "LpPool<kernel_shape=[2,2]>", "LRN<size=3>"], "x")
+_RESIZES = ['mode="nearest", coordinate_transformation_mode="asymmetric", nearest_mode="floor"', 'mode="cubic"']
+_RESIZES += [f'mode="linear", coordinate_transformation_mode="{how}"' for how in ("half_pixel", "align_corners")]
+each("resize", PICTURE, [f"Resize<{how}>" for how in _RESIZES], "x, , scales", scales=number([1, 1, 2, 3]))
+_SAMPLERS = [f'GridSample<align_corners={at}, padding_mode="{how}">' for at in (0, 1) for how in ("zeros", "border")]
+each("grid", PICTURE | {"grid": normal(2, 4, 3, 2, scale=0.6)}, _SAMPLERS, "x, grid")
+
+_ANY = "Abs Neg Sign Floor Ceil Round Sin Cos Tanh Sigmoid Erf Exp Sinh Cosh Atan Asinh Softplus HardSwish HardSigmoid"
+each("functions", ROWS, [*_ANY.split(), "Gelu", "Elu", "LeakyRelu", "Relu", "Softmax", "LogSoftmax", "Hardmax"], "x")
+_FRACTIONS = {"x": _random.uniform(0.1, 0.9, (3, 10)).astype("float32")}
+each("functions of fractions", _FRACTIONS, ["Sqrt", "Log", "Reciprocal", "Asin", "Acos", "Atanh", "Tan"], "x")
+form(
+    "acosh",
+    _FRACTIONS,
+    "a = Add(x, two) y = Acosh(a) z = Pow(x, a) c = Pow(a, three)",
+    "y z c",
+    two=number(2),
+    three=number(3),
+)
+form("silu", ROWS, "s = Sigmoid(x) y = Mul(x, s)")
+form("tanh gelu", ROWS, 'y = Gelu<approximate="tanh">(x)')
+form(
+    "clips", ROWS, "y = Clip(x, low) z = Clip(x, , low) t = Clip(x, tiny)", "y z t", low=number(0.1), tiny=number(1e-9)
+)
+each(
+    "arithmetic", PAIR, ["Add", "Sub", "Mul", "Max", "Min", "Less", "LessOrEqual", "Greater", "GreaterOrEqual"], "x, z"
+)
+each(
+    "division",
+    {"x": number([5.5, -5.5, 2.25, -1]), "z": number([2, 2, -1.5, -4])},
+    ["Div", "Mod<fmod=1>", "Equal"],
+    "x, z",
+)
+_INTEGERS = {"x": _random.integers(-30000, 30000, (3, 10)), "z": _random.integers(1, 500, (3, 10))}
+_ON_INTEGERS = [
+    "Add",
+    "Sub",
+    "Mul",
+    "Div",
+    "Mod",
+    "Mod<fmod=1>",
+    "Max",
+    "Min",
+    "Equal",
+    "Less",
+    "BitwiseAnd",
+    "BitwiseOr",
+]
+each("integers", _INTEGERS, [*_ON_INTEGERS, "BitwiseXor"], "x, z")
+each("one integer", _INTEGERS, ["Abs", "Neg", "Sign", "ArgMax", "ReduceSum", "ReduceMax"], "x")
+form("ids times mask", {"x": _random.integers(0, 30000, (1, 64)), "m": np.ones((1, 64), "int64")}, "y = Mul(x, m)")
+form("logic", PAIR, "a = Greater(x, z) b = Less(x, zero) o = Or(a, b) c = Xor(a, o) y = Where(c, x, z)", zero=number(0))
+form("casts", {"x": np.arange(12, dtype="uint8")}, "f = Cast<to=1>(x) y = Cast<to=6>(f) b = Cast<to=9>(f)", "f y b")
+_REDUCTIONS = ["ReduceSum", "ReduceMean", "ReduceMax", "ReduceMin", "ReduceProd", "ReduceL2", "ReduceLogSumExp"]
+each("reductions", ROWS, _REDUCTIONS, "x, axes", axes=ints(1))
+each(
+    "extremes", ROWS, [f"{op}<axis=1, select_last_index={last}>" for op in ("ArgMax", "ArgMin") for last in (0, 1)], "x"
+)
+form("top k", ROWS, "y, at = TopK(x, k) s = CumSum(x, one)", "y at s", k=ints(4), one=np.array(1))
+each("norms", ROWS, ["LayerNormalization", "LayerNormalization<epsilon=0.1>"], "x, g, g", g=normal(10))
+form(
+    "rms norm",
+    ROWS,
+    "q = Mul(x, x) m = ReduceMean(q, one) a = Add(m, e) r = Sqrt(a) y = Div(x, r)",
+    one=ints(1),
+    e=number(1e-5),
+)
+form("norms of other ranks", PICTURE, "y = LayerNormalization<axis=1>(x, g)", g=normal(8, 7, 9))
+_FIVE = {"xn": (2, 3, 4, 5, 6)}
+form(
+    "five dimensions",
+    _FIVE,
+    "y = Softmax<axis=3>(xn) m = ReduceMax(xn, a) n = LayerNormalization(xn, g)",
+    "y m n",
+    a=ints(3),
+    g=normal(6),
+)
+form("mean pooling", {"xn": (2, 5, 6)}, "y = ReduceMean<keepdims=0>(xn, a) s = Squeeze(y)", "y s", a=ints(1))
+form("pooled twice", PICTURE, "p = GlobalMaxPool(x) y = GlobalAveragePool(p)")
+form("integer choices", _INTEGERS, "c = Less(x, z) y = Where(c, x, z) k = Clip(x, a)", "y k", a=np.array(5))
+form("lower rank", {"x": (1, 1, 6, 7), "z": (6, 7)}, "c = Less(x, z) y = Where(c, x, z)")
+form("instance norm", PICTURE, "y = InstanceNormalization(x, g, g)", g=normal(8))
+form("products", {"xn": (2, 3, 8), "z": (2, 8, 5)}, "y = MatMul(xn, z) d = MatMul(xn, w)", "y d", w=normal(8, 6))
+
+form(
+    "open shapes",
+    {"xn": (4, 6)},
+    "s = Shape(xn) f = ConstantOfShape(s) e = Expand(row, s) a = Add(f, e) t = Tile(xn, twice) u = Unsqueeze(t, zero) "
+    "p = Transpose<perm=[0,2,1]>(u) q = Squeeze(p, zero) y = Reshape(q, flat) l, r = Split<axis=1, num_outputs=2>(xn) "
+    "c = Concat<axis=0>(r, l) b = Slice(xn, last, before, zero, last) k = Slice(xn, one, last, zero) i = Identity(xn)",
+    "y a c b k i",
+    row=normal(6),
+    twice=ints(2, 1),
+    zero=ints(0),
+    one=ints(1),
+    flat=ints(-1),
+    last=ints(-1),
+    before=ints(-99),
+)
+each(
+    "pads",
+    ROWS,
+    [f'Pad<mode="{mode}">' for mode in ("constant", "edge", "reflect", "wrap")],
+    "x, p, v",
+    p=ints(1, 2, 0, 1),
+    v=number(2),
+)
+_INDEXES = {"x": (4, 5), "i": np.array([[0, -1], [2, 1]]), "u": (2, 2)}
+each("gathers", _INDEXES, ["Gather", "GatherElements", "GatherND"], "x, i")
+form("gather in rows", _INDEXES, "y = GatherElements<axis=1>(x, i)")
+each("scatters", _INDEXES, [f'ScatterElements<axis=1, reduction="{how}">' for how in ("none", "add", "mul")], "x, i, u")
+form("scatter rows", {"x": (4, 5), "i": np.array([[3], [1]]), "u": (2, 5)}, "y = ScatterND(x, i, u)")
+form("nonzero", ROWS, "r = Relu(x) y = NonZero(r)")
+form("noise", ROWS, "a = RandomUniformLike(x) b = RandomNormalLike(x) s = Add(a, b) y = Less(s, far)", far=number(99))
+for (op, gates), direction in itertools.product(
+    [("LSTM<", 4), ("RNN<", 1), ("GRU<", 3), ("GRU<linear_before_reset=1, ", 3)], ("reverse", "bidirectional")
+):
+    sides = 1 + (direction == "bidirectional")
+    form(
+        f"{op.strip('<, ')} {direction}",
+        {"x": (3, 2, 6)},
+        f'y, h = {op}hidden_size=5, direction="{direction}">(x, w, r, b)',
+        "y h",
+        w=normal(sides, 5 * gates, 6, scale=0.3),
+        r=normal(sides, 5 * gates, 5, scale=0.3),
+        b=normal(sides, 10 * gates, scale=0.3),
+    )
+form(
+    "branches",
+    ROWS | {"c": np.array(True)},
+    "y = If(c) <then_branch = a () => (float[] p) { p = Relu(x) }, else_branch = b () => (float[] q) { q = Neg(x) }>",
+)
