@@ -9,11 +9,17 @@ import statistics
 import subprocess
 import sys
 import tempfile
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
-import graphopt
+import numpy as np
 
+import graphopt
+from graphopt.runtime.process import Runtime
+from graphopt.runtime.runnable import Runnable
+from graphopt.runtime.samples import SampleSet, seeded_sample
+
+OTHERS = Path(__file__).resolve().parents[2] / "shared" / "data" / "mnn"
 GRAPHOPT = [sys.executable, "-m", "graphopt"]
 # MNN's own `mnnconvert` script contacts its maker's servers. This is the converter without it.
 MNNCONVERT = [sys.executable, "-c", "import sys, _tools; _tools.mnnconvert(sys.argv)"]
@@ -79,6 +85,34 @@ def measure(commands, near, runs):
         name: Measurement(statistics.median(run.seconds for run in rows[1:]), max(run.mebibytes for run in rows[1:]))
         for name, rows in samples.items()
     }
+
+
+class _Racetrack(Runtime):
+    WORKER_FILES = (*Runtime.WORKER_FILES, Path(__file__).with_name("racing.py"))
+
+
+def race(first, second, samples, seconds):
+    """The first model's median milliseconds on one thread, and the median of its time over the second's."""
+    request = {f"{number}/{name}": array for number, sample in enumerate(samples) for name, array in sample.items()}
+    with _Racetrack() as runtime:
+        runtime.load(replace(Runnable.of(first), engine="race", weights=second.absolute()))
+        times = runtime.run(request | {"seconds": np.array(seconds)})["times"]
+    return 1000 * np.median(times[:, 0]), np.median(times[:, 0] / times[:, 1])
+
+
+def sample_of(path):
+    """A corpus model's first evaluation sample, or seeded noise for any other."""
+    inputs = Runnable.of(path).inputs
+    if path.with_suffix(".eval").is_dir():
+        return next(iter(SampleSet(path.with_suffix(".eval"), inputs)))
+    if "silero" in path.name:
+        return seeded_sample(inputs, {"input": [1, 576], "state": [2, 1, 128]}) | {"sr": np.array(16000, "int32")}
+    return seeded_sample(inputs, {"x": [1, 3, 320, 320]} if "ppocr" in path.name else {})
+
+
+def of_each_shape(samples):
+    """For text, one sentence of each length, so that the length changes with each call."""
+    return list({next(iter(sample.values())).shape: sample for sample in samples}.values())
 
 
 def heading(*cells):

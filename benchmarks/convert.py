@@ -1,22 +1,18 @@
 """`convert`, beside MNNConvert."""
 
 import os
-import statistics
 import sys
-import time
 from collections import Counter
 from pathlib import Path
 
 import numpy as np
 import onnx
-from common import GRAPHOPT, MNNCONVERT, arguments, heading, measure, row, scratch
-from graphopt.runtime.jobs import job_for
+from common import GRAPHOPT, MNNCONVERT, arguments, heading, measure, of_each_shape, race, row, scratch
 
 import graphopt
-from graphopt.mnn.model_file import read_net
 from graphopt.runtime.process import Runtime
+from graphopt.runtime.runnable import Runnable
 from graphopt.runtime.samples import SampleSet
-from graphopt.storage.source import SourceFile
 
 OP_LIMITS = {"minilm": 350, "distilgpt2": 400, "ppocr_det": 210, "resnet50": 80}
 
@@ -34,24 +30,13 @@ def conversion(corpus, folder, runs):
 
 
 def inference(corpus, folder, runs):
-    heading("Model", "MNNConvert's ops", "Ours", "At most", "MNNConvert's model", "Ours", "Faster by")
+    heading("Model", "MNNConvert's ops", "Ours", "At most", "MNNConvert's model", "Faster by")
     for name, limit in OP_LIMITS.items():
         paths = [corpus / f"{name}.mnn", folder / f"{name}.mnn"]
         graphopt.convert(corpus / f"{name}.onnx", paths[1])
-        jobs = [job_for(read_net(SourceFile(path)), path) for path in paths]
-        samples, seconds = list(SampleSet(corpus / f"{name}.eval", jobs[0].inputs)), [[], []]
-        with Runtime() as first, Runtime() as second:
-            for runtime, job in zip((first, second), jobs, strict=True):
-                runtime.load(job)
-            for _ in range(runs + 1):  # the first round warms up
-                for runtime, taken in zip((first, second), seconds, strict=True):
-                    start = time.perf_counter()
-                    for sample in samples:
-                        runtime.run(sample)
-                    taken.append((time.perf_counter() - start) / len(samples))
-        theirs, ours = (statistics.median(taken[1:]) for taken in seconds)
-        counts = [graphopt.inspect(path).ops for path in paths]
-        row(name, *counts, limit, f"{theirs * 1e3:.1f} ms", f"{ours * 1e3:.1f} ms", f"{theirs / ours:.2f}x")
+        samples = of_each_shape(SampleSet(corpus / f"{name}.eval", Runnable.of(paths[0]).inputs))
+        milliseconds, ratio = race(*paths, samples, 2 * runs)
+        row(name, *(graphopt.inspect(path).ops for path in paths), limit, f"{milliseconds:.1f} ms", f"{ratio:.2f}x")
 
 
 def dense_layers(path, gigabytes):

@@ -1,62 +1,33 @@
 """`optimize`: op counts, inference speed against the original, and its own cost beside MNNConvert."""
 
-import functools
-import itertools
-import statistics
-import time
 from pathlib import Path
 
-import numpy as np
-from common import GRAPHOPT, MNNCONVERT, arguments, heading, measure, row, scratch
-from graphopt.runtime.engine import ModuleEngine
-from graphopt.runtime.jobs import input_ports, job_for
+from common import (
+    GRAPHOPT,
+    MNNCONVERT,
+    OTHERS,
+    arguments,
+    heading,
+    measure,
+    of_each_shape,
+    race,
+    row,
+    sample_of,
+    scratch,
+)
 from synthetic import many_ops
 
 import graphopt
-from graphopt.runtime.process import Runtime
-from graphopt.runtime.samples import SampleSet, seeded_sample
-
-OTHERS = Path(__file__).resolve().parents[2] / "shared" / "data" / "mnn"
-
-
-class Race:
-    """Runs in the child process. The two models take turns, call by call, so that both meet the same machine."""
-
-    def __init__(self, job, rival):
-        self.engines = ModuleEngine(job), ModuleEngine(rival)
-
-    def run(self, request):
-        samples, seconds = request
-        ratios, end = [], time.perf_counter() + seconds
-        for turn, sample in enumerate(itertools.cycle(samples)):
-            times = [0, 0]
-            for side in (0, 1) if turn // len(samples) % 2 else (1, 0):
-                start = time.perf_counter()
-                self.engines[side].run(sample)
-                times[side] = time.perf_counter() - start
-            ratios.append(times)
-            if time.perf_counter() > end and turn >= 4 * len(samples):
-                return ratios[len(samples) :]  # the first pass warms up
-        return None
-
-
-def speedup(original, rewritten, samples, seconds):
-    """The original's median milliseconds on one thread, and the median of its time over the other's."""
-    import optimize  # by this name the child can import it too
-
-    jobs = [job_for(graphopt.load(path).net, path) for path in (original, rewritten)]
-    with Runtime() as runtime:
-        runtime.load(jobs[0], functools.partial(optimize.Race, rival=jobs[1]))
-        times = runtime.run((samples, seconds))
-    return 1000 * statistics.median(a for a, _ in times), statistics.median(a / b for a, b in times)
+from graphopt.runtime.runnable import Runnable
+from graphopt.runtime.samples import SampleSet
 
 
 def compare(path, folder, samples, runs):
     model = graphopt.load(path)
-    report = model.optimize()
+    report = model.optimize(approximate="fp16" in path.name)
     model.save(folder / path.name)
     outputs = graphopt.verify(path, folder / path.name, graphopt.Verify(inputs=samples, tolerance=1)).outputs
-    milliseconds, ratio = speedup(path, folder / path.name, samples, 2 * runs)
+    milliseconds, ratio = race(path, folder / path.name, samples, 2 * runs)
     error = max(output.worst_relative_l2 for output in outputs)
     row(
         path.stem,
@@ -73,26 +44,17 @@ def inference(corpus, folder, runs):
     heading("Model", "Ops", "After", "Error", "Original", "Faster by")
     for name in ("minilm", "distilgpt2", "ppocr_det", "resnet50"):
         path = corpus / f"{name}.mnn"
-        samples = list(SampleSet(corpus / f"{name}.eval", input_ports(graphopt.load(path).net)))
-        # For text, one sentence of each length, so that the length changes with each call.
-        compare(path, folder, list({next(iter(sample.values())).shape: sample for sample in samples}.values()), runs)
+        compare(path, folder, of_each_shape(SampleSet(corpus / f"{name}.eval", Runnable.of(path).inputs)), runs)
 
 
 def others(corpus, folder, runs):
     heading("Model", "Ops", "After", "Error", "Original", "Faster by")
     before = after = 0
     for path in sorted(OTHERS.glob("*.mnn")):
-        model = graphopt.load(path)
-        shapes = (
-            {"input": [1, 576], "state": [2, 1, 128]}
-            if "silero" in path.name
-            else {"x": [1, 3, 320, 320]}
-            if "ppocr" in path.name
-            else {}
-        )
-        sample = seeded_sample(model.net, input_ports(model.net), shapes) | {"sr": np.array(16000, "int32")}
         # MNN 3.6.1 cannot run the int8kl model.
-        report = model.optimize() if "int8kl" in path.name else compare(path, folder, [sample], runs)
+        report = (
+            graphopt.load(path).optimize() if "int8kl" in path.name else compare(path, folder, [sample_of(path)], runs)
+        )
         before, after = before + report.ops_before, after + report.ops_after
     row("all", before, f"{after} ({after / max(before, 1):.0%})", "", "", "")
 

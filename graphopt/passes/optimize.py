@@ -27,11 +27,10 @@ from graphopt.quant.rescale import Rescaler
 from graphopt.runtime.samples import refuse_unknown_inputs
 
 # Patterns come before the folds that would take their ends away, and reshapes are merged while their computed
-# targets still say what they are.
+# targets still say what they are. Respelling comes last, since it hides what the fusions look for.
 PASSES = (
     constants.remove_dead_ops,
     constants.fold_constants,
-    portability.make_portable,
     shapes.share_shapes,
     identities.remove_identities,
     chains.merge_reshapes,
@@ -55,6 +54,7 @@ PASSES = (
     activations.fuse_residual_into_gate,
     layouts.move_conversions,
     activations.fuse_relu_into_binary,
+    portability.make_portable,
 )
 # Real models settle in under ten. Passes that undo each other never would.
 _MAX_ROUNDS = 100
@@ -72,6 +72,8 @@ def choose_passes(only: Iterable[str], skip: Iterable[str], extra: Iterable[Grap
             )
     if twice := [name for name, count in Counter(names).items() if count > 1]:
         raise OptionError(f"two passes are named '{twice[0]}'")
+    if norms.fuse_norms.name in only:  # it leaves the norm at whatever rank it had
+        only.append(portability.make_portable.name)
     return [step for step in available if (not only or step.name in only) and step.name not in skip]
 
 

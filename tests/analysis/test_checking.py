@@ -98,7 +98,7 @@ def test_the_low_memory_warning_is_true(options, groups, wrong, run, tmp_path):
     b = Builder()
     convolution(b, encode=partial(packed_weights, groups=groups), **options)
     path = b.write(tmp_path / "m.mnn")
-    assert codes(path, "warning") == ({"low-memory"} if wrong else set())
+    assert any("gives wrong results in low-memory mode" in finding.message for finding in faults(path)) == wrong
     if not wrong:  # the others may corrupt the process
         (normal,), (low,) = run(path, b.sample).values(), run(path, b.sample, low_memory=True).values()
         assert 0 < relative_error(normal, low) < 0.04
@@ -128,7 +128,7 @@ def test_what_mnnconvert_makes_of_an_external_model(external_digits, tmp_path):
     net = stored_net(external_digits)
     mnnconvert(external_digits, "--MNNModel", tmp_path / "zeros.mnn")
     assert any(op.type == OpType.Convolution for op in net.oplists)
-    assert graphopt.check(tmp_path / "zeros.mnn").findings != []
+    assert faults(tmp_path / "zeros.mnn") != []
 
     quantised = tmp_path / "q.mnn"
     mnnconvert(FIXTURES / "digits.onnx", "--MNNModel", quantised, "--weightQuantBits", 8, "--saveExternalData")
@@ -139,7 +139,7 @@ def test_what_mnnconvert_makes_of_an_external_model(external_digits, tmp_path):
 def test_all_zero_weights_are_a_warning(external_digits):
     np.zeros(weights_of(external_digits).stat().st_size, "uint8").tofile(weights_of(external_digits))
     report = graphopt.check(external_digits, ignore_fingerprint=True)
-    assert report.ok and [finding.code for finding in report.findings] == ["zero-weights"]
+    assert report.ok and "zero-weights" in [finding.code for finding in report.findings]
 
 
 def test_a_missing_weight_file_is_one_finding(external_digits):

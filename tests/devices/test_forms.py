@@ -10,7 +10,7 @@ import graphopt
 from graphopt.mnn.scope import scopes
 from tests.devices.forms import FORMS
 from tests.onnx_import.models import narrowed
-from tests.support.devices import CORES, RELEASES, WITH_FLOAT16, faults
+from tests.support.devices import CORES, RELEASES, WITH_FLOAT16, avoidable
 from tests.support.mnn import relative_error, stored_net
 from tests.support.places import ROOT
 
@@ -65,7 +65,7 @@ def test_in_float16(name, low_memory, converted, there):
 
 
 def test_check_finds_no_hazard_in_them(converted):
-    assert {name: found for name, (path, *_) in converted.items() if (found := faults(path))} == {}
+    assert {name: found for name, (path, *_) in converted.items() if (found := avoidable(path))} == {}
 
 
 def test_the_forms_hold_every_op_that_the_importer_names(converted):

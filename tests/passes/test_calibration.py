@@ -57,7 +57,7 @@ def test_working_in_groups_changes_nothing(measure, samples, monkeypatch, tmp_pa
     monkeypatch.setattr(rounding, "COVARIANCE_BYTES", 1)
     measure(4, calibration=samples, progress=lambda *step: steps.append(step))
     assert (tmp_path / "q.mnn").read_bytes() == whole
-    assert ("Calibrating, part 6 of 6", 12, 12) in steps
+    assert ("Calibrating, part 4 of 4", 12, 12) in steps
 
 
 @pytest.mark.parametrize(
@@ -111,6 +111,13 @@ def test_max_size_fits_and_beats_one_width(external, measure, samples):
 def test_a_target_that_cannot_be_met(target, words, samples):
     with pytest.raises(graphopt.UnsupportedError, match=words):
         graphopt.load(DIGITS).quantize(calibration=samples, **target)
+
+
+def test_widths_limit_what_a_search_may_choose(measure, samples):
+    def chosen(**options):
+        return {layer.encoding_after for layer in measure(max_error=0.05, calibration=samples, **options)[2].layers}
+
+    assert chosen(widths=[4, 8]) <= {"int4", "int8", "float16"} and chosen() - {"int4", "int8", "float16"}
 
 
 def test_a_search_needs_samples_to_hold_out(samples):

@@ -10,7 +10,7 @@ import graphopt
 from graphopt.mnn import tables as t
 from graphopt.mnn.tables import MNN_DATA_FORMAT as Layout
 from graphopt.mnn.tables import OpType
-from tests.support.mnn import relative_error
+from tests.support.mnn import relative_error, stored_net
 from tests.support.nets import floats, half_weights, make_sparse, packed_weights, raw_int8_weights
 from tests.support.optimizing import optimized
 
@@ -354,8 +354,11 @@ def layer_norm(x, *axes):
 )
 def test_spelt_out_norms(rms, formula, b, left, tmp_path):
     formula(Formula(b, b.plain_input(2, 5, 16, value=b.normal(2, 5, 16) + 1)))
-    assert left(samples=[{"x": b.normal(1, 3, 16)}]) == {"LayerNorm": 1}
-    assert only_op(tmp_path).useRMSNorm == rms
+    assert left(samples=[{"x": b.normal(1, 3, 16)}]).keys() - {"Flatten", "Unsqueeze", "Shape", "Reshape"} == {
+        "LayerNorm"
+    }
+    (norm,) = (op.main for op in stored_net(tmp_path / "optimized.mnn").oplists if op.type == OpType.LayerNorm)
+    assert norm.useRMSNorm == rms
 
 
 @pytest.mark.parametrize(

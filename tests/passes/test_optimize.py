@@ -8,7 +8,7 @@ import graphopt
 from graphopt.mnn import tables as t
 from graphopt.mnn.tables import MNN_DATA_FORMAT as Layout
 from graphopt.mnn.tables import OpType
-from tests.support.devices import faults
+from tests.support.devices import avoidable
 from tests.support.llm import greedy_answer
 from tests.support.mnn import relative_error, stored_net
 from tests.support.nets import Builder, half_weights, packed_weights, two_convolutions, write
@@ -38,11 +38,10 @@ def test_real_models_keep_their_outputs(path, static, run, tmp_path):
     assert report.ops_after < report.ops_before
     assert model.optimize(static=static).changes == {}
     model.save(tmp_path / path.name)
-    assert faults(tmp_path / path.name) == []
-    refolded = "fp16" in path.name and "fuse-affine-into-previous-conv" in report.changes
+    assert avoidable(tmp_path / path.name) == []
     for sample in filter(None, [sample_for(path), None if static else other_size(path)]):
         before, after = run(path, sample), run(tmp_path / path.name, sample)
-        assert all(relative_error(before[name], after[name]) < (2e-2 if refolded else 1e-3) for name in before)
+        assert all(relative_error(before[name], after[name]) < 1e-3 for name in before)
 
 
 @needs_shared
@@ -136,16 +135,8 @@ def test_random_graphs(seeds, run, tmp_path):
     fired = set()
     for seed in seeds:
         b, outputs = random_graph(seed)
-        has_halves = any(getattr(getattr(op.main, "quanParameter", None), "type", 0) == 3 for op in b.ops)
         try:
-            report, _ = optimized(
-                b,
-                run,
-                tmp_path,
-                *outputs,
-                samples=[{"x": b.normal(1, 6, 4, 7)}],
-                tolerance=2e-2 if has_halves else 1e-3,
-            )
+            report, _ = optimized(b, run, tmp_path, *outputs, samples=[{"x": b.normal(1, 6, 4, 7)}], tolerance=1e-3)
         except Exception as error:
             error.add_note(f"seed {seed}")
             raise

@@ -51,7 +51,7 @@ def test_every_width_and_grouping(bits, block, symmetric, fp16_scales, run, tmp_
     options = {"block": block, "symmetric": symmetric, "fp16_scales": fp16_scales, "external": bool(bits % 2)}
     report = quantized(b.write(tmp_path / "m.mnn"), tmp_path / "q.mnn", bits, **options)
     first = report.layers[0]
-    assert (first.encoding_after, first.block) == (f"int{bits}", block or None)
+    assert (first.encoding_after, first.block) == (f"int{bits}", max(block, 16) if block else None)
     decoded = convolution_weights(graphopt.load(tmp_path / "q.mnn").net.oplists[1].main).array()
     assert first.error == pytest.approx(relative_error(b.ops[1].main.weight.array("float32"), decoded), rel=1e-3)
     assert first.error < 3.7 / 2**bits  # a step is at most 7 deviations over the levels, and its error a step over 3.46
@@ -102,6 +102,22 @@ def test_a_block_that_would_give_garbage_is_widened(tmp_path):
     b.conv(b.input(1, 96, 3, 3), 96, 16)
     (layer,) = quantized(b.write(tmp_path / "m.mnn"), tmp_path / "q.mnn", 4, block=6).layers
     assert layer.block == 16 and "do not suit" in layer.note
+
+
+@pytest.mark.parametrize(("inputs", "block"), [(24, 0), (36, 0), (96, 16)])
+def test_a_layer_gets_what_every_core_can_run_and_the_report_says_so(inputs, block, tmp_path):
+    b = Builder()
+    b.conv(b.input(1, inputs, 1, 1), inputs, 64, kernel=1)
+    (layer,) = quantized(b.write(tmp_path / "m.mnn"), tmp_path / "q.mnn", 4, block=block).layers
+    assert (layer.encoding_after, layer.block) == (("int4", 32) if block else ("int8", None))
+    assert "core" in layer.note
+
+
+@pytest.mark.parametrize(
+    ("bits", "words"), [(3, "2 and 3 bits fail"), (6, "save only disk"), (16, "storage only, not arithmetic")]
+)
+def test_the_report_says_what_a_width_is_good_for(bits, words, digits):
+    assert any(words in note for note in graphopt.load(digits).quantize(bits).notes)
 
 
 def test_more_than_65535_outputs(run, tmp_path):
@@ -223,7 +239,7 @@ def test_a_table_that_is_not_only_looked_up_stays_float(tmp_path):
     [
         (8, {}, 200 * (32 + 8)),
         (4, {"block": 16}, 200 * (32 + 8)),
-        (4, {"embedding_bits": 4, "block": 16}, 200 * (16 + 16)),
+        (4, {"embedding_bits": 4, "block": 16}, 200 * (16 + 8)),
         (16, {}, 200 * 64),
     ],
 )
@@ -256,7 +272,7 @@ def test_skips_and_recipes(tmp_path):
     report = quantized(TRANSFORMER, tmp_path / "q.mnn", 3, recipe=recipe, skip="/attention*")
     assert [(layer.encoding_after, layer.block) for layer in report.layers if "feed" in layer.name] == [
         ("int6", None),
-        ("int3", 16),
+        ("int3", 32),
     ]
     assert [layer.reason for layer in report.left_alone] == ["--skip says so", f"rule 3 of {recipe} says so"]
     recipe.write_text(report.recipe)
@@ -347,11 +363,11 @@ def test_from_onnx_to_a_quantised_external_model_in_one_step(cli, tmp_path):
 @pytest.mark.parametrize("as_list", [False, True])
 def test_an_llm_folder_is_kept_true(as_list, tmp_path):
     path = make_llm_folder(tmp_path / "llm", as_list)
-    quantized(path, path, 6, block=16, fp16_scales=True)
+    quantized(path, path, 6, block=32, fp16_scales=True)
     quan = graphopt.load(path).net.oplists[-1].main.quanParameter
     assert quan.aMin == 1 and embedding_bytes(path.parent)[0] == quan.buffer.read()[-3200:] + quan.alphaFp16.read()
     tie = json.loads((path.parent / "llm_config.json").read_bytes())["tie_embeddings"]
-    assert (tie[3:] if as_list else list(tie.values())[3:]) == [8, 16, 1 if as_list else "fp16"]
+    assert (tie[3:] if as_list else list(tie.values())[3:]) == [8, 32, 1 if as_list else "fp16"]
 
 
 @needs_shared

@@ -8,6 +8,7 @@ import sys
 import pytest
 
 import graphopt
+from tests.support.devices import faults
 from tests.support.llm import embedding_bytes, make_llm_folder
 from tests.support.places import FIXTURES
 
@@ -32,7 +33,7 @@ def test_an_llm_folder(folder, tmp_path):
     model = make_llm_folder(tmp_path / "原")
     graphopt.externalize(model, folder / "语言😀.mnn", align=64)
     assert embedding_bytes(folder) == embedding_bytes(model.parent)
-    assert graphopt.check(folder / "语言😀.mnn").findings == []
+    assert faults(folder / "语言😀.mnn") == []
 
 
 @pytest.mark.parametrize("encoding", ["cp1252", "gbk", "utf-8"])

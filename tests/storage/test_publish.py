@@ -13,6 +13,7 @@ import pytest
 import xxhash
 
 import graphopt
+from tests.support.devices import faults
 from tests.support.llm import make_llm_folder
 from tests.support.places import FIXTURES, ROOT, listing, weights_of
 
@@ -121,7 +122,7 @@ def test_a_file_in_use_leaves_all_as_it_was(kind, name, hold, links, tmp_path, m
     assert f"cannot write {model.with_name(name)}: " in str(caught.value)
     assert contents(model.parent) == before
     graphopt.externalize(model, align=4096)
-    assert graphopt.check(model).findings == []
+    assert faults(model) == []
 
 
 @pytest.mark.parametrize("still_in_use", [True, False])

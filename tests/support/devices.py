@@ -10,8 +10,7 @@ import graphopt
 CORES = ("a53", "a76", "i8mm")
 WITH_FLOAT16 = ("a76", "i8mm")
 RELEASES = ("mnn-3.0.0", "mnn-3.5.0")
-# What `check` says of a file that is right wherever its report says that it is.
-_ADVICE = {"fallback", "width", "min-runtime", "vulkan", "opencl"}
+_ON_DEVICES = {"fallback", "width", "min-runtime", "gpu", "vulkan", "opencl"}
 
 
 def launcher(name):
@@ -24,4 +23,10 @@ def launcher(name):
 
 
 def faults(path):
-    return [finding for finding in graphopt.check(path).findings if finding.code not in _ADVICE]
+    """What `check` finds that matters on a CPU."""
+    return [finding for finding in graphopt.check(path).findings if finding.code not in _ON_DEVICES]
+
+
+def avoidable(path):
+    """Those, and the hazards on GPUs that another spelling would avoid."""
+    return [finding for finding in graphopt.check(path).findings if finding.code not in _ON_DEVICES - {"gpu"}]

@@ -6,15 +6,12 @@ import numpy as np
 
 from graphopt.graph.inference.elementwise import reduced_axes
 from graphopt.graph.op_graph import Graph, inputs_of, output_of
-from graphopt.graph.quirks import norm_is_portable
-from graphopt.graph.sizes import product
 from graphopt.mnn.tables import MNN_DATA_FORMAT as Layout
 from graphopt.mnn.tables import BinaryOpOperation as Binary
-from graphopt.mnn.tables import LayerNorm, Op, OpType, ReductionParam, ReductionType, Reshape, SqueezeParam
+from graphopt.mnn.tables import LayerNorm, Op, OpType, ReductionParam, ReductionType
 from graphopt.mnn.tables import UnaryOpOperation as Unary
 from graphopt.passes.fuse.algebra import binary_inputs, linear_in, scalar, unary_of
 from graphopt.passes.rules import rule
-from graphopt.passes.simplify.shapes import constant_target
 from graphopt.quant import float16
 from graphopt.storage.payload import Payload
 
@@ -47,30 +44,9 @@ def fuse_norms(graph: Graph, op: Op) -> bool:
             continue
         norm = LayerNorm(axis=list(range(-axes, 0)), epsilon=epsilon, useRMSNorm=not whole)
         op.defaultDimentionFormat = Layout.NHWC  # NC4HW4 here would select the LLM form
-        if norm_is_portable(before.rank or 0, axes):
-            graph.rewrite(op, OpType.LayerNorm, [x], norm)
-        elif not _normalise_as_rows(graph, op, x, norm):
-            continue
+        graph.rewrite(op, OpType.LayerNorm, [x], norm)
         return True
     return False
-
-
-def _normalise_as_rows(graph: Graph, op: Op, x: int, norm: LayerNorm) -> bool:
-    """Make `op` the norm of `x`, computed at a rank that OpenCL gets right."""
-    dims, axes = graph.fact(x).dims or (), len(norm.axis or ())
-    count, length = product(dims[:-axes]), product(dims[-axes:])
-    there = constant_target(None, [1, count, length])
-    if there is None and (len(dims), axes) != (2, 1):
-        return False
-    norm.axis = [-1]
-    if there is None:
-        rows = graph.add_op(OpType.Unsqueeze, [x], SqueezeParam(squeezeDims=[0]), near=op)
-    else:
-        rows = graph.add_op(OpType.Reshape, [x], Reshape(dims=there, dimType=Layout.NCHW), near=op)
-    normal = graph.add_op(OpType.LayerNorm, [rows], norm, near=op)
-    shape = graph.add_op(OpType.Shape, [x], near=op, defaultDimentionFormat=Layout.NCHW)
-    graph.rewrite(op, OpType.Reshape, [normal, shape], Reshape(dimType=Layout.NCHW))
-    return True
 
 
 def _quotients(graph: Graph, op: Op) -> list[tuple[int, Op]]:
