@@ -10,7 +10,7 @@ import graphopt
 from graphopt.mnn.tables import OpType
 from graphopt.passes.framework import Pass, run_pass
 from tests.support.mnn import field_differences
-from tests.support.places import FIXTURES, fixture_models, listing, real_models, weights_of
+from tests.support.places import FIXTURES, fixture_models, listing, posix_only, real_models, weights_of
 
 
 @pytest.mark.parametrize("path", fixture_models() + real_models())
@@ -100,6 +100,7 @@ def test_a_pass_that_breaks_is_named(digits):
         run_pass(Broken(), graphopt.load(digits)._program)
 
 
+@posix_only  # Windows does not replace a file while another process reads it
 def test_parallel_processes_in_one_folder_and_on_one_model(external_digits, tmp_path):
     with ProcessPoolExecutor(4, get_context("spawn")) as pool:
         jobs = []

@@ -1,6 +1,5 @@
 """`verify` under another Python, precision or back end."""
 
-import os
 import sys
 
 import numpy as np
@@ -12,9 +11,7 @@ from graphopt.mnn import tables as t
 from graphopt.mnn.tables import OpType
 from tests.support.devices import launcher
 from tests.support.nets import Builder
-from tests.support.places import FIXTURES, listing
-
-posix_only = pytest.mark.skipif(os.name != "posix", reason="the wrapper is a shell script")
+from tests.support.places import FIXTURES, listing, posix_only
 
 
 def script(folder, text):

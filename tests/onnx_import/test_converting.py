@@ -15,7 +15,7 @@ from graphopt.storage.payload import FileRange
 from tests.onnx_import.models import ints, normal, parsed, random
 from tests.support.devices import faults
 from tests.support.mnn import relative_error
-from tests.support.places import FIXTURES, REAL_MODELS, listing, needs_shared, weights_of
+from tests.support.places import FIXTURES, REAL_MODELS, listing, needs_shared, posix_only, weights_of
 
 FIXTURE_SAMPLES = {
     "digits": [{"image": normal(batch, 1, 8, 8)} for batch in (1, 5)],
@@ -170,7 +170,9 @@ def test_external_data_stays_in_its_file_and_comes_out_external(tmp_path):
         graphopt.from_onnx(onnx.load(source, load_external_data=False))
 
 
-@pytest.mark.parametrize("fault", ["missing", "short", "parent", "absolute", "link", "offset"])
+@pytest.mark.parametrize(
+    "fault", ["missing", "short", "parent", "absolute", pytest.param("link", marks=posix_only), "offset"]
+)
 def test_bad_external_data(tmp_path, fault):
     (folder := tmp_path / "model").mkdir()
     source, data = with_external_data(folder), folder / "m.data"

@@ -1,5 +1,6 @@
 """Where test data lies."""
 
+import os
 from pathlib import Path
 
 import pytest
@@ -9,6 +10,7 @@ FIXTURES = ROOT / "fixtures"
 SHARED = ROOT.parent / "shared"
 REAL_MODELS = SHARED / "data" / "mnn"
 
+posix_only = pytest.mark.skipif(os.name != "posix", reason="it needs links, a shell or POSIX's renames")
 needs_shared = pytest.mark.skipif(not SHARED.is_dir(), reason="other people's models are not in ../shared")
 
 
