@@ -6,11 +6,12 @@ import numpy as np
 import pytest
 
 import graphopt
-from graphopt import Verify
+from graphopt import Payload, Verify
 from graphopt.mnn import tables as t
 from graphopt.mnn.tables import OpType
 from tests.support.devices import launcher
 from tests.support.nets import Builder
+from tests.support.placement_cases import MOVABLE
 from tests.support.places import FIXTURES, listing, posix_only
 
 
@@ -117,3 +118,12 @@ def test_a_name_in_any_script(external_digits, tmp_path):
     (folder := tmp_path / "模型").mkdir()
     graphopt.externalize(external_digits, folder / "数字😀.mnn", verify=True)
     assert graphopt.verify(folder / "数字😀.mnn", settings=Verify(python=sys.executable)).ok
+
+
+def test_a_loop_that_never_ends_meets_the_time_limit(cli, tmp_path):
+    b = Builder()
+    MOVABLE["subgraph_of_while"](b)
+    b.ops[b.last.inputIndexes[0]].main.int32s = Payload.of([2**31 - 1], "int32")
+    path = b.write(tmp_path / "m.mnn")
+    result = cli("verify", path, path, "--timeout", 2)
+    assert result.exit_code == 2 and "within 2 s; raise --timeout" in result.stderr
