@@ -11,7 +11,7 @@ from dataclasses import dataclass, field, replace
 import onnx
 from onnx import TensorProto
 
-from graphopt.errors import FormatError
+from graphopt.errors import FormatError, PassError
 from graphopt.mnn.releases import Release
 from graphopt.mnn.tables import OpType
 from graphopt.onnx_import import functions, inference
@@ -124,8 +124,11 @@ class Scope:
         try:
             try:
                 self._lower_or_refuse(proto, inferred)
-            except (ArithmeticError, LookupError, TypeError, ValueError) as error:  # ONNX does not check everything
-                raise Refusal(f"its operands and attributes do not fit together ({error!r})") from error
+            except (ArithmeticError, LookupError, TypeError, ValueError) as error:
+                raise PassError(
+                    f"graphopt failed on the {proto.op_type} '{proto.name or proto.output[0]}' with {error!r}; "
+                    "unless onnxruntime rejects that node too, this is a bug in graphopt"
+                ) from error
         except (Refusal, Blocked) as failure:
             if self.prefix:
                 raise Refusal(f"in the {proto.op_type} that ONNX defines it by, {failure}") from None
