@@ -19,7 +19,10 @@ if TYPE_CHECKING:
     from graphopt.api.examining import diff as diff
     from graphopt.api.examining import inspect as inspect
     from graphopt.api.examining import verify as verify
+    from graphopt.api.rewriting import cut as cut
     from graphopt.api.rewriting import list_passes as list_passes
+    from graphopt.api.rewriting import optimize as optimize
+    from graphopt.api.rewriting import quantize as quantize
     from graphopt.api.storing import externalize as externalize
     from graphopt.api.storing import inline as inline
     from graphopt.api.storing import load as load
@@ -33,11 +36,11 @@ if TYPE_CHECKING:
     from graphopt.interchange.reports import ExportReport as ExportReport
     from graphopt.interchange.reports import WeightsReport as WeightsReport
     from graphopt.model import Model as Model
-    from graphopt.model import SaveReport as SaveReport
     from graphopt.passes.reports import CutReport as CutReport
     from graphopt.passes.reports import OptimizeReport as OptimizeReport
     from graphopt.passes.reports import QuantizeReport as QuantizeReport
     from graphopt.passes.rules import rule as rule
+    from graphopt.save_report import SaveReport as SaveReport
     from graphopt.storage.payload import Payload as Payload
 
 _EXPORTS = {
@@ -51,8 +54,9 @@ _EXPORTS = {
     "interchange.reports": "ExportReport WeightsReport",
     "errors": "GraphoptError FileError FormatError LimitError OptionError PassError RunError UnsupportedError "
     "VerificationError WeightFileError",
-    "model": "Model SaveReport",
-    "api.rewriting": "list_passes",
+    "model": "Model",
+    "save_report": "SaveReport",
+    "api.rewriting": "cut list_passes optimize quantize",
     "flatbuf.writer": "to_bytes",
     "graph.op_graph": "Graph",
     "passes.reports": "CutReport OptimizeReport QuantizeReport",

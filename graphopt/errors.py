@@ -1,11 +1,22 @@
 """Every error that graphopt raises on purpose. Messages are one line and name the file and the cause."""
 
+import os
 from collections.abc import Iterator
 from contextlib import contextmanager
+from pathlib import Path
+from typing import Self
 
 
 class GraphoptError(Exception):
     """The base of all graphopt's errors."""
+
+    _subjects: tuple[str, ...] = ()  # the names that stand before the message
+
+    def naming(self, subject: object) -> Self:
+        """Put a name before the message, unless it is there already."""
+        if str(subject) not in self._subjects:
+            self.args, self._subjects = (f"{subject}: {self}",), (*self._subjects, str(subject))
+        return self
 
 
 class OptionError(GraphoptError, ValueError):
@@ -32,6 +43,10 @@ class UnsupportedError(GraphoptError):
     """The work cannot be done so that the result is sure to be right."""
 
 
+class Refusal(UnsupportedError):
+    """Why one op cannot be built faithfully. The importer gathers these into one error."""
+
+
 class PassError(GraphoptError):
     """A pass failed, or left the graph broken."""
 
@@ -51,3 +66,22 @@ def file_errors(action: str, path: object) -> Iterator[None]:
         yield
     except OSError as error:
         raise FileError(f"cannot {action} {path}: {error.strerror or error}") from error
+
+
+@contextmanager
+def naming(subject: object) -> Iterator[None]:
+    """Put a name, such as a file's, before the message of an error from code that does not know it."""
+    try:
+        yield
+    except FileError:  # which names its file already
+        raise
+    except GraphoptError as error:
+        error.naming(subject)
+        raise
+
+
+def path_of(given: str | os.PathLike[str], what: str) -> Path:
+    """An unset shell variable gives an empty text, which Path would take for the current folder."""
+    if not os.fspath(given) or "\0" in os.fspath(given):
+        raise OptionError(f"{what} is empty, or is not a path")
+    return Path(given)

@@ -2,84 +2,66 @@
 
 from __future__ import annotations
 
-from collections import defaultdict
-from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import TYPE_CHECKING, Literal
+from typing import TYPE_CHECKING, Any, Literal, Unpack
 
-from graphopt.analysis.options import EXACT_ERROR, Verify
-from graphopt.errors import OptionError, VerificationError
+from graphopt.analysis.options import EXACT_ERROR, FLOAT16_ERROR, Verify
+from graphopt.errors import OptionError, VerificationError, path_of
 from graphopt.graph.program import Program
 from graphopt.mnn.document import Document
-from graphopt.mnn.loading import PathLike
+from graphopt.mnn.loading import Loader, LoadOptions, PathLike, Source, load_document
 from graphopt.mnn.records import records
-from graphopt.mnn.releases import OLDEST, Release, oldest_runtime, refuse_newer_forms
+from graphopt.mnn.releases import Release, oldest_runtime, refuse_newer_forms
 from graphopt.mnn.saving import save_document
+from graphopt.mnn.storing import LeftInline, mark_external, mark_inline
 from graphopt.mnn.tables import Net
 from graphopt.mnn.weight_files import default_weight_path
-from graphopt.passes.externalize import Externalize
-from graphopt.passes.framework import LeftAlone, Outcome, Pass, run_pass
-from graphopt.passes.inline import Inline
-from graphopt.storage.source import SourceFile
+from graphopt.save_report import Files, SaveReport, by_reason, files_of
 from graphopt.storage.stream import Progress
 
 if TYPE_CHECKING:
     from graphopt.analysis.inspection import InspectReport
     from graphopt.analysis.reports import VerifyReport
+    from graphopt.graph.inference import Fact
     from graphopt.graph.op_graph import Graph
     from graphopt.interchange.model_weights import ModelWeights
     from graphopt.passes.reports import CutReport, OptimizeReport, QuantizeReport
     from graphopt.passes.rules import GraphPass
     from graphopt.runtime.samples import Samples
 
-
-@dataclass(frozen=True)
-class Files:
-    """A model on disk."""
-
-    model: str | None  # None if it was loaded from bytes
-    model_bytes: int
-    weights: str | None
-    weight_bytes: int
+Shapes = Mapping[str, Sequence[int]]
 
 
 @dataclass(frozen=True)
-class KeptInline:
-    """The records that stayed in the model file for one reason."""
+class _History:
+    """What has been done to a model, as far as later steps must know."""
 
-    reason: str
-    bytes: int
-    ops: list[str]
-
-
-@dataclass(frozen=True)
-class SaveReport:
-    before: Files
-    after: Files
-    external_records: int
-    inline_records: int
-    shared_bytes: int  # saved by storing equal bytes once
-    kept_inline: list[KeptInline]
-    other_files: list[str]  # of an LLM folder
-    notes: list[str]
-    verification: VerifyReport | None
-    min_runtime: str = str(OLDEST)  # the oldest MNN release that runs it
-    min_runtime_reason: str | None = None  # what rules out those before
+    floor: Release | None = None  # once one has been asked for, every step keeps to it
+    input_shapes: Shapes = field(default_factory=dict)  # that it was made for
+    calibration: Samples | None = None  # that it was rounded for
+    expected_error: float = EXACT_ERROR
+    is_pooled: bool = False  # that error is of all samples together, as a search measures it
+    old_names: Mapping[str, str] | None = None  # set once it is cut: what the whole called its renamed tensors
 
 
 class Model:
     """A model whose graph is in memory and whose weights are still in their files. Get one from `graphopt.load`."""
 
-    def __init__(self, document: Document, min_runtime: str | None = None) -> None:
-        self._program = Program(document)
-        self._floor: Release | None = None  # once one has been asked for, every later step keeps to it
+    def __init__(self, document: Document, min_runtime: str | None = None, input_shapes: Shapes | None = None) -> None:
+        self._program, self._history = Program(document), _History(input_shapes=fixed_shapes(input_shapes))
         self._keep_to(min_runtime)
-        self._old_names: dict[str, str] | None = None  # set once it is cut: what the whole called its renamed tensors
+
+    def __copy__(self) -> Model:
+        twin = Model(self._program.document.copy())
+        twin._history, twin._program.floor = self._history, self._program.floor
+        return twin
 
     @property
     def net(self) -> Net:
         """The root table. Each weight is a Payload in its own field, whether it is stored inline or not."""
+        self._program.tables_may_change()
         return self._program.document.net
 
     @property
@@ -97,12 +79,11 @@ class Model:
         """The model's tensors by name, decoded on demand. Assigning to one keeps its encoding."""
         from graphopt.interchange.model_weights import ModelWeights
 
-        return ModelWeights(self._program.document)
+        return ModelWeights(self._program)
 
     def inspect(self) -> InspectReport:
         from graphopt.analysis.inspection import inspect_document
 
-        self._program.commit()
         return inspect_document(self._program.document)
 
     def optimize(
@@ -110,7 +91,7 @@ class Model:
         *,
         only: Iterable[str] = (),
         skip: Iterable[str] = (),
-        input_shapes: Mapping[str, Sequence[int]] | None = None,
+        input_shapes: Shapes | None = None,
         static: bool = False,
         extra_passes: Iterable[GraphPass] = (),
         approximate: bool = False,
@@ -126,6 +107,8 @@ class Model:
         passes = choose_passes(_listed(only), _listed(skip), extra_passes)
         self._keep_to(min_runtime)
         report = optimize(self._program, passes, input_shapes or {}, static, approximate)
+        self._note(input_shapes={**self._history.input_shapes, **(input_shapes or {})})
+        self._expect(FLOAT16_ERROR if report.lossy else 0)
         self._refuse_newer_forms()
         return report
 
@@ -135,7 +118,7 @@ class Model:
         inputs: Sequence[str] = (),
         outputs: Sequence[str] = (),
         rename: Mapping[str, str] | None = None,
-        input_shapes: Mapping[str, Sequence[int]] | None = None,
+        input_shapes: Shapes | None = None,
     ) -> CutReport:
         """Keep only what computes the tensors `outputs` from the tensors `inputs`. Either defaults to the model's own.
 
@@ -144,15 +127,16 @@ class Model:
         from graphopt.analysis.probing import probe
         from graphopt.passes.cut import cut
 
-        rename, old_names = rename or {}, self._old_names or {}
-        report = cut(
-            self._program,
-            _listed(inputs),
-            _listed(outputs),
-            rename,
-            lambda names: probe(self._program.document, names, input_shapes or {}),
-        )
-        self._old_names = old_names | {new: old_names.get(old, old) for old, new in rename.items()}
+        program, history, rename = self._program, self._history, rename or {}
+        shapes, old_names = {**history.input_shapes, **(input_shapes or {})}, history.old_names or {}
+
+        def ask_the_runtime(names: list[str]) -> dict[str, Fact]:
+            return probe(program.document, names, shapes if history.old_names is None else input_shapes or {})
+
+        report = cut(program, _listed(inputs), _listed(outputs), rename, ask_the_runtime)
+        self._note(old_names={**old_names, **{new: old_names.get(old, old) for old, new in rename.items()}})
+        if history.old_names is None:  # so the shapes are those of the whole model's inputs
+            self._note(input_shapes=shapes)
         return report
 
     def quantize(
@@ -167,39 +151,53 @@ class Model:
         recipe: PathLike | None = None,
         calibration: Samples | None = None,
         max_error: float | None = None,
-        max_size: int | None = None,
-        widths: Iterable[int] = (),
+        max_size: int | str | None = None,
+        widths: Iterable[int] | str = (),
         min_runtime: str | None = None,
         external: bool | None = None,
         progress: Progress | None = None,
     ) -> QuantizeReport:
         """Encode the weights anew, in place: as integers of 2 to 8 `bits`, or as floats of 16 or 32.
 
-        With `calibration`, `max_error` or `max_size` can choose each layer's bits instead, among `widths`. Sizes are
-        then reckoned for a save with the same `external`.
+        With `calibration`, `max_error` or `max_size` (bytes, or such as "6MB") can choose each layer's bits instead,
+        among `widths`. Sizes are then reckoned for a save with the same `external`.
         """
         from graphopt.analysis.checking.devices import ENCODING_HAZARDS, warnings_of
-        from graphopt.passes.quantize.quantizer import Quantizer, Request
+        from graphopt.passes.quantize.quantizer import Quantizer
         from graphopt.passes.quantize.recipe import Setting
-        from graphopt.passes.quantize.search import Target
+        from graphopt.passes.quantize.request import Request, listed_widths, size_in_bytes
+        from graphopt.passes.quantize.search import Goal
 
         external = any(self._program.document.external.values()) if external is None else external
-        setting, target = Setting(bits, block, symmetric, fp16_scales), Target(max_error, max_size, external)
+        goal = Goal(max_error, None if max_size is None else size_in_bytes(max_size), external)
+        calibration = list(calibration) if isinstance(calibration, Iterator) else calibration
         self._keep_to(min_runtime)
+        setting, floor = Setting(bits, block, symmetric, fp16_scales), self._history.floor
         request = Request(
-            setting, embedding_bits, _listed(skip), recipe, calibration, target, list(widths), self._floor
+            setting, embedding_bits, _listed(skip), recipe, calibration, goal, listed_widths(widths), floor
         )
-        report = Quantizer(self._program, request, progress).run()
+        report, expected_error = Quantizer(self._program, request, progress).run()
+        self._expect(expected_error, is_pooled=request.searches)
+        if calibration is not None and self._history.old_names is None:
+            self._note(calibration=calibration)
         self._refuse_newer_forms()
         return replace(report, notes=[*report.notes, *warnings_of(self._program.document, ENCODING_HAZARDS)])
 
+    def _note(self, **changes: Any) -> None:
+        self._history = replace(self._history, **changes)
+
+    def _expect(self, error: float, is_pooled: bool = False) -> None:
+        if error > self._history.expected_error:
+            self._note(expected_error=error, is_pooled=is_pooled)
+
     def _keep_to(self, min_runtime: str | None) -> None:
         if min_runtime is not None:
-            self._floor = self._program.floor = Release.parse(min_runtime)
+            self._program.floor = Release.parse(min_runtime)
+            self._note(floor=self._program.floor)
 
     def _refuse_newer_forms(self) -> None:
-        if self._floor:
-            refuse_newer_forms(self._program.document, self._floor)
+        if self._history.floor:
+            refuse_newer_forms(self._program.document, self._history.floor)
 
     def save(
         self,
@@ -216,20 +214,19 @@ class Model:
         `external` is True to move out all that the runtime can load, False to inline everything, and None to keep
         each record as it was stored. With `verify`, the result must first match the loaded file on the runtime.
         """
-        self._program.commit()
+        self._program.compact()
         self._refuse_newer_forms()
-        path, loaded = Path(path), self._program.document
+        path, loaded = path_of(path, "the output"), self._program.document
         if min_elements is not None and not external:
             raise OptionError("--min-elements applies only to an external model")
         document = replace(loaded, external=dict(loaded.external))  # how one copy is stored does not change the model
-        step: Pass = Inline()
-        if external or (external is None and any(document.external.values())):
-            step = Externalize(min_elements, keep_choices=external is None)
-        outcome, verification = Outcome(), None
+        left_inline, verification = list[LeftInline](), None
 
         def place() -> None:
-            nonlocal outcome
-            outcome = run_pass(step, Program(document))
+            if external or (external is None and any(document.external.values())):
+                left_inline.extend(mark_external(document, min_elements, keep_choices=external is None))
+            else:
+                mark_inline(document)
 
         def approve(staged: Path) -> None:
             nonlocal verification
@@ -253,12 +250,12 @@ class Model:
             written.notes += warnings_of(document, OP_HAZARDS)
         release, reason = oldest_runtime(document)
         return SaveReport(
-            before=_files_of(loaded),
+            before=files_of(loaded),
             after=Files(str(path), written.model_bytes, weights, written.weight_bytes or 0),
             external_records=sum(places),
             inline_records=len(places) - sum(places),
             shared_bytes=written.shared_bytes,
-            kept_inline=_by_reason(outcome.left_alone),
+            kept_inline=by_reason(left_inline),
             other_files=written.other_files,
             notes=written.notes,
             verification=verification,
@@ -270,13 +267,25 @@ class Model:
         from graphopt.analysis.verification import compare
         from graphopt.runtime.runnable import Runnable, as_stored
 
-        loaded, expected = self._program.document, max(EXACT_ERROR, self._program.expected_error)
+        loaded, history = self._program.document, self._history
+        if options.inputs is None and not options.input_shapes:  # noise is not what it was rounded for
+            options = replace(options, inputs=history.calibration)
+        shapes = fixed_shapes(options.input_shapes) if loaded.original else options.input_shapes
+        options = replace(options, input_shapes={**history.input_shapes, **shapes})
         with as_stored(loaded) as original:
-            result = Runnable.of(staged, f"the new {path}")
-            report = compare(original, result, options, progress, expected_error=expected, old_names=self._old_names)
+            report = compare(
+                original,
+                Runnable.of(staged, f"the new {path}"),
+                options,
+                progress,
+                expected_error=history.expected_error,
+                pooled=history.is_pooled,
+                old_names=history.old_names,
+            )
         if not report.ok:
             worst = next(output for output in report.outputs if not output.ok)
-            how = worst.problem or f"relative L2 error {worst.worst_relative_l2:.3g}, tolerance {report.tolerance:g}"
+            error = worst.relative_l2 if report.pooled else worst.worst_relative_l2
+            how = worst.problem or f"relative L2 error {error:.3g}, tolerance {report.tolerance:g}"
             where = f"; they first part at '{report.first_difference}'" if report.first_difference else ""
             there = f"on {report.runtime}, " if report.runtime else ""
             raise VerificationError(
@@ -285,26 +294,25 @@ class Model:
         return report
 
 
+ModelSource = Source | Model
+"""Wherever a model is taken: a path, bytes or a Model."""
+
+
+def document_of(model: ModelSource, **options: Unpack[LoadOptions]) -> Document:
+    """A Model's own, to be read and not changed."""
+    if not isinstance(model, Model):
+        return load_document(model, **options)
+    Loader(**options)  # refuses a keyword that it does not know
+    if options.get("weights") is not None:
+        raise OptionError("a Model has its weights already; pass `weights` to `load`")
+    return model._program.document
+
+
+def fixed_shapes(shapes: Shapes | None) -> dict[str, Sequence[int]]:
+    """A shape that opens a dimension says nothing of the size to run at."""
+    return {name: shape for name, shape in (shapes or {}).items() if -1 not in shape}
+
+
 def _listed(names: Iterable[str]) -> list[str]:
     """A lone name is one name, not a sequence of letters."""
     return [names] if isinstance(names, str) else list(names)
-
-
-def _files_of(document: Document) -> Files:
-    stored, weights = document.original.file if document.original else document.stored, document.weight_sources
-    return Files(
-        model=str(stored.path) if isinstance(stored, SourceFile) else None,
-        model_bytes=stored.size if isinstance(stored, SourceFile) else len(stored or b""),
-        weights=str(weights[0].path) if weights else None,
-        weight_bytes=len(document.weights) if isinstance(document.weights, bytes) else sum(w.size for w in weights),
-    )
-
-
-def _by_reason(left_alone: list[LeftAlone]) -> list[KeptInline]:
-    groups: defaultdict[str, list[LeftAlone]] = defaultdict(list)
-    for item in left_alone:
-        groups[item.reason].append(item)
-    kept = [
-        KeptInline(why, sum(item.bytes for item in items), [item.op for item in items]) for why, items in groups.items()
-    ]
-    return sorted(kept, key=lambda group: -group.bytes)

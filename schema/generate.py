@@ -47,6 +47,13 @@ from graphopt.flatbuf.table import Field, Kind, OpenEnum, Table
 from graphopt.storage.payload import Payload
 '''
 
+_LIST_PROPERTY = '''
+@property
+def {0}s(self) -> builtins.list[int]:
+    """`{0}Indexes`, or an empty list if that is absent."""
+    return self.{0}Indexes or []'''
+PROPERTIES = {"Op": [_LIST_PROPERTY.format("input"), _LIST_PROPERTY.format("output")]}
+
 
 @dataclass
 class Declaration:
@@ -120,7 +127,8 @@ def generate() -> str:
             unions.append(f"{name}: dict[int, type[Table]] = {{\n{members}}}\n")
         else:
             described = [(e["name"], e["slot"], *describe(e, known)) for e in entries]
-            tables.append(python_class(declaration, "Table", [f"{n}: {hint}" for n, _, hint, _ in described]))
+            lines = [f"{n}: {hint}" for n, _, hint, _ in described]
+            tables.append(python_class(declaration, "Table", [*lines, *PROPERTIES.get(name, ())]))
             rows = "".join(f'    Field("{n}", {slot}, {arguments}),\n' for n, slot, _, arguments in described)
             if rows:
                 fields.append(f"{name}.FIELDS = (\n{rows})\n")

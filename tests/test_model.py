@@ -8,7 +8,6 @@ import pytest
 
 import graphopt
 from graphopt.mnn.tables import OpType
-from graphopt.passes.framework import Pass, run_pass
 from tests.support.mnn import field_differences
 from tests.support.places import FIXTURES, fixture_models, listing, posix_only, real_models, weights_of
 
@@ -87,17 +86,6 @@ def test_the_library_prints_nothing_and_reports_progress(digits, capfd):
 def test_a_misspelt_option_is_refused(digits):
     with pytest.raises(TypeError, match="alignment"):
         graphopt.externalize(digits, alignment=64)
-
-
-def test_a_pass_that_breaks_is_named(digits):
-    class Broken(Pass):
-        name = "broken"
-
-        def run(self, program):
-            raise KeyError("oops")
-
-    with pytest.raises(graphopt.PassError, match=r"'broken'.*oops"):
-        run_pass(Broken(), graphopt.load(digits)._program)
 
 
 @posix_only  # Windows does not replace a file while another process reads it

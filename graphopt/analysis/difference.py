@@ -12,17 +12,18 @@ from graphopt.analysis.reports import Difference, DiffReport
 from graphopt.errors import FormatError
 from graphopt.flatbuf.compare import differences
 from graphopt.flatbuf.table import OpenEnum, Table, changed
+from graphopt.mnn.contents import encoding_name, main_shape, main_values
 from graphopt.mnn.document import Document
-from graphopt.mnn.encodings import encoding_name, shape_of
 from graphopt.mnn.records import Record, op_records
 from graphopt.mnn.scope import Scope, scopes
 from graphopt.mnn.tables import Blob, Convolution2D, Op, SubGraphProto
-from graphopt.mnn.values import CHUNK_VALUES, main_values
+from graphopt.mnn.weights import Weights
+from graphopt.runtime.metrics import RelativeError
 from graphopt.storage.payload import Payload, same_bytes
 
 # The fields that say how a weight is encoded. A change in them is reported once, as a change of the weights.
 _ENCODING_FIELDS = {
-    Convolution2D: ("weight", "quanParameter", "sparseParameter"),
+    Convolution2D: Weights.FIELDS,
     Blob: ("dataType", "float32s", "uint8s", "int8s", "int32s", "int64s"),
 }
 
@@ -77,7 +78,7 @@ def _keyed_ops(scope: Scope) -> dict[tuple[str, int], Op]:
     seen: Counter[str] = Counter()
     keyed = {}
     for op in scope.ops:
-        name = scope.tensor_names[op.outputIndexes[0]] if op.outputIndexes else op.name or ""
+        name = scope.tensor_names[op.outputs[0]] if op.outputIndexes else op.name or ""
         keyed[name, seen[name]] = op
         seen[name] += 1
     return keyed
@@ -107,9 +108,9 @@ def _op_differences(scope_a: Scope, a: Op, scope_b: Scope, b: Op) -> Iterator[Di
 
 
 def _weights_difference(a: Record, b: Record) -> Difference:
-    before, after = (f"{encoding_name(record)} {list(shape_of(record))}" for record in (a, b))
+    before, after = (f"{encoding_name(record)} {list(main_shape(record))}" for record in (a, b))
     distance = None
-    if shape_of(a) == shape_of(b) and a.nbytes and b.nbytes:
+    if main_shape(a) == main_shape(b) and a.nbytes and b.nbytes:
         with suppress(FormatError):  # `check` says why they cannot be decoded
             distance = _relative_l2(a, b)
     how = "differ" if before == after else f"{before} -> {after}"
@@ -121,13 +122,11 @@ def _relative_l2(a: Record, b: Record) -> float | None:
     values_a, values_b = main_values(a), main_values(b)
     if values_a.size != values_b.size:
         return None
-    error = norm = 0.0
+    error = RelativeError()
     with np.errstate(all="ignore"):
-        for start in range(0, values_a.size, CHUNK_VALUES):
-            x, y = (v.read(start, min(start + CHUNK_VALUES, v.size)).astype(np.float64) for v in (values_a, values_b))
-            error += float(np.vdot(x - y, x - y))
-            norm += float(np.vdot(x, x))
-    return math.sqrt(error / norm) if norm and math.isfinite(error / norm) else None
+        for x, y in zip(values_a.chunks(), values_b.chunks(), strict=True):
+            error += RelativeError.of(x.astype(np.float64) - y, x.astype(np.float64))
+    return error.l2 if error.reference and math.isfinite(error.l2) else None
 
 
 def _changed(op: str | None, field: str, old: Any, new: Any, prefix: str = "") -> Difference:

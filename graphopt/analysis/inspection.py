@@ -7,8 +7,8 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from graphopt.flatbuf.table import has_unknown, unknown_fields, walk
+from graphopt.mnn.contents import encoding_name, main_shape
 from graphopt.mnn.document import Document
-from graphopt.mnn.encodings import encoding_name, shape_of
 from graphopt.mnn.records import Record, records
 from graphopt.mnn.releases import OLDEST, oldest_runtime
 from graphopt.mnn.scope import Scope, scopes
@@ -35,7 +35,7 @@ class EncodingInfo:
 
 
 @dataclass(frozen=True)
-class TensorInfo:
+class RecordInfo:
     op: str
     type: str
     shape: list[int]
@@ -62,7 +62,7 @@ class InspectReport:
     inline_bytes: int
     external_bytes: int
     encodings: list[EncodingInfo]
-    largest: list[TensorInfo]
+    largest: list[RecordInfo]
     unknown_fields: list[str]  # from a newer MNN
     min_runtime: str = str(OLDEST)  # the oldest MNN release that runs it
     min_runtime_reason: str | None = None  # what rules out those before
@@ -70,8 +70,8 @@ class InspectReport:
 
 def inspect_document(document: Document) -> InspectReport:
     net, main = document.net, Scope(document.net)
-    tensors = [_tensor_info(document, record) for record in records(net)]
-    by_encoding: defaultdict[str, list[TensorInfo]] = defaultdict(list)
+    tensors = [_record_info(document, record) for record in records(net)]
+    by_encoding: defaultdict[str, list[RecordInfo]] = defaultdict(list)
     for tensor in tensors:
         by_encoding[tensor.encoding].append(tensor)
     encodings = [
@@ -104,20 +104,20 @@ def inspect_document(document: Document) -> InspectReport:
     )
 
 
-def _bytes(tensors: list[TensorInfo], *, external: bool) -> int:
+def _bytes(tensors: list[RecordInfo], *, external: bool) -> int:
     return sum(tensor.bytes for tensor in tensors if tensor.external == external)
 
 
-def _tensor_info(document: Document, record: Record) -> TensorInfo:
+def _record_info(document: Document, record: Record) -> RecordInfo:
     encoding = "unknown" if record.table in document.opaque else encoding_name(record)
-    shape, nbytes = list(shape_of(record)), document.size_of(record)
-    return TensorInfo(record.name, record.op.type.name, shape, encoding, nbytes, document.is_external(record))
+    shape, nbytes = list(main_shape(record)), document.size_of(record)
+    return RecordInfo(record.name, record.op.type.name, shape, encoding, nbytes, document.is_external(record))
 
 
 def _inputs(scope: Scope) -> list[InputInfo]:
     return [
         InputInfo(
-            name=scope.tensor_names[op.outputIndexes[0]],
+            name=scope.tensor_names[op.outputs[0]],
             shape=[size if size > 0 else -1 for size in op.main.dims or ()],
             dtype={"DT_FLOAT": "float32"}.get(op.main.dtype.name, op.main.dtype.name.removeprefix("DT_").lower()),
             layout=op.main.dformat.name,

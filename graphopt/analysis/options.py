@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING
 
@@ -47,6 +47,8 @@ class Verify:
         if self.python == "":
             raise OptionError("--python is empty; name a program")
         target_of(self)
+        if isinstance(self.inputs, Iterator):  # samples are gone through more than once
+            object.__setattr__(self, "inputs", list(self.inputs))
 
 
 def target_of(settings: Verify) -> Target:

@@ -8,14 +8,14 @@ from graphopt.graph.sizes import fresh
 from graphopt.mnn.document import Document
 from graphopt.mnn.tables import MNN_DATA_FORMAT as Layout
 from graphopt.runtime.process import Runtime
-from graphopt.runtime.runnable import as_stored
+from graphopt.runtime.runnable import snapshot
 from graphopt.runtime.samples import seeded_sample
 
 
 def probe(document: Document, names: list[str], input_shapes: Mapping[str, Sequence[int]]) -> dict[str, Fact]:
     """The rank, type and layout of each."""
     try:
-        with as_stored(document) as whole, Runtime() as runtime:
+        with snapshot(document) as whole, Runtime() as runtime:
             runtime.load(whole.giving(names))
             results = runtime.run(seeded_sample(whole.inputs, input_shapes))
     except RunError as error:

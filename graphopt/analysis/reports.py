@@ -47,7 +47,7 @@ class OutputComparison:
     name: str
     ok: bool
     relative_l2: float | None  # over all samples together
-    worst_relative_l2: float | None  # of one sample; the tolerance applies to this
+    worst_relative_l2: float | None  # of one sample; the tolerance usually applies to this
     max_error: float | None
     cosine: float | None
     top1_agreement: float | None
@@ -64,3 +64,4 @@ class VerifyReport:
     outputs: list[OutputComparison]
     first_difference: str | None  # the first tensor, in the reference's order, that is outside the tolerance
     runtime: str | None = None  # what the second model ran on, unless that was this machine's CPU in float32
+    pooled: bool = False  # the tolerance applies to all samples together, as that of a search does

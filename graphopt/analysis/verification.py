@@ -27,22 +27,24 @@ def compare(
     progress: Progress | None = None,
     *,
     expected_error: float = EXACT_ERROR,
+    pooled: bool = False,
     old_names: Mapping[str, str] | None = None,
 ) -> VerifyReport:
     """The reference runs here in float32, and the candidate where `options` says.
 
+    With `pooled`, `expected_error` is that of all samples together.
     With `old_names`, the candidate is a part of the reference, which called its renamed tensors so.
     """
     target = target_of(options)
     if candidate.is_onnx and not target.is_here:
         raise OptionError(f"--python, --precision and --backend are for MNN, and {candidate.name} is an ONNX model")
     # Low-memory mode rounds activations, each processor in its own way, so only here do two models round alike.
-    rounds_alike = target.is_here and candidate is not reference
+    rounds_the_same = target.is_here and candidate is not reference
+    pooled = pooled and options.tolerance is None
     if old_names is None:
         _refuse_other_interface(reference, candidate)
-        if reference.is_onnx:
-            reference = replace(reference, inputs=_as_converted(reference.inputs, candidate.inputs))
-    here = Target(low_memory=options.low_memory and rounds_alike, timeout=options.timeout)
+        reference = replace(reference, inputs=_as_fixed_since(reference.inputs, candidate.inputs))
+    here = Target(low_memory=options.low_memory and rounds_the_same, timeout=options.timeout)
     is_seeded = options.inputs is None
     samples = SampleSet(
         seeded_sample(reference.inputs, options.input_shapes) if options.inputs is None else options.inputs,
@@ -55,7 +57,7 @@ def compare(
         capability = None if target.is_here else examine(pair.candidate_runtime, target)
         if capability and capability.is_float16:
             expected_error = max(expected_error, FLOAT16_ARITHMETIC_ERROR)
-        if options.low_memory and not rounds_alike:
+        if options.low_memory and not rounds_the_same:
             expected_error = max(expected_error, INTEGER_ERROR)
         tolerance = expected_error if options.tolerance is None else options.tolerance
         distances = {name: Distance(name) for name in pair.outputs}
@@ -75,12 +77,14 @@ def compare(
                 failing_sample = sample
             if progress:
                 progress("Comparing outputs", number, len(samples))
-        if failing_sample is None and not any(distance.finite_values for distance in distances.values()):
+        outputs = [_summary(name, distance, tolerance, pooled) for name, distance in distances.items()]
+        if is_ok := all(output.ok for output in outputs):
+            failing_sample = None
+        if is_ok and not any(distance.finite_values for distance in distances.values()):
             raise RunError(f"{reference.name} gives no finite output to compare; pass other --inputs")
         first = None if failing_sample is None else _culprit(pair, failing_sample, distances, tolerance)
-    outputs = [_summary(name, distance, tolerance) for name, distance in distances.items()]
     runtime = capability.description if capability else None
-    return VerifyReport(failing_sample is None, tolerance, len(samples), shapes, outputs, first, runtime)
+    return VerifyReport(is_ok, tolerance, len(samples), shapes, outputs, first, runtime, pooled)
 
 
 def _culprit(pair: Pair, sample: Arrays, distances: Mapping[str, Distance], tolerance: float) -> str | None:
@@ -90,9 +94,9 @@ def _culprit(pair: Pair, sample: Arrays, distances: Mapping[str, Distance], tole
     return None
 
 
-def _as_converted(original: Sequence[Port], converted: Sequence[Port]) -> list[Port]:
-    """A conversion may have fixed what the ONNX model leaves open."""
-    dims = {port.name: port.dims for port in converted}
+def _as_fixed_since(original: Sequence[Port], rewritten: Sequence[Port]) -> list[Port]:
+    """A rewrite may have fixed what the original leaves open."""
+    dims = {port.name: port.dims for port in rewritten}
     return [port._replace(dims=dims[port.name]) if port.is_open or not port.dims else port for port in original]
 
 
@@ -104,13 +108,13 @@ def _refuse_other_interface(a: Runnable, b: Runnable) -> None:
         raise RunError(f"{a.name} gives {', '.join(a.outputs)}, but {b.name} gives {', '.join(b.outputs)}")
 
 
-def _summary(name: str, distance: Distance, tolerance: float) -> OutputComparison:
+def _summary(name: str, distance: Distance, tolerance: float, pooled: bool) -> OutputComparison:
     def figure(value: float | None) -> float | None:
         return value if distance.problem is None and value is not None and math.isfinite(value) else None
 
     return OutputComparison(
         name=name,
-        ok=distance.is_within(tolerance),
+        ok=distance.is_within(tolerance, pooled=pooled),
         relative_l2=figure(distance.relative_l2),
         worst_relative_l2=figure(distance.worst_relative_l2),
         max_error=figure(distance.max_error),

@@ -2,16 +2,19 @@
 
 from __future__ import annotations
 
-import os
-from collections.abc import Mapping, Sequence
 from dataclasses import replace
-from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Unpack
 
 from graphopt.analysis.options import Verify
-from graphopt.mnn.loading import PathLike
+from graphopt.api.options import QuantizeOptions, SaveOptions
+from graphopt.api.rewriting import quantize_and_save
+from graphopt.api.storing import load
+from graphopt.errors import path_of
+from graphopt.mnn.loading import PathLike, Source
 from graphopt.mnn.releases import DEFAULT_FLOOR, Release
-from graphopt.model import Model, SaveReport
+from graphopt.model import Model, Shapes, fixed_shapes
+from graphopt.save_report import SaveReport
+from graphopt.storage.publish import refuse_unwritable
 from graphopt.storage.stream import Progress
 
 if TYPE_CHECKING:
@@ -19,10 +22,11 @@ if TYPE_CHECKING:
 
 
 def from_onnx(
-    model: PathLike | ModelProto,
+    model: Source | ModelProto,
     *,
-    input_shapes: Mapping[str, Sequence[int]] | None = None,
+    input_shapes: Shapes | None = None,
     min_runtime: str | None = None,
+    allow_outside_paths: bool = False,
 ) -> Model:
     """Lower an ONNX model to plain MNN ops, or raise UnsupportedError with every node that cannot be.
 
@@ -31,48 +35,42 @@ def from_onnx(
     """
     from graphopt.onnx_import.importer import import_onnx
 
-    source = Path(model) if isinstance(model, str | os.PathLike) else model
     floor = DEFAULT_FLOOR if min_runtime is None else Release.parse(min_runtime)
-    return Model(import_onnx(source, input_shapes or {}, floor), min_runtime)
+    return Model(import_onnx(model, input_shapes or {}, floor, allow_outside_paths), min_runtime, input_shapes)
 
 
 def convert(
-    model: PathLike | ModelProto,
+    model: Source | ModelProto | Model,
     output: PathLike,
     *,
-    input_shapes: Mapping[str, Sequence[int]] | None = None,
+    input_shapes: Shapes | None = None,
     optimize: bool = True,
+    bits: int | None = None,
     min_runtime: str | None = None,
+    allow_outside_paths: bool = False,
     external: bool | None = None,
     min_elements: int | None = None,
     align: int = 1,
     verify: bool | Verify = False,
     progress: Progress | None = None,
+    **quantization: Unpack[QuantizeOptions],
 ) -> SaveReport:
-    """Convert, optimise and save. Unless `external` says, the result is external if the ONNX model's data is."""
-    return converted(model, input_shapes or {}, optimize, min_runtime).save(
-        output,
-        external=external,
-        min_elements=min_elements,
-        align=align,
-        verify=at_fixed_shapes(verify),
-        progress=progress,
-    )
+    """Convert, optimise, quantise if asked, and save. By default the result is external if the ONNX model's data is.
 
-
-def converted(
-    model: PathLike | ModelProto, input_shapes: Mapping[str, Sequence[int]], optimize: bool, min_runtime: str | None
-) -> Model:
-    result = from_onnx(model, input_shapes=input_shapes, min_runtime=min_runtime)
-    if optimize:
-        result.optimize(input_shapes=_fixed(input_shapes))
-    return result
-
-
-def at_fixed_shapes(verify: bool | Verify) -> bool | Verify:
-    """A shape that opens a dimension says nothing of the size to run at."""
-    return replace(verify, input_shapes=_fixed(verify.input_shapes)) if isinstance(verify, Verify) else verify
-
-
-def _fixed(shapes: Mapping[str, Sequence[int]]) -> dict[str, Sequence[int]]:
-    return {name: shape for name, shape in shapes.items() if -1 not in shape}
+    A Model, such as one from `from_onnx`, needs no converting, and only takes the other steps.
+    """
+    if strangers := quantization.keys() - QuantizeOptions.__annotations__.keys():
+        raise TypeError(f"unexpected keyword argument {min(strangers)!r}")
+    refuse_unwritable(path_of(output, "the output"))
+    if isinstance(model, Model):
+        result = load(model)
+    else:
+        result = from_onnx(
+            model, input_shapes=input_shapes, min_runtime=min_runtime, allow_outside_paths=allow_outside_paths
+        )
+    report = result.optimize(input_shapes=fixed_shapes(input_shapes), min_runtime=min_runtime) if optimize else None
+    saving = SaveOptions(external=external, min_elements=min_elements, align=align, verify=verify, progress=progress)
+    given = {name: value for name, value in quantization.items() if value is not None and value is not False}
+    if bits is None and not given:
+        return replace(result.save(output, **saving), optimize=report)
+    return replace(quantize_and_save(result, output, {"bits": bits, **given}, dict(saving)), optimize=report)

@@ -1,8 +1,130 @@
-"""The passes that `Model.optimize` runs."""
+"""Load a model, rewrite it and save it. A Model that is given stays as it is."""
 
-from graphopt.passes.optimize import PASSES
+from __future__ import annotations
+
+import os
+from collections.abc import Iterable, Mapping, Sequence
+from contextlib import nullcontext
+from dataclasses import replace
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, Unpack
+
+from graphopt.api.options import FileOptions, QuantizeOptions, SaveOptions, take
+from graphopt.api.storing import load
+from graphopt.errors import OptionError, path_of
+from graphopt.mnn.loading import PathLike
+from graphopt.model import Model, ModelSource, Shapes
+from graphopt.save_report import SaveReport
+from graphopt.storage.payload import Memory
+from graphopt.storage.publish import publishing, refuse_unwritable
+
+if TYPE_CHECKING:
+    from graphopt.passes.rules import GraphPass
 
 
 def list_passes() -> dict[str, str]:
     """What each built-in pass does, by name, in the order in which they run."""
+    from graphopt.passes.optimize import PASSES
+
     return {step.name: step.summary for step in PASSES}
+
+
+def optimize(
+    model: ModelSource,
+    output: PathLike,
+    *,
+    only: Iterable[str] = (),
+    skip: Iterable[str] = (),
+    input_shapes: Shapes | None = None,
+    static: bool = False,
+    plugins: PathLike | Iterable[PathLike] = (),
+    extra_passes: Iterable[GraphPass] = (),
+    approximate: bool = False,
+    min_runtime: str | None = None,
+    **options: Unpack[FileOptions],
+) -> SaveReport:
+    """`Model.optimize`, then `Model.save`. `plugins` are Python files that are run for the passes that they define."""
+    from graphopt.passes.rules import plugin_passes
+
+    paths = [plugins] if isinstance(plugins, str | os.PathLike) else plugins
+    passes = [*extra_passes, *(step for path in paths for step in plugin_passes(path))]
+    loaded, saving = _opened(model, output, options)
+    report = loaded.optimize(
+        only=only,
+        skip=skip,
+        input_shapes=input_shapes,
+        static=static,
+        extra_passes=passes,
+        approximate=approximate,
+        min_runtime=min_runtime,
+    )
+    return replace(loaded.save(output, **saving), optimize=report)
+
+
+def cut(
+    model: ModelSource,
+    output: PathLike,
+    *,
+    inputs: Sequence[str] = (),
+    outputs: Sequence[str] = (),
+    rename: Mapping[str, str] | None = None,
+    input_shapes: Shapes | None = None,
+    **options: Unpack[FileOptions],
+) -> SaveReport:
+    """`Model.cut`, then `Model.save`."""
+    loaded, saving = _opened(model, output, options)
+    report = loaded.cut(inputs=inputs, outputs=outputs, rename=rename, input_shapes=input_shapes)
+    return replace(loaded.save(output, **saving), cut=report)
+
+
+class _QuantizeFileOptions(QuantizeOptions, FileOptions, total=False):
+    pass
+
+
+def quantize(
+    model: ModelSource,
+    output: PathLike,
+    bits: int | None = None,
+    *,
+    min_runtime: str | None = None,
+    **options: Unpack[_QuantizeFileOptions],
+) -> SaveReport:
+    """`Model.quantize`, then `Model.save`. `save_recipe` names a file that is written along with the model."""
+    quantization = take(options, QuantizeOptions)
+    loaded, saving = _opened(model, output, options)
+    return quantize_and_save(loaded, output, {"bits": bits, "min_runtime": min_runtime, **quantization}, saving)
+
+
+def quantize_and_save(
+    model: Model, output: PathLike, quantization: dict[str, Any], saving: dict[str, Any]
+) -> SaveReport:
+    floats = [bits for bits in (16, 32) if quantization.pop(f"fp{bits}", False)]
+    if len(floats) + (quantization["bits"] is not None) > 1:
+        raise OptionError("give only one of --bits, --fp16 and --fp32")
+    quantization["bits"] = floats[0] if floats else quantization["bits"]
+    if quantization.get("max_size") is not None and (
+        saving.get("align", 1) != 1 or saving.get("min_elements") is not None
+    ):
+        raise OptionError("--max-size cannot allow for --align or --min-elements")
+    recipe = quantization.pop("save_recipe", None)
+    if recipe is not None and Path(recipe).suffix.lower() != ".toml":
+        raise OptionError("--save-recipe takes a file name that ends in .toml")
+    if recipe is not None and os.path.realpath(recipe).lower() == os.path.realpath(output).lower():
+        raise OptionError("--save-recipe names the same file as the output")
+    # Its place is taken before minutes of work, and it is staged before the model is written.
+    with publishing(Path(recipe)) if recipe else nullcontext() as publication:
+        report = model.quantize(external=saving.get("external"), progress=saving.get("progress"), **quantization)
+        if publication:
+            publication.write(Path(recipe).name, [Memory(report.recipe.encode())])
+        saved = model.save(output, **saving)
+        if publication:
+            publication.commit(main_first=True)
+    return replace(saved, quantize=report)
+
+
+def _opened(model: ModelSource, output: PathLike, options: Any) -> tuple[Model, dict[str, Any]]:
+    """The model, and the options for saving it."""
+    saving = take(options, SaveOptions)
+    loaded = load(model, **options)
+    refuse_unwritable(path_of(output, "the output"))
+    return loaded, saving

@@ -2,22 +2,26 @@
 
 from __future__ import annotations
 
+import copy
+import os
 from typing import Unpack
 
 from graphopt.analysis.options import Verify
 from graphopt.errors import OptionError
-from graphopt.mnn.loading import LoadOptions, PathLike, Source, load_document
-from graphopt.model import Model, SaveReport
+from graphopt.mnn.loading import LoadOptions, PathLike
+from graphopt.model import Model, ModelSource, document_of
+from graphopt.save_report import SaveReport
 from graphopt.storage.stream import Progress
 
 
-def load(model: Source, **options: Unpack[LoadOptions]) -> Model:
-    """Read a model's graph from a path or from bytes. Its weights are read only when they are needed."""
-    return Model(load_document(model, **options))
+def load(model: ModelSource, **options: Unpack[LoadOptions]) -> Model:
+    """Read a model's graph from a path or from bytes, or copy a Model. Weights are read only when they are needed."""
+    document = document_of(model, **options)
+    return copy.copy(model) if isinstance(model, Model) else Model(document)
 
 
 def externalize(
-    model: Source,
+    model: ModelSource,
     output: PathLike | None = None,
     *,
     min_elements: int | None = None,
@@ -28,7 +32,7 @@ def externalize(
 ) -> SaveReport:
     """Move a model's weights to `output` + ".weight". Without `output`, work in place."""
     return load(model, **options).save(
-        output_path(model, output),
+        _output_path(model, output),
         external=True,
         min_elements=min_elements,
         align=align,
@@ -38,7 +42,7 @@ def externalize(
 
 
 def inline(
-    model: Source,
+    model: ModelSource,
     output: PathLike | None = None,
     *,
     verify: bool | Verify = False,
@@ -46,12 +50,12 @@ def inline(
     **options: Unpack[LoadOptions],
 ) -> SaveReport:
     """Bring a model's external weights back into it. Without `output`, work in place."""
-    return load(model, **options).save(output_path(model, output), external=False, verify=verify, progress=progress)
+    return load(model, **options).save(_output_path(model, output), external=False, verify=verify, progress=progress)
 
 
-def output_path(model: Source, output: PathLike | None) -> PathLike:
+def _output_path(model: ModelSource, output: PathLike | None) -> PathLike:
     if output is not None:
         return output
-    if isinstance(model, bytes | bytearray | memoryview):
-        raise OptionError("a model given as bytes needs an output path")
+    if not isinstance(model, str | os.PathLike):
+        raise OptionError("a model given as bytes or as a Model needs an output path")
     return model

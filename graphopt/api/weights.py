@@ -5,20 +5,23 @@ from __future__ import annotations
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, Unpack
+from typing import Any, Unpack
 
+from graphopt.api.storing import load
+from graphopt.errors import path_of
 from graphopt.interchange.destination import refuse_to_replace
 from graphopt.interchange.exporting import Export, format_of
+from graphopt.interchange.formats import mnn
 from graphopt.interchange.listing import describe
 from graphopt.interchange.reports import ExportReport, Filled, WeightsReport
 from graphopt.interchange.selection import select
 from graphopt.interchange.sources import open_source
-from graphopt.mnn.loading import LoadOptions, PathLike, Source, load_document
+from graphopt.interchange.tensors import TensorSet
+from graphopt.mnn.loading import LoadOptions, PathLike
 from graphopt.mnn.weight_files import default_weight_path
+from graphopt.model import Model, ModelSource, document_of
+from graphopt.save_report import SaveReport
 from graphopt.storage.stream import Progress
-
-if TYPE_CHECKING:
-    from graphopt.model import SaveReport
 
 
 @dataclass(frozen=True)
@@ -33,7 +36,7 @@ class ImportReport:
 
 
 def list_weights(
-    source: Source,
+    source: ModelSource,
     *,
     layers: str | Sequence[str] = (),
     statistics: bool = False,
@@ -41,14 +44,14 @@ def list_weights(
     **options: Unpack[LoadOptions],
 ) -> WeightsReport:
     """Describe the tensors of a model or a weight file. Only `statistics` reads their values."""
-    tensors = open_source(source, **options)
+    tensors = _tensors_of(source, **options)
     if layers:
         select(tensors, _patterns(layers), whole_layers=False)
     return describe(tensors, statistics=statistics, progress=progress)
 
 
 def export_weights(
-    source: Source,
+    source: ModelSource,
     output: PathLike,
     *,
     format: str | None = None,
@@ -60,14 +63,14 @@ def export_weights(
     **options: Unpack[LoadOptions],
 ) -> ExportReport:
     """Write the tensors of `source`, decoded, one at a time. Without `format`, the ending of `output` decides."""
-    path = Path(output)
+    path = path_of(output, "the output")
     export = Export(path, format or format_of(path), _patterns(layers), layout, dtype, activations or {})
-    return export.run(open_source(source, **options), progress)
+    return export.run(_tensors_of(source, **options), progress)
 
 
 def import_weights(
-    model: Source,
-    source: Source,
+    model: ModelSource,
+    source: ModelSource,
     output: PathLike,
     *,
     map: PathLike | Mapping[str, Any] | None = None,
@@ -79,20 +82,24 @@ def import_weights(
     `map` is a map file, or what its `tensors` would hold. `weights` is the weight file of `model`.
     """
     from graphopt.interchange.importing import import_tensors
-    from graphopt.interchange.map_file import read_map, rules_of
-    from graphopt.model import Model
+    from graphopt.interchange.map_file import map_of, read_map
 
-    path, map_path = Path(output), None if map is None or isinstance(map, Mapping) else Path(map)
-    rules = rules_of(map) if isinstance(map, Mapping) else read_map(map_path) if map_path else {}
-    document = load_document(model, **options)
-    tensors = open_source(source, **(options | {"weights": None}))
+    path, map_path = path_of(output, "the output"), None if map is None or isinstance(map, Mapping) else Path(map)
+    rules = map_of(map) if isinstance(map, Mapping) else read_map(map_path) if map_path else {}
+    loaded = load(model, **options)
+    document = document_of(loaded)
+    tensors = _tensors_of(source, **(options | {"weights": None}))
 
     # What belongs to the model too is for `save` to guard, since it may be replaced in place.
     needed = [file.path for file in tensors.files if not any(own.is_at(file.path) for own in document.sources)]
     targets = [path, default_weight_path(path)] if path.name else []
     refuse_to_replace(targets, [*needed, *filter(None, [map_path])], "this import")
     imported = import_tensors(document, tensors, rules, progress)
-    return ImportReport(tensors.name, *imported, saved=Model(document).save(path, progress=progress))
+    return ImportReport(tensors.name, *imported, saved=loaded.save(path, progress=progress))
+
+
+def _tensors_of(source: ModelSource, **options: Unpack[LoadOptions]) -> TensorSet:
+    return mnn.read(document_of(source, **options)) if isinstance(source, Model) else open_source(source, **options)
 
 
 def _patterns(layers: str | Sequence[str]) -> Sequence[str]:

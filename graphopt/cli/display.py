@@ -1,19 +1,23 @@
 """Text for the terminal. Everything is printed through here, so that no name from a model can act on it."""
 
 import dataclasses
+import errno
 import json
+import os
 import sys
 import time
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
-from typing import Any
+from typing import Any, TextIO
 
 import click
 
+from graphopt.errors import FileError
 from graphopt.storage.stream import Progress
 
 # Work that is over by then is spared a flash of a bar, and the time that `rich` takes to import.
 _PROGRESS_DELAY = 0.3
+_NO_READER = errno.EPIPE, errno.EBADF, errno.EINVAL  # the last is how Windows says it
 
 
 def printable(text: str) -> str:
@@ -21,18 +25,24 @@ def printable(text: str) -> str:
     return "".join(char if char.isprintable() else ascii(char)[1:-1] for char in text)
 
 
+def _print(text: str, stream: TextIO) -> None:
+    encoding = stream.encoding or "utf-8"
+    try:
+        click.echo(text.encode(encoding, "backslashreplace").decode(encoding), stream)
+    except OSError as error:
+        # Nothing more can get through, and Python would complain of that as it exits.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), stream.fileno())
+        # A reader that has left, as `head` does, changes nothing about the work or its verdict.
+        if error.errno not in _NO_READER and stream is sys.stdout:
+            raise FileError(f"cannot print the report: {error.strerror}") from error
+
+
 def say(text: str = "", *, error: bool = False) -> None:
-    encoding = (sys.stderr if error else sys.stdout).encoding or "utf-8"
-    click.echo(printable(text).encode(encoding, "backslashreplace").decode(encoding), err=error)
+    _print(printable(text), sys.stderr if error else sys.stdout)
 
 
 def say_json(report: Any) -> None:
-    click.echo(
-        json.dumps(
-            dataclasses.asdict(report) if dataclasses.is_dataclass(report) and not isinstance(report, type) else report,
-            indent=2,
-        )
-    )
+    _print(json.dumps(dataclasses.asdict(report), indent=2), sys.stdout)
 
 
 def say_table(rows: Sequence[Sequence[str]], align: str, indent: str = "  ") -> None:

@@ -1,7 +1,6 @@
 """The commands that change nothing: `inspect`, `check`, `diff` and `verify`."""
 
 import sys
-from pathlib import Path
 from typing import Any
 
 import click
@@ -19,7 +18,7 @@ _MAX_LINES = 50
 @click.command()
 @options.model
 @options.as_json
-def inspect(model: Path, as_json: bool) -> None:
+def inspect(model: str, as_json: bool) -> None:
     """Show MODEL's inputs, outputs, ops and weight sizes.
 
     The weight file is not read, and need not be there.

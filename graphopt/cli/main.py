@@ -1,6 +1,5 @@
 """The entry point. Exit codes: 0 for success, 1 for a negative verdict, 2 if the work could not be done."""
 
-import errno
 import gc
 import importlib
 import os
@@ -12,6 +11,7 @@ import click
 
 from graphopt.cli.display import say
 from graphopt.errors import GraphoptError, VerificationError
+from graphopt.storage.scratch import clear_abandoned_folders
 
 # Each command, and the module that defines it. Only the one that is run gets imported.
 _COMMANDS = {
@@ -43,11 +43,6 @@ class _Group(click.Group):
         except GraphoptError as error:
             say(f"graphopt: {error}", error=True)
             sys.exit(1 if isinstance(error, VerificationError) else 2)
-        except OSError as error:  # the library reports its own, so this is our printing
-            if error.errno == errno.EPIPE:
-                raise
-            say(f"graphopt: {error}", error=True)
-            os._exit(2)  # a normal exit would try to flush the output again
         except KeyboardInterrupt:
             say("graphopt: interrupted", error=True)
             sys.exit(128 + signal.SIGINT)
@@ -66,7 +61,13 @@ def main() -> None:
     # A model is a great many small objects that all stay alive, so looking for garbage among them is wasted time.
     gc.set_threshold(200_000)
     # Unwind as for Ctrl-C, so that a cancelled job leaves nothing behind.
-    signal.signal(signal.SIGTERM, lambda number, frame: sys.exit(128 + number))
+    for name in ("SIGTERM", "SIGHUP"):
+        if hasattr(signal, name) and signal.getsignal(getattr(signal, name)) != signal.SIG_IGN:  # as under nohup
+            signal.signal(getattr(signal, name), lambda number, frame: sys.exit(128 + number))
+    for stream in ("stdout", "stderr"):
+        if getattr(sys, stream) is None:  # it was closed
+            setattr(sys, stream, open(os.devnull, "w"))  # noqa: SIM115 (for good)
+    clear_abandoned_folders()
     try:
         graphopt(prog_name="graphopt")
     finally:

@@ -4,7 +4,6 @@ import dataclasses
 import functools
 import os
 from collections.abc import Callable
-from pathlib import Path
 from typing import Any
 
 import click
@@ -14,8 +13,8 @@ from graphopt.runtime.target import BACKENDS, PRECISIONS
 
 Command = Callable[..., Any]
 
-# Whether a file exists is the library's to say: it may first have to finish an interrupted write.
-PATH = click.Path(path_type=Path, readable=False)
+# Kept as typed. Whether a file exists is the library's to say: it may first have to finish an interrupted write.
+PATH = click.Path(readable=False)
 
 
 def together(*decorators: Callable[[Command], Command]) -> Callable[[Command], Command]:
@@ -35,10 +34,10 @@ def _shapes(context: click.Context, option: click.Parameter, values: tuple[str, 
     return shapes
 
 
-def _file_name(context: click.Context, option: click.Parameter, text: str | None) -> Path | None:
+def _file_name(context: click.Context, option: click.Parameter, text: str | None) -> str | None:
     if text and text.endswith(("/", os.sep)):  # a Path would drop the slash, and name a file
         raise click.BadParameter(f"{text} is a folder; name a file in it")
-    return None if text is None else Path(text)
+    return text
 
 
 model = click.argument("model", type=PATH)
@@ -49,9 +48,12 @@ min_runtime = click.option(
     "--min-runtime", metavar="VERSION", help="The oldest MNN release that must run the model, from 3.0.0."
 )
 as_json = click.option("--json", "as_json", is_flag=True, help="Print the report as JSON.")
+outside_paths = click.option(
+    "--allow-outside-paths", is_flag=True, help="Follow a path in the model that leaves the model's folder."
+)
 trust = together(
     click.option("--ignore-fingerprint", is_flag=True, help="Accept a weight file that was changed on purpose."),
-    click.option("--allow-outside-paths", is_flag=True, help="Follow an externalPath out of the model's folder."),
+    outside_paths,
 )
 loading = together(
     click.option("--weights", type=PATH, metavar="FILE", help="The weight file to read, if not MODEL.weight."), trust
@@ -121,11 +123,6 @@ def _comparison(samples_flag: str) -> Callable[[Command], Command]:
 comparison = _comparison("--inputs")
 
 
-def take_loading(arguments: dict[str, Any]) -> dict[str, Any]:
-    """Remove the `loading` options from a command's arguments, and return them."""
-    return {name: arguments.pop(name) for name in ("weights", "ignore_fingerprint", "allow_outside_paths")}
-
-
 def take_comparison(arguments: dict[str, Any]) -> dict[str, Any]:
     """Remove the `comparison` options from a command's arguments, and return those that were given."""
     taken = {name: arguments.pop(name) for name in (field.name for field in dataclasses.fields(Verify))}
@@ -140,9 +137,11 @@ def _verifying(samples_flag: str = "--inputs", *, own_shapes: bool = False) -> C
         def with_settings(verify: bool, **arguments: Any) -> Any:
             settings = take_comparison(arguments)
             if own_shapes:
-                arguments["input_shapes"] = settings.get("input_shapes", {})
-            if not verify and (stray := settings.keys() - arguments.keys()):
-                flag = samples_flag if "inputs" in stray else "--" + min(stray).replace("_", "-").removesuffix("s")
+                arguments["input_shapes"] = settings.pop("input_shapes", {})
+            if settings and not verify:
+                flag = (
+                    samples_flag if "inputs" in settings else "--" + min(settings).replace("_", "-").removesuffix("s")
+                )
                 raise click.UsageError(f"{flag} is one of the settings of --verify")
             return command(verify=verify and Verify(**settings), **arguments)
 

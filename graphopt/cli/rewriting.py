@@ -1,18 +1,13 @@
 """`optimize` and `cut`."""
 
-import runpy
-from pathlib import Path
 from typing import Any
 
 import click
 
-from graphopt.api.storing import load
+from graphopt.api import rewriting as api
 from graphopt.cli import options
-from graphopt.cli.display import say, say_table
-from graphopt.cli.summaries import save_and_report
-from graphopt.errors import OptionError
-from graphopt.passes.reports import CutReport, OptimizeReport
-from graphopt.passes.rules import GraphPass
+from graphopt.cli.display import say_table
+from graphopt.cli.summaries import run_and_report
 
 
 def _names(context: click.Context, option: click.Parameter, values: tuple[str, ...]) -> list[str]:
@@ -21,20 +16,8 @@ def _names(context: click.Context, option: click.Parameter, values: tuple[str, .
 
 def _list_passes(context: click.Context, option: click.Parameter, wanted: bool) -> None:
     if wanted:
-        from graphopt.api.rewriting import list_passes
-
-        say_table(list(list_passes().items()), "<<", indent="")
+        say_table(list(api.list_passes().items()), "<<", indent="")
         context.exit()
-
-
-def _plugin_passes(path: Path) -> list[GraphPass]:
-    try:
-        passes = [value for value in runpy.run_path(str(path)).values() if isinstance(value, GraphPass)]
-    except Exception as error:
-        raise OptionError(f"cannot load the plugin {path}: {error!r}") from error
-    if not passes:
-        raise OptionError(f"the plugin {path} defines no pass; decorate a function with @graphopt.rule")
-    return passes
 
 
 @click.command()
@@ -60,50 +43,12 @@ def _plugin_passes(path: Path) -> list[GraphPass]:
 @options.loading
 @options.verifying_with_own_shapes
 @options.as_json
-def optimize(
-    model: Path,
-    only: list[str],
-    skip: list[str],
-    plugins: list[Path],
-    static: bool,
-    approximate: bool,
-    min_runtime: str | None,
-    input_shapes: dict[str, list[int]],
-    **rest: Any,
-) -> None:
+def optimize(**arguments: Any) -> None:
     """Fuse and simplify MODEL's graph.
 
     Inputs stay resizable, unless --static or --input-shape fixes their sizes.
     """
-    extra = [step for path in plugins for step in _plugin_passes(path)]
-    loaded = load(model, **options.take_loading(rest))
-    report = loaded.optimize(
-        only=only,
-        skip=skip,
-        input_shapes=input_shapes,
-        static=static,
-        extra_passes=extra,
-        approximate=approximate,
-        min_runtime=min_runtime,
-    )
-    save_and_report(loaded, "optimize", report, say_optimized, **rest)
-
-
-def say_optimized(report: OptimizeReport) -> None:
-    before, after = report.op_counts_before, report.op_counts_after
-    changed = [name for name in before | after if before.get(name) != after.get(name)]
-    rows = [(name, f"{before.get(name, 0):,}", f"{after.get(name, 0):,}") for name in changed]
-    say_table([("op", "before", "after"), *rows, ("all", f"{report.ops_before:,}", f"{report.ops_after:,}")], "<>>")
-    say()
-    say_table(
-        [("pass", "changes"), *((name, f"{count:,}") for name, count in report.changes.items())]
-        if report.changes
-        else [("No pass found anything to change.", "")],
-        "<>",
-    )
-    say()
-    for note in report.notes:
-        say(f"Note: {note}.")
+    run_and_report(api.optimize, shows_passes=True, **arguments)
 
 
 class _WithLists(click.Command):
@@ -141,25 +86,9 @@ def _renames(context: click.Context, option: click.Parameter, values: tuple[str,
 @options.loading
 @options.verifying_a_part
 @options.as_json
-def cut(
-    model: Path,
-    starts: list[str],
-    ends: list[str],
-    rename: dict[str, str],
-    input_shapes: dict[str, list[int]],
-    **rest: Any,
-) -> None:
+def cut(starts: list[str], ends: list[str], **arguments: Any) -> None:
     """Extract the part of MODEL between named tensors.
 
     To expose an inner tensor as well as the usual outputs, name them all.
     """
-    loaded = load(model, **options.take_loading(rest))
-    report = loaded.cut(inputs=starts, outputs=ends, rename=rename, input_shapes=input_shapes)
-    save_and_report(loaded, "cut", report, _say_cut, **rest)
-
-
-def _say_cut(report: CutReport) -> None:
-    ends = f"from {', '.join(report.inputs) or 'no input'} to {', '.join(report.outputs)}"
-    say(f"Kept {report.ops_after:,} of {report.ops_before:,} ops, {ends}.")
-    for note in report.notes:
-        say(f"Note: {note}.")
+    run_and_report(api.cut, inputs=starts, outputs=ends, **arguments)

@@ -6,8 +6,7 @@ import click
 
 from graphopt.api import storing as api
 from graphopt.cli import options
-from graphopt.cli.display import progress_bar, say_json
-from graphopt.cli.summaries import say_saved
+from graphopt.cli.summaries import run_and_report
 
 
 @click.command()
@@ -17,14 +16,12 @@ from graphopt.cli.summaries import say_saved
 @options.loading
 @options.verifying
 @options.as_json
-def externalize(as_json: bool, **arguments: Any) -> None:
+def externalize(**arguments: Any) -> None:
     """Move weights out of MODEL into OUT.weight.
 
     Stock MNN finds that file by its name. A model that is already external gets a fresh, compact one.
     """
-    with progress_bar() as progress:
-        report = api.externalize(progress=progress, **arguments)
-    (say_json if as_json else say_saved)(report)
+    run_and_report(api.externalize, **arguments)
 
 
 @click.command()
@@ -33,8 +30,6 @@ def externalize(as_json: bool, **arguments: Any) -> None:
 @options.loading
 @options.verifying
 @options.as_json
-def inline(as_json: bool, **arguments: Any) -> None:
+def inline(**arguments: Any) -> None:
     """Bring external weights back into MODEL."""
-    with progress_bar() as progress:
-        report = api.inline(progress=progress, **arguments)
-    (say_json if as_json else say_saved)(report)
+    run_and_report(api.inline, **arguments)

@@ -3,30 +3,33 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from dataclasses import asdict
-from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from graphopt.cli.display import count, figure, progress_bar, say, say_json, say_table, shape, size
-from graphopt.model import Model, SaveReport
+from graphopt.cli.steps import say_cut, say_optimized, say_quantized
+from graphopt.save_report import SaveReport
 
 if TYPE_CHECKING:
     from graphopt.analysis.inspection import InspectReport
     from graphopt.analysis.reports import CheckReport, VerifyReport
 
 
-def save_and_report(
-    model: Model, step: str, report: Any, say_report: Callable[[Any], None], output: Path, as_json: bool, **saving: Any
+def run_and_report(
+    function: Callable[..., SaveReport], as_json: bool, shows_passes: bool = False, **arguments: Any
 ) -> None:
-    """Finish a rewriting command. Its JSON is that of the save, with the step's own report under the key `step`."""
+    """Carry out a command that writes a model."""
     with progress_bar() as progress:
-        saved = model.save(output, progress=progress, **saving)
+        report = function(progress=progress, **arguments)
     if as_json:
-        say_json(asdict(saved) | {step: report and asdict(report)})
-    else:
-        if report:
-            say_report(report)
-        say_saved(saved)
+        say_json(report)
+        return
+    if report.optimize and shows_passes:
+        say_optimized(report.optimize)
+    if report.cut:
+        say_cut(report.cut)
+    if report.quantize:
+        say_quantized(report.quantize)
+    say_saved(report)
 
 
 def say_saved(report: SaveReport) -> None:
@@ -78,6 +81,7 @@ def say_verified(report: VerifyReport) -> None:
         for output in report.outputs
     ]
     say_table(rows, "<>>>>>><")
-    say(f"{'Within' if report.ok else 'Outside'} the tolerance of {report.tolerance:g}.")
+    together = ", over all samples together" if report.pooled else ""
+    say(f"{'Within' if report.ok else 'Outside'} the tolerance of {report.tolerance:g}{together}.")
     if report.first_difference:
         say(f"The models first part at the tensor '{report.first_difference}'.")

@@ -2,19 +2,21 @@
 
 from collections.abc import Callable, Mapping, Sequence
 
-from graphopt.graph.inference import UNKNOWN, Fact, infer
+from graphopt.graph.inference import UNKNOWN, Call, Context, Fact
 from graphopt.graph.inference.base import DTYPES
-from graphopt.graph.sizes import Size, Symbols, fresh
+from graphopt.graph.sizes import Size, fresh
 from graphopt.mnn.scope import Scope
 from graphopt.mnn.tables import MNN_DATA_FORMAT as Layout
 from graphopt.mnn.tables import Input, Op
 
 
 class Facts:
-    def __init__(self, producer: Callable[[int], Op | None]) -> None:
+    """By tensor number. An edit may not change a tensor's shape or layout, so what was inferred stays true."""
+
+    def __init__(self, producer: Callable[[int], Op | None], context: Context) -> None:
         self._producer = producer
         self._known: dict[int, Fact] = {}
-        self.symbols = Symbols()
+        self.context = context
         # The channel counts that the inputs declare, by the open sizes that stand for them.
         self.declared_channels: dict[Size, Size] = {}
 
@@ -33,19 +35,20 @@ class Facts:
 
     def of(self, tensor: int) -> Fact:
         known = self._known
-        waiting = [] if tensor in known else [tensor]
-        entered: set[int] = set()
+        if tensor in known:
+            return known[tensor]
+        waiting, entered = [tensor], set[int]()
         while waiting:  # not by recursion: graphs can be deeper than Python's stack
             wanted = waiting[-1]
             op = None if wanted in known else self._producer(wanted)
-            missing = [needed for needed in op.inputIndexes or () if needed not in known] if op else []
+            missing = [needed for needed in op.inputs if needed not in known] if op else []
             if missing and wanted not in entered:
                 entered.add(wanted)
                 waiting += missing
                 continue
             if op:
-                facts = infer(op, [known.get(needed, UNKNOWN) for needed in op.inputIndexes or ()], self.symbols)
-                for output, fact in zip(op.outputIndexes or (), facts, strict=True):
+                facts = Call(op, [known.get(needed, UNKNOWN) for needed in op.inputs], self.context).facts()
+                for output, fact in zip(op.outputs, facts, strict=True):
                     known.setdefault(output, fact)
             known.setdefault(waiting.pop(), UNKNOWN)
         return known[tensor]
@@ -58,7 +61,7 @@ def input_facts(
     facts = {}
     for op in scope.input_ops():
         if isinstance(op.main, Input) and op.outputIndexes:
-            tensor, declared = op.outputIndexes[0], op.main
+            tensor, declared = op.outputs[0], op.main
             given = (shapes or {}).get(scope.tensor_names[tensor])
             dims = [size if trust_sizes and size > 0 else fresh() for size in declared.dims or ()]
             layout = declared.dformat if declared.dformat in (Layout.NCHW, Layout.NHWC, Layout.NC4HW4) else None

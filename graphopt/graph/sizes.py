@@ -22,6 +22,7 @@ class Open:
 
 
 Size = int | Open
+Shape = tuple[Size, ...]
 
 
 def fresh(*, positive: bool = True) -> Open:

@@ -8,24 +8,19 @@ import numpy as np
 
 from graphopt.errors import OptionError
 from graphopt.interchange.reports import Statistics
-from graphopt.interchange.tensors import ITEMSIZES, Computed, Shape, Tensor
-from graphopt.mnn.values import Array, array_values
-from graphopt.storage.payload import Chunk, Payload
+from graphopt.interchange.tensors import LazyTensor, Shape
+from graphopt.mnn.values import Array, array_values, to_bfloat16, widened
+from graphopt.storage.elements import ITEMSIZES
+from graphopt.storage.payload import Chunk, Computed, Payload
 
 
-def _decoded(stored: Array, dtype: str) -> Array:
-    if dtype == "bfloat16":
-        return np.left_shift(stored.view(np.uint16), 16, dtype=np.uint32).view(np.float32)
-    return stored.view(dtype)
+def array_of(tensor: LazyTensor) -> Array:
+    return widened(tensor.data.array(np.uint8), tensor.dtype).reshape(tensor.shape)
 
 
-def array_of(tensor: Tensor) -> Array:
-    return _decoded(tensor.data.array(np.uint8), tensor.dtype).reshape(tensor.shape)
-
-
-def blocks_of(tensor: Tensor) -> Iterator[Array]:
+def blocks_of(tensor: LazyTensor) -> Iterator[Array]:
     """The flat values, a bounded number at a time."""
-    return (_decoded(np.frombuffer(chunk, np.uint8), tensor.dtype) for chunk in tensor.data.chunks())
+    return (widened(np.frombuffer(chunk, np.uint8), tensor.dtype) for chunk in tensor.data.chunks())
 
 
 def bytes_of(block: Array) -> Chunk:
@@ -37,20 +32,15 @@ def stored_as(values: Array, dtype: str, what: str) -> Array:
     if dtype != "bfloat16" and values.dtype == dtype:
         return values
     with np.errstate(all="ignore"):
-        if dtype == "bfloat16":
-            bits = values.astype(np.float32).view(np.uint32)
-            nearest_even = (bits + (bits >> 16 & 1) + 0x7FFF) >> 16
-            stored = np.where(np.isnan(values), 0x7FC0, nearest_even).astype(np.uint16)
-        else:
-            stored = values.astype(dtype)
-        back = _decoded(stored, dtype)
+        stored = to_bfloat16(values) if dtype == "bfloat16" else values.astype(dtype)
+        back = widened(stored, dtype)
         lost = np.isfinite(values) & ~np.isfinite(back) if "float" in dtype else back != values
     if lost.any():
         raise OptionError(f"{dtype} cannot hold {values[lost].flat[0]}, a value of {what}")
     return stored
 
 
-def overflows(tensor: Tensor, dtype: str) -> bool:
+def overflows(tensor: LazyTensor, dtype: str) -> bool:
     try:
         for block in blocks_of(tensor):
             extremes = [extreme(block, where=np.isfinite(block), initial=0) for extreme in (np.min, np.max)]
@@ -60,7 +50,7 @@ def overflows(tensor: Tensor, dtype: str) -> bool:
     return False
 
 
-def converted(tensor: Tensor, dtype: str, what: str) -> Tensor:
+def converted(tensor: LazyTensor, dtype: str, what: str) -> LazyTensor:
     def chunks() -> Iterator[Chunk]:
         return (bytes_of(stored_as(block, dtype, what)) for block in blocks_of(tensor))
 
@@ -72,7 +62,7 @@ def computed(shape: Shape, dtype: str, make: Callable[[], Array]) -> Payload:
     return Computed(math.prod(shape) * ITEMSIZES[dtype], lambda: map(bytes_of, array_values(make()).chunks()))
 
 
-def rearranged(tensor: Tensor, shape: Shape, move: Callable[[Array], Array]) -> Tensor:
+def rearranged(tensor: LazyTensor, shape: Shape, move: Callable[[Array], Array]) -> LazyTensor:
     """`move` shifts and pads elements without looking at them, so it works alike on every type."""
 
     def make() -> Array:
@@ -81,11 +71,11 @@ def rearranged(tensor: Tensor, shape: Shape, move: Callable[[Array], Array]) -> 
     return replace(tensor, shape=shape, data=computed(shape, tensor.dtype, make))
 
 
-def transposed(tensor: Tensor, axes: Sequence[int]) -> Tensor:
+def transposed(tensor: LazyTensor, axes: Sequence[int]) -> LazyTensor:
     return rearranged(tensor, tuple(tensor.shape[axis] for axis in axes), lambda array: array.transpose(axes))
 
 
-def in_layout(tensor: Tensor, layout: str) -> Tensor:
+def in_layout(tensor: LazyTensor, layout: str) -> LazyTensor:
     if len(tensor.shape) != 4 or tensor.layout in (layout, "fixed"):
         return tensor
     if layout == "nhwc":
@@ -93,7 +83,7 @@ def in_layout(tensor: Tensor, layout: str) -> Tensor:
     return replace(transposed(tensor, (0, 3, 1, 2)), layout="nchw")
 
 
-def statistics_of(tensor: Tensor) -> Statistics:
+def statistics_of(tensor: LazyTensor) -> Statistics:
     count, zeros, mean, spread, low, high = 0, 0, 0.0, 0.0, math.inf, -math.inf
     for block in blocks_of(tensor):
         finite = block[np.isfinite(block)].astype(np.float64)

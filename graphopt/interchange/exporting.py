@@ -8,7 +8,7 @@ from graphopt.errors import OptionError, UnsupportedError, file_errors
 from graphopt.interchange.formats import raw, safetensors
 from graphopt.interchange.reports import ExportReport
 from graphopt.interchange.selection import select
-from graphopt.interchange.tensors import Tensor, TensorSet
+from graphopt.interchange.tensors import LazyTensor, TensorSet
 from graphopt.storage.stream import Progress
 
 FORMATS = ("safetensors", "npz", "raw", "vec4", "neon")
@@ -63,7 +63,7 @@ class Export:
         names = list(source.tensors)
         return ExportReport(source.name, str(self.output), self.format, names, nbytes, source.left_out, source.notes)
 
-    def _prepared(self, source: TensorSet, name: str) -> Tensor:
+    def _prepared(self, source: TensorSet, name: str) -> LazyTensor:
         tensor = source.tensors[name]
         # Whoever reads a headerless file expects float32, unless they have asked for something else.
         dtype = self.dtype or ("float32" if self.format in ("raw", "vec4") else tensor.dtype)

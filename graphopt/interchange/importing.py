@@ -7,16 +7,15 @@ from typing import NamedTuple
 
 import numpy as np
 
-from graphopt.errors import OptionError, UnsupportedError
+from graphopt.errors import OptionError, UnsupportedError, naming
 from graphopt.interchange.arrays import array_of, in_layout, transposed
 from graphopt.interchange.formats import mnn
-from graphopt.interchange.map_file import Rule, Rules
+from graphopt.interchange.map_file import ImportMap, MapEntry
 from graphopt.interchange.model_weights import assign, fits, suggestion
 from graphopt.interchange.reports import Filled
 from graphopt.interchange.slots import Slot, find_slots
-from graphopt.interchange.tensors import Shape, Tensor, TensorSet, some_names
+from graphopt.interchange.tensors import LazyTensor, Shape, TensorSet, some_names
 from graphopt.mnn.document import Document
-from graphopt.mnn.model_file import about
 from graphopt.mnn.tables import Blob, OpType
 from graphopt.mnn.values import Array
 from graphopt.storage.stream import Progress
@@ -30,27 +29,27 @@ class Imported(NamedTuple):
     notes: list[str]
 
 
-def import_tensors(document: Document, source: TensorSet, rules: Rules, progress: Progress | None) -> Imported:
+def import_tensors(document: Document, source: TensorSet, entries: ImportMap, progress: Progress | None) -> Imported:
     model, slots = mnn.read(document), find_slots(document).by_name
-    for name, rule in rules.items():
+    for name, entry in entries.items():
         _require(model, name)
-        for wanted in rule.sources if rule else ():
+        for wanted in entry.sources if entry else ():
             _require(source, wanted)
     # A manifest that was written from this very model knows better than the order does.
     by_order = source.format in ("raw", "vec4") and any(layer.weight not in model.tensors for layer in source.layers)
-    matched = _by_order(model, source, rules) if by_order else _by_name(model, source)
-    plan = {name: rule for name in model.tensors if (rule := rules.get(name, matched.get(name)))}
+    matched = _by_order(model, source, entries) if by_order else _by_name(model, source)
+    plan = {name: entry for name in model.tensors if (entry := entries.get(name, matched.get(name)))}
     if not plan:
         raise OptionError(
             f"nothing in {source.name} ({some_names(source.tensors)}) matches a tensor of {model.name} "
             f"({some_names(model.tensors)}); pair them with --map"
         )
-    makers = {name: _Fitter(model, source, name, slots[name]).maker(rule) for name, rule in plan.items()}
+    makers = {name: _Fitter(model, source, name, slots[name]).maker(entry) for name, entry in plan.items()}
 
     filled = []
     for done, (name, make) in enumerate(makers.items(), 1):
         values = make()
-        with about(model.name):
+        with naming(model.name):
             changed = assign(document, name, slots[name], values)
         del values  # or two tensors would be in memory at once
         filled.append(Filled(name, plan[name].sources, model.tensors[name].encoding, changed))
@@ -77,15 +76,15 @@ def _require(tensors: TensorSet, name: str) -> None:
         raise OptionError(f"the map names '{name}', which {tensors.name} lacks{suggestion(name, tensors.tensors)}")
 
 
-def _by_name(model: TensorSet, source: TensorSet) -> dict[str, Rule]:
-    return {name: Rule([name]) for name in model.tensors if name in source.tensors}
+def _by_name(model: TensorSet, source: TensorSet) -> dict[str, MapEntry]:
+    return {name: MapEntry([name]) for name in model.tensors if name in source.tensors}
 
 
-def _by_order(model: TensorSet, source: TensorSet, rules: Rules) -> dict[str, Rule]:
-    """Layer for layer. A map takes tensors out of their pairs, and moves no others."""
-    taken = {name for rule in rules.values() if rule for name in rule.sources}
+def _by_order(model: TensorSet, source: TensorSet, entries: ImportMap) -> dict[str, MapEntry]:
+    """WeightAndBias for layer. A map takes tensors out of their pairs, and moves no others."""
+    taken = {name for entry in entries.values() if entry for name in entry.sources}
     return {
-        target: Rule([name])
+        target: MapEntry([name])
         for ours, theirs in zip(model.layers, source.layers, strict=False)
         for target, name in ((ours.weight, theirs.weight), (ours.bias, theirs.bias))
         if target and name and name not in taken
@@ -93,7 +92,7 @@ def _by_order(model: TensorSet, source: TensorSet, rules: Rules) -> dict[str, Ru
 
 
 class _Fitter:
-    """Checks that a rule fills one tensor of the model exactly, and says how to get its values."""
+    """Checks that an entry fills one tensor of the model exactly, and says how to get its values."""
 
     def __init__(self, model: TensorSet, source: TensorSet, name: str, slot: Slot) -> None:
         self._source = source
@@ -101,11 +100,11 @@ class _Fitter:
         self._shape = model.tensors[name].shape
         self._target = f"'{name}' {list(self._shape)} of {model.name}"
 
-    def maker(self, rule: Rule) -> Callable[[], Array]:
-        if rule.values is not None:
-            return self._literal(rule.values)
-        parts = [self._part(name, rule) for name in rule.sources]
-        axis = self._joining_axis(parts, rule)
+    def maker(self, entry: MapEntry) -> Callable[[], Array]:
+        if entry.values is not None:
+            return self._literal(entry.values)
+        parts = [self._part(name, entry) for name in entry.sources]
+        axis = self._joining_axis(parts, entry)
         if len(parts) == 1:
             return lambda: array_of(parts[0]).reshape(self._shape)
         return lambda: np.concatenate([array_of(part) for part in parts], axis).reshape(self._shape)
@@ -117,30 +116,30 @@ class _Fitter:
             raise OptionError(f"the map's values, {list(values.shape)}, do not fit {self._target}")
         return lambda: values.reshape(self._shape)
 
-    def _part(self, name: str, rule: Rule) -> Tensor:
+    def _part(self, name: str, entry: MapEntry) -> LazyTensor:
         tensor = in_layout(self._source.tensors[name], "nchw")
         what = f"'{name}' {list(tensor.shape)} of {self._source.name}"
-        if rule.reshape is not None:
-            known = math.prod(size for size in rule.reshape if size != -1)
-            shape = tuple(tensor.size // known if size == -1 else size for size in rule.reshape)
+        if entry.reshape is not None:
+            known = math.prod(size for size in entry.reshape if size != -1)
+            shape = tuple(tensor.size // known if size == -1 else size for size in entry.reshape)
             if math.prod(shape) != tensor.size:
-                raise OptionError(f"{what} cannot be reshaped to {list(rule.reshape)} for {self._target}")
+                raise OptionError(f"{what} cannot be reshaped to {list(entry.reshape)} for {self._target}")
             tensor = replace(tensor, shape=shape)
-        if rule.transpose is False:
+        if entry.transpose is False:
             return tensor
         in_order = list(range(len(tensor.shape)))
-        axes = in_order[::-1] if rule.transpose is True else rule.transpose
+        axes = in_order[::-1] if entry.transpose is True else entry.transpose
         if sorted(axes) != in_order or len(axes) < 2:
             hint = "; give its shape with reshape" if len(in_order) == 1 else ""
             raise OptionError(f"{what} cannot be transposed by {list(axes)} for {self._target}{hint}")
         return transposed(tensor, axes)
 
-    def _joining_axis(self, parts: list[Tensor], rule: Rule) -> int:
+    def _joining_axis(self, parts: list[LazyTensor], entry: MapEntry) -> int:
         shapes, size = [part.shape for part in parts], math.prod(self._shape)
         op = self._slot.record.op
         inputs_first = self._slot.field == "weight" and op.type in (OpType.Deconvolution, OpType.ConvTranspose3D)
         # A raw file has no shape. Whole rows of the target, laid end to end, are joined along its first axis.
-        if self._source.format == "raw" and rule.reshape is None and all(len(shape) == 1 for shape in shapes):
+        if self._source.format == "raw" and entry.reshape is None and all(len(shape) == 1 for shape in shapes):
             row = size // self._shape[0] if self._shape and self._shape[0] else 1
             are_rows = len(parts) == 1 or (not inputs_first and all(part.size % row == 0 for part in parts))
             if are_rows and sum(part.size for part in parts) == size:
@@ -152,7 +151,7 @@ class _Fitter:
         for axis in axes:
             if (joined := _joined(shapes, axis)) and fits(joined, self._shape):
                 return axis
-        given = " + ".join(f"'{name}' {list(shape)}" for name, shape in zip(rule.sources, shapes, strict=True))
+        given = " + ".join(f"'{name}' {list(shape)}" for name, shape in zip(entry.sources, shapes, strict=True))
         if len(parts) > 1:
             total = sum(part.size for part in parts)
             raise OptionError(

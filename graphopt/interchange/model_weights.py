@@ -3,24 +3,19 @@
 import difflib
 from collections.abc import Iterator, Mapping
 from unicodedata import normalize
-from weakref import WeakKeyDictionary
 
 import numpy as np
 from numpy.typing import ArrayLike
 
-from graphopt.errors import FormatError, OptionError, UnsupportedError
+from graphopt.errors import FormatError, OptionError, UnsupportedError, naming
+from graphopt.graph.program import Program
 from graphopt.interchange.arrays import array_of, blocks_of, bytes_of, stored_as
 from graphopt.interchange.slots import Slot, find_slots, tensor_in
-from graphopt.interchange.tensors import Shape, Tensor, squeezed
+from graphopt.interchange.tensors import LazyTensor, Shape, squeezed
 from graphopt.mnn.document import Document
-from graphopt.mnn.model_file import about
 from graphopt.mnn.records import segments
-from graphopt.mnn.tables import Blob, Convolution2D, Net
+from graphopt.mnn.tables import Blob, Convolution2D
 from graphopt.mnn.values import Array, array_values
-from graphopt.storage.spill import Spill
-
-# One for each model: `model.weights[name] = ...` makes a new mapping each time, and a Spill may hold a file open.
-_SPILLS: WeakKeyDictionary[Net, Spill] = WeakKeyDictionary()
 
 
 class _NoSuchTensor(OptionError, KeyError):
@@ -31,9 +26,20 @@ class _NoSuchTensor(OptionError, KeyError):
 class ModelWeights(Mapping[str, Array]):
     """Reading gives a new array, so changing that changes nothing until it is assigned."""
 
-    def __init__(self, document: Document) -> None:
-        self._document = document
-        self._slots = find_slots(document).by_name
+    def __init__(self, program: Program) -> None:
+        self._program = program
+        self._found: tuple[int, dict[str, Slot]] | None = None
+
+    @property
+    def _document(self) -> Document:
+        return self._program.document
+
+    @property
+    def _slots(self) -> dict[str, Slot]:
+        document = self._document
+        if self._found is None or self._found[0] != self._program.revision:
+            self._found = self._program.revision, find_slots(document).by_name
+        return self._found[1]
 
     def __len__(self) -> int:
         return len(self._slots)
@@ -48,9 +54,9 @@ class ModelWeights(Mapping[str, Array]):
         return array_of(tensor_in(self._slot(name), self._document.name))
 
     def __setitem__(self, name: str, values: ArrayLike) -> None:
-        self._slots = find_slots(self._document).by_name  # a pass may have replaced the op since
-        with about(self._document.name):
+        with naming(self._document.name):
             assign(self._document, name, self._slot(name), as_numbers(values, f"the values for '{name}'"))
+        self._program.forget_values()
 
     def __repr__(self) -> str:
         return f"<{len(self)} tensors of {self._document.name}>"
@@ -96,21 +102,20 @@ def assign(document: Document, name: str, slot: Slot, values: Array) -> bool:
     # A constant may be a mask, which is made of infinities.
     if old.is_float and (np.isnan(values).any() if isinstance(table, Blob) else not np.isfinite(values).all()):
         raise OptionError(f"the new values of '{name}' hold {'NaN' if np.isnan(values).any() else 'an infinity'}")
-    spill = _SPILLS.get(document.net) or _SPILLS.setdefault(document.net, Spill())
     if isinstance(table, Convolution2D) and slot.field in ("weight", "bias"):
         _refuse_if_calibrated(name, table)
-    if slot.is_encoded:
+    if weights := slot.encoded_weights:
         from graphopt.quant.reencode import reencode
 
-        with about(f"'{name}'"):
-            reencode(document, slot.record.op, values.reshape(old.shape), spill)
+        with naming(f"'{name}'"):
+            reencode(document, weights, values)
     else:
         stored = (stored_as(block, slot.stored_dtype, f"the new '{name}'") for block in array_values(values).chunks())
-        setattr(table, slot.field, spill.store(map(bytes_of, stored)))
+        setattr(table, slot.field, document.spill.store(map(bytes_of, stored)))
     return True
 
 
-def _holds(tensor: Tensor, values: Array) -> bool:
+def _holds(tensor: LazyTensor, values: Array) -> bool:
     at = 0
     try:
         for block in blocks_of(tensor):

@@ -4,19 +4,20 @@ import math
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from graphopt.errors import FormatError
-from graphopt.flatbuf.table import Kind, Table, fields_by_name, has_unknown, present
+from graphopt.errors import FormatError, naming
+from graphopt.flatbuf.table import Kind, Table, has_unknown, present
 from graphopt.interchange.reports import LeftOut
-from graphopt.interchange.tensors import ITEMSIZES, MAX_RANK, Computed, Shape, Tensor, unique_name
+from graphopt.interchange.tensors import LazyTensor, Shape, unique_name
 from graphopt.mnn import tables as t
+from graphopt.mnn.contents import weights_in
 from graphopt.mnn.document import Document
-from graphopt.mnn.encodings import encoding_name, weight_shape
-from graphopt.mnn.model_file import about
-from graphopt.mnn.placement import NEWER_FIELDS, weights_are_inputs
-from graphopt.mnn.records import BLOB_TYPES, Record, records, size_of
-from graphopt.storage.payload import Chunk, Payload, Unavailable
+from graphopt.mnn.encodings import FLOAT32
+from graphopt.mnn.placement import NEWER_FIELDS
+from graphopt.mnn.records import Record, Segment, records, size_of
+from graphopt.mnn.weights import Weights
+from graphopt.storage.elements import ITEMSIZES, MAX_AXES
+from graphopt.storage.payload import Chunk, Computed, Payload, Unavailable
 
-_DTYPES = {"f": "float32", "b": "int8", "B": "uint8", "H": "uint16", "i": "int32", "I": "uint32", "q": "int64"}
 # PyTorch's words, where it has one. Other tensors are called after their fields.
 _WORDS = {
     **dict.fromkeys(("scaleData", "gamma", "slope", "slopeData"), "weight"),
@@ -32,16 +33,13 @@ class Slot(NamedTuple):
     owner: str  # the op's unique name
 
     @property
-    def is_encoded(self) -> bool:
-        table = self.record.table
-        return isinstance(table, t.Convolution2D) and self.field == "weight" and table.quanParameter is not None
+    def encoded_weights(self) -> Weights | None:
+        weights = weights_in(self.record) if self.field == "weight" else None
+        return weights if weights and weights.encoding != FLOAT32 else None
 
     @property
     def stored_dtype(self) -> str:
-        table = self.record.table
-        if isinstance(table, t.Blob) and table.dataType in BLOB_TYPES:
-            return BLOB_TYPES[table.dataType].dtype
-        return _DTYPES[fields_by_name(type(table))[self.field].code]
+        return Segment(self.record.table, self.field).dtype
 
 
 class Slots(NamedTuple):
@@ -70,12 +68,11 @@ def find_slots(document: Document) -> Slots:
 
 
 def _fields(record: Record) -> list[str]:
-    table = record.table
-    if isinstance(table, t.Convolution2D):
-        if weights_are_inputs(record.op, table):
-            return []  # the runtime ignores the op's own
-        has_weights = table.quanParameter is not None or size_of(table.weight) > 0
-        return ["weight"] * has_weights + ["bias"] * (size_of(table.bias) > 0)
+    if weights := weights_in(record):
+        if weights.are_inputs:
+            return []
+        has_weights = weights.encoding != FLOAT32 or weights.nbytes > 0
+        return ["weight"] * has_weights + ["bias"] * (size_of(weights.table.bias) > 0)
     return [segment.field for segment in record.segments if segment.nbytes and segment.field != "info"]
 
 
@@ -100,24 +97,24 @@ def _path(start: Table, table: Table) -> list[str] | None:
     return None
 
 
-def tensor_in(slot: Slot, model: str) -> Tensor:
+def tensor_in(slot: Slot, model: str) -> LazyTensor:
     """The slot's values as the runtime computes with them. If they are damaged, reading them says so."""
     record, table = slot.record, slot.record.table
-    if slot.is_encoded:
-        return _encoded_weights(record, model)
+    if weights := slot.encoded_weights:
+        return _decoded(weights, record, model)
     stored: Payload = getattr(table, slot.field)
     encoding = slot.stored_dtype
     dtype = "float32" if encoding.endswith("float16") else encoding
     count = stored.nbytes // ITEMSIZES[encoding]
     shape = _natural_shape(slot, count)
     data = stored if dtype == encoding else _widened(stored, encoding)
-    if math.prod(shape) != count or min(shape, default=1) < 1 or len(shape) > MAX_RANK:
-        fault = FormatError(f"{model}: {record} has {count:,} values, which do not fill its shape {list(shape)}")
+    if math.prod(shape) != count or min(shape, default=1) < 1 or len(shape) > MAX_AXES:
+        fault = FormatError(f"{record} has {count:,} values, which do not fill its shape {list(shape)}").naming(model)
         shape, data = (count,), Unavailable(count * ITEMSIZES[dtype], fault)
     elif stored.nbytes % ITEMSIZES[encoding]:
-        data = Unavailable(count * ITEMSIZES[dtype], FormatError(f"{model}: {record} ends in part of a value"))
+        data = Unavailable(count * ITEMSIZES[dtype], FormatError(f"{record} ends in part of a value").naming(model))
     is_nhwc = isinstance(table, t.Blob) and table.dataFormat == t.MNN_DATA_FORMAT.NHWC
-    return Tensor(shape, dtype, data, encoding, stored.nbytes, "fixed" if is_nhwc else "nchw")
+    return LazyTensor(shape, dtype, data, encoding, stored.nbytes, "fixed" if is_nhwc else "nchw")
 
 
 def _natural_shape(slot: Slot, count: int) -> Shape:
@@ -129,7 +126,7 @@ def _natural_shape(slot: Slot, count: int) -> Shape:
     shape: Shape | None = None
     match op.main if slot.field == "weight" else None:
         case t.Convolution2D() as conv:
-            shape = weight_shape(op.type, conv)
+            shape = Weights(op, conv).shape
         case t.InnerProduct(outputCount=outputs) if outputs > 0:
             shape = outputs, count // outputs
         case t.Convolution3D(common=t.Convolution3DCommon(outputCount=outputs, kernels=[*kernel])):
@@ -151,22 +148,18 @@ def _widened(stored: Payload, encoding: str) -> Payload:
     return Computed(stored.nbytes // 2 * 4, chunks)
 
 
-def _encoded_weights(record: Record, model: str) -> Tensor:
-    conv = record.table
-    assert isinstance(conv, t.Convolution2D)
-    shape = weight_shape(record.op.type, conv)
-    shape = shape if shape and math.prod(shape) < 2**31 else None  # MNN counts elements in 32 bits
-    size = math.prod(shape or (0,))
+def _decoded(weights: Weights, record: Record, model: str) -> LazyTensor:
+    is_sound = weights.shape and math.prod(weights.shape) < 2**31  # MNN counts elements in 32 bits
+    shape = weights.shape if is_sound else (0,)
+    size = math.prod(shape)
 
     def chunks() -> Iterator[Chunk]:
         from graphopt.interchange.arrays import bytes_of
-        from graphopt.mnn.values import convolution_weights
 
-        with about(model), about(record):
-            values = convolution_weights(conv)
-            if shape is None or values.size != size:
+        with naming(model), naming(record):
+            values = weights.values()
+            if not size or values.size != size:
                 raise FormatError(f"its {values.size:,} weights do not fit its channels and kernel")
             yield from map(bytes_of, values.chunks(multiple_of=size // shape[0]))
 
-    stored_bytes = record.nbytes - size_of(conv.bias)
-    return Tensor(shape or (0,), "float32", Computed(4 * size, chunks), encoding_name(record), stored_bytes)
+    return LazyTensor(shape, "float32", Computed(4 * size, chunks), weights.encoding.name, weights.nbytes)

@@ -1,13 +1,14 @@
 """Open a file of any format that can be read."""
 
+import os
 from pathlib import Path
 from typing import Unpack
 
-from graphopt.errors import FormatError, OptionError, file_errors
+from graphopt.errors import FormatError, OptionError, file_errors, naming, path_of
 from graphopt.interchange.formats import mnn, onnx, paddle, raw, safetensors
 from graphopt.interchange.tensors import TensorSet
 from graphopt.mnn.loading import Loader, LoadOptions, Source, load_document
-from graphopt.mnn.model_file import about
+from graphopt.mnn.model_file import Unrecognised, is_onnx
 from graphopt.storage.payload import FileRange
 from graphopt.storage.publish import recover
 from graphopt.storage.source import SourceFile
@@ -24,11 +25,14 @@ _SIGNATURES = [
 
 def open_source(source: Source, **options: Unpack[LoadOptions]) -> TensorSet:
     """Find the tensors. Their values are not read until they are needed."""
-    if isinstance(source, bytes | bytearray | memoryview) or Path(source).suffix.lower() == ".mnn":
+    if isinstance(source, bytes | bytearray | memoryview) and is_onnx(source):
+        with naming("the model"):
+            return onnx.read(bytes(source), allow_outside_paths=False)
+    if not isinstance(source, str | os.PathLike) or Path(source).suffix.lower() == ".mnn":
         return mnn.read(load_document(source, **options))
     Loader(**options)  # refuses a keyword that it does not know
-    path = Path(source)
-    with about(path), file_errors("read", path):
+    path = path_of(source, "the path of the source")
+    with naming(path), file_errors("read", path):
         if path.name == raw.MANIFEST and path.is_file():
             path = path.parent
         elif path.is_file() and (path.suffix in (".pdmodel", ".json") or path.name == "__model__"):
@@ -65,8 +69,5 @@ def _read_file(path: Path, **options: Unpack[LoadOptions]) -> TensorSet:
             return convnet.read(file)
     try:
         return mnn.read(load_document(path, **options))
-    except FormatError as error:
-        # The loader knows many things that a file may be instead, and what is wrong with a model that it could open.
-        if "not an MNN model, or" not in str(error):
-            raise
+    except Unrecognised as error:
         raise FormatError("it is in none of the formats that graphopt reads, or is cut short or damaged") from error

@@ -3,7 +3,7 @@
 import json
 import math
 import re
-from collections.abc import Callable, Container, Iterable, Iterator, Sequence
+from collections.abc import Container, Iterable, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Literal, NamedTuple
@@ -11,44 +11,19 @@ from typing import Any, Literal, NamedTuple
 from graphopt.errors import FormatError
 from graphopt.interchange.reports import LeftOut, ProgramPort
 from graphopt.mnn.document import Document
-from graphopt.storage.payload import Chunk, Memory, Payload
+from graphopt.storage.elements import ITEMSIZES, checked_shape
+from graphopt.storage.payload import Payload
 from graphopt.storage.source import SourceFile
 
 Shape = tuple[int, ...]
 
-ITEMSIZES = {
-    "bool": 1,
-    "bfloat16": 2,
-    "float16": 2,
-    "float32": 4,
-    "float64": 8,
-    **{f"{kind}{8 * size}": size for kind in ("int", "uint") for size in (1, 2, 4, 8)},
-}
-MAX_RANK = 32  # NumPy 1's own limit
-_MAX_ELEMENTS = 2**56
 _NAMES_SHOWN = 3
 # How PyTorch and Paddle end the names of a layer's weights and of its bias.
 _PAIRED_ENDINGS = {"weight": "bias", ".w_0": ".b_0", "_weights": "_offset"}
 
 
-class Computed(Payload):
-    """Bytes that are made each time that they are read."""
-
-    __slots__ = ("_make",)
-
-    def __init__(self, nbytes: int, make: Callable[[], Iterable[Chunk]]) -> None:
-        self.nbytes = nbytes
-        self._make = make
-
-    def chunks(self) -> Iterator[Chunk]:
-        return iter(self._make())
-
-    def slice(self, start: int, nbytes: int) -> Payload:
-        return Computed(nbytes, lambda: Memory(self.read()).slice(start, nbytes).chunks())
-
-
 @dataclass(frozen=True)
-class Tensor:
+class LazyTensor:
     shape: Shape
     dtype: str
     data: Payload  # row-major and little-endian; each chunk is a whole number of elements
@@ -66,22 +41,22 @@ class Tensor:
         return "float" in self.dtype
 
 
-class Layer(NamedTuple):
+class WeightAndBias(NamedTuple):
     """The names of the two tensors of a convolution or a dense layer."""
 
     name: str
     weight: str
     bias: str | None
     outputs: int
-    oddity: str | None = None  # what sets it apart from a plain convolution, as in "it is grouped"
+    special_case: str | None = None  # what sets it apart from a plain convolution, as in "it is grouped"
 
 
 @dataclass
 class TensorSet:
     name: str  # for messages
     format: str
-    tensors: dict[str, Tensor]
-    layers: list[Layer]  # in the order in which they run, if the source says
+    tensors: dict[str, LazyTensor]
+    layers: list[WeightAndBias]  # in the order in which they run, if the source says
     files: list[SourceFile]
     owners: dict[str, str] = field(default_factory=dict)  # the op that holds each tensor, where there are ops
     inputs: list[ProgramPort] = field(default_factory=list)
@@ -100,21 +75,14 @@ class TensorSet:
         return paths
 
 
-def plain_tensor(name: str, shape: Any, dtype: str, data: Payload) -> Tensor:
+def plain_tensor(name: str, shape: Any, dtype: str, data: Payload) -> LazyTensor:
     """A tensor that is stored just as it is. Raises FormatError unless the shape and the bytes agree."""
     expected = ITEMSIZES[dtype] * math.prod(checked_shape(name, shape))
     if data.nbytes != expected:
         raise FormatError(
             f"'{name}' has {data.nbytes:,} bytes, but its shape {list(shape)} takes {expected:,} in {dtype}"
         )
-    return Tensor(tuple(shape), dtype, data, dtype, data.nbytes)
-
-
-def checked_shape(name: str, shape: Any) -> Shape:
-    is_sizes = isinstance(shape, list | tuple) and all(type(size) is int and size >= 0 for size in shape)
-    if not is_sizes or len(shape) > MAX_RANK or math.prod(filter(None, shape)) > _MAX_ELEMENTS:
-        raise FormatError(f"'{name}' has the impossible shape {str(shape)[:80]}")
-    return tuple(shape)
+    return LazyTensor(tuple(shape), dtype, data, dtype, data.nbytes)
 
 
 def squeezed(shape: Sequence[int]) -> Shape:
@@ -136,7 +104,7 @@ def natural_order(name: str) -> list[str]:
     return [part.zfill(20) if index % 2 else part for index, part in enumerate(re.split("([0-9]+)", name))]
 
 
-def layers_by_name(tensors: dict[str, Tensor]) -> list[Layer]:
+def layers_by_name(tensors: dict[str, LazyTensor]) -> list[WeightAndBias]:
     """Without a graph, a layer is a four-dimensional tensor, or a PyTorch matrix that has a bias."""
     layers = []
     for name, tensor in tensors.items():
@@ -146,8 +114,8 @@ def layers_by_name(tensors: dict[str, Tensor]) -> list[Layer]:
         rank = len(tensor.shape)
         if tensor.is_float and (rank == 4 or (rank in (2, 3) and bias and ending == "weight")):
             outputs = tensors[bias].size if bias else tensor.shape[0]
-            oddity = None if outputs == tensor.shape[0] else "its bias does not match its first axis"
-            layers.append(Layer(stem.rstrip(".") or name, name, bias, outputs, oddity))
+            special_case = None if outputs == tensor.shape[0] else "its bias does not match its first axis"
+            layers.append(WeightAndBias(stem.rstrip(".") or name, name, bias, outputs, special_case))
     return layers
 
 

@@ -2,10 +2,12 @@
 
 from graphopt.errors import FormatError
 from graphopt.flatbuf.table import has_unknown
-from graphopt.mnn.encodings import ANY_CONVOLUTION
+from graphopt.mnn.contents import weights_in
+from graphopt.mnn.encodings import FLOAT32
 from graphopt.mnn.records import BLOB_TYPES, Record, Segment, external_of, size_of
 from graphopt.mnn.tables import Blob, Convolution2D, DataType, LayerNorm, OpType
 from graphopt.mnn.weight_files import WeightFiles
+from graphopt.mnn.weights import ANY_CONVOLUTION
 from graphopt.storage.payload import Payload, Zeros
 
 _NEED_A_BIAS = ANY_CONVOLUTION | {OpType.FusedLinear}
@@ -50,13 +52,11 @@ def bind(record: Record, data: Payload) -> None:
             f"{record} lists {len(sizes)} segments where {len(parts)} belong, as MNNConvert leaves a model that was "
             "already external; its weights cannot be found"
         )
-    quantised = isinstance(table, Convolution2D) and table.quanParameter is not None
     at = 0
     for part, size in zip(parts, sizes, strict=False):
         if size % part.itemsize:
             raise FormatError(f"{record} has {size} bytes of `{part.field}`, which is not a whole number of elements")
-        # For a quantised convolution the runtime prefers what is inline; for the rest, the file.
-        if size and not (quantised and part.nbytes):
+        if size and not (part.inline_wins and part.nbytes):
             setattr(part.owner, part.field, data.slice(at, size))
         at += size
     del vars(table)["external"]
@@ -71,7 +71,7 @@ def bind(record: Record, data: Payload) -> None:
 
 
 def _parts(record: Record, listed: int) -> list[Segment]:
-    match record.table:
-        case Convolution2D(quanParameter=None, symmetricQuan=int8) if listed == 1 and int8 and int8.weight:
-            return record.segments[1:]  # MNNConvert skips the absent float weights, and lists only the bias
+    weights = weights_in(record) if listed == 1 else None
+    if weights and weights.int8_data and weights.encoding == FLOAT32:
+        return record.segments[1:]  # MNNConvert skips the absent float weights, and lists only the bias
     return record.segments

@@ -1,30 +1,40 @@
 """A model in memory, with what is known of the files that it came from."""
 
+import copy
 from collections.abc import Callable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
+from functools import cached_property
 from pathlib import Path
 
 from graphopt.flatbuf.table import Table
+from graphopt.mnn.encodings import FLOAT32
 from graphopt.mnn.fingerprint import Fingerprint
 from graphopt.mnn.interface import Interface
 from graphopt.mnn.llm import LlmFolder
 from graphopt.mnn.records import Record
 from graphopt.mnn.tables import Net
-from graphopt.storage.payload import Payload
+from graphopt.mnn.weights import Weights
+from graphopt.storage.payload import Payload, same_bytes
 from graphopt.storage.source import SourceFile
+from graphopt.storage.spill import Spill
 
 
 @dataclass(frozen=True)
 class Original:
     """An ONNX model, which onnxruntime can run as the reference for a converted one."""
 
-    file: SourceFile | None  # None if it was given as a ModelProto
-    serialized: Callable[[], bytes]  # for when there is no file
+    stored: SourceFile | bytes | None  # None if it was given as a ModelProto
+    serialized: Callable[[], bytes]  # for then
     interface: Callable[[], Interface]
+    weight_sources: list[SourceFile]
 
     @property
     def name(self) -> str:
-        return str(self.file.path) if self.file else "the model"
+        return str(self.stored.path) if isinstance(self.stored, SourceFile) else "the model"
+
+    @property
+    def sources(self) -> list[SourceFile]:
+        return [self.stored, *self.weight_sources] if isinstance(self.stored, SourceFile) else []
 
 
 @dataclass
@@ -48,6 +58,11 @@ class Document:
     fingerprint: Fingerprint | None = None
     original: Original | None = None  # in place of `stored`, if the model was converted
 
+    @cached_property
+    def spill(self) -> Spill:
+        """Where weights that were computed wait until the model is saved."""
+        return Spill()
+
     @property
     def path(self) -> Path | None:
         return self.stored.path if isinstance(self.stored, SourceFile) else None
@@ -58,8 +73,19 @@ class Document:
 
     @property
     def sources(self) -> list[SourceFile]:
-        model = self.original.file if self.original else self.stored
+        model = self.original.stored if self.original else self.stored
         return [model, *self.weight_sources] if isinstance(model, SourceFile) else self.weight_sources
+
+    def copy(self) -> "Document":
+        """With tables of its own. The bytes of weights are shared, since those never change."""
+        net, external, opaque = copy.deepcopy((self.net, self.external, self.opaque))
+        return replace(self, net=net, external=external, opaque=opaque, llm=copy.copy(self.llm))
+
+    def is_token_table(self, weights: Weights) -> bool:
+        """Whether the LLM engine also reads these weights as its embeddings."""
+        table = self.llm.embeddings if self.llm else None
+        stream = weights.stream if table and weights.encoding != FLOAT32 else None
+        return table is not None and stream is not None and same_bytes(table.stream, stream)
 
     def is_external(self, record: Record) -> bool:
         return self.external.get(record.table, False)

@@ -2,9 +2,9 @@
 
 from collections import defaultdict
 
-from graphopt.mnn.encodings import CONVOLUTIONS, DECONVOLUTIONS
 from graphopt.mnn.scope import Scope
 from graphopt.mnn.tables import DataType, Op, OpType
+from graphopt.mnn.weights import CONVOLUTIONS, DECONVOLUTIONS
 
 # The runtime spreads `quantInfo`, in both directions, through ops that only move or select values. Which those
 # are depends on how it lowers them, so we list the ops that are sure to stop it.
@@ -44,13 +44,11 @@ def int8_convolutions(scope: Scope) -> set[Op]:
     return {
         op
         for op in (scope.ops if int8 else ())
-        if op.type in CONVOLUTIONS
-        and int8.issuperset(op.inputIndexes or ())
-        and any_grid.issuperset(op.outputIndexes or ())
+        if op.type in CONVOLUTIONS and int8.issuperset(op.inputs) and any_grid.issuperset(op.outputs)
     }
 
 
 def _data_tensors(op: Op) -> list[int]:
     """The other inputs are shapes, axes and indexes."""
-    inputs = op.inputIndexes or []
-    return [*(inputs if op.type in _JOIN_THEIR_INPUTS else inputs[:1]), *(op.outputIndexes or ())]
+    inputs = op.inputs
+    return [*(inputs if op.type in _JOIN_THEIR_INPUTS else inputs[:1]), *op.outputs]

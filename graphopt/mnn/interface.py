@@ -27,7 +27,7 @@ class Port(NamedTuple):
         return any(size <= 0 for size in self.dims or ())
 
 
-class Node(NamedTuple):
+class Operation(NamedTuple):
     """An op that computes something, with its tensors by name."""
 
     type: str
@@ -43,7 +43,7 @@ class Interface(NamedTuple):
 
 
 def describe(
-    inputs: Iterable[Port], outputs: Iterable[str], nodes: Sequence[Node], rows: Mapping[str, int], has_loop: bool
+    inputs: Iterable[Port], outputs: Iterable[str], nodes: Sequence[Operation], rows: Mapping[str, int], has_loop: bool
 ) -> Interface:
     """`rows` is the first dimension of each constant."""
     ports = {port.name: port for port in inputs}
@@ -64,11 +64,11 @@ def interface_of(net: Net) -> Interface:
     names = scope.tensor_names
     nodes, rows = [], {}
     for op in scope.ops:
-        outputs = [names[tensor] for tensor in op.outputIndexes or ()]
+        outputs = [names[tensor] for tensor in op.outputs]
         if isinstance(op.main, Blob):
             rows.update(dict.fromkeys(outputs, op.main.dims[0] if op.main.dims else 0))
         elif op.type != OpType.Input:
-            nodes.append(Node(op.type.name, [names[tensor] for tensor in op.inputIndexes or ()], outputs))
+            nodes.append(Operation(op.type.name, [names[tensor] for tensor in op.inputs], outputs))
     graphs = [scope, *map(Scope, net.subgraphs or ())]
     has_loop = bool(net.subgraphs) and any(op.type == OpType.While for graph in graphs for op in graph.ops)
     ports = [_port(scope, op) for op in scope.input_ops()]
@@ -79,5 +79,5 @@ def _port(scope: Scope, op: Op) -> Port:
     declared = op.main if isinstance(op.main, Input) else Input()
     dtype = _NARROWED.get(declared.dtype) or BLOB_TYPES.get(declared.dtype, BLOB_TYPES[DataType.DT_FLOAT]).dtype
     dims = None if declared.dims is None else tuple(declared.dims)
-    name = scope.tensor_names[(op.outputIndexes or [])[0]]
+    name = scope.tensor_names[op.outputs[0]]
     return Port(name, dims, "float32" if "float" in dtype else dtype, declared.dformat.name)

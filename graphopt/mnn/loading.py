@@ -5,15 +5,25 @@ from contextlib import nullcontext, suppress
 from pathlib import Path
 from typing import TypedDict, Unpack
 
-from graphopt.errors import FileError, FormatError, GraphoptError, UnsupportedError, file_errors
+from graphopt.errors import (
+    FileError,
+    FormatError,
+    GraphoptError,
+    OptionError,
+    UnsupportedError,
+    file_errors,
+    naming,
+    path_of,
+)
 from graphopt.mnn import fingerprint
 from graphopt.mnn.binding import bind, is_opaque, locate
 from graphopt.mnn.document import Document
 from graphopt.mnn.llm import open_llm_folder
-from graphopt.mnn.model_file import about, read_net
+from graphopt.mnn.model_file import read_net
 from graphopt.mnn.records import Record, external_of, records
 from graphopt.mnn.scope import scopes
 from graphopt.mnn.structure import structural_faults
+from graphopt.mnn.tables import Net
 from graphopt.mnn.weight_files import WeightFiles, default_weight_path
 from graphopt.storage.publish import is_mid_publication, recover
 from graphopt.storage.source import SourceFile
@@ -52,13 +62,15 @@ class Loader:
 
     def load(self, source: Source) -> Document:
         if isinstance(source, bytes | bytearray | memoryview):
-            with about("the model"):
+            with naming("the model"):
                 return self._load(bytes(source))
-        path = Path(source)
+        if not isinstance(source, str | os.PathLike):
+            raise OptionError(f"a model is a path, bytes or a Model, not {type(source).__name__}")
+        path = path_of(source, "the path of the model")
         # Another process may replace the model and its weights between our opening the one and the other.
         for _ in range(_ATTEMPTS):
             recover(path)
-            with about(path), file_errors("read", path):
+            with naming(path), file_errors("read", path):
                 try:
                     file = SourceFile(path)
                 except FileError:
@@ -75,13 +87,16 @@ class Loader:
                         return document
         raise FileError(f"{path} keeps changing while it is being read")
 
-    def _load(self, stored: SourceFile | bytes) -> Document:
-        document = Document(read_net(stored), stored=stored)
-        for scope in scopes(document.net):
+    def judge_structure(self, net: Net) -> None:
+        for scope in scopes(net):
             for fault in structural_faults(scope):
                 self.on_fault(FormatError(fault))
             if any(describe.blob and external_of(describe.blob) for describe in scope.describes):
                 self.on_fault(UnsupportedError("a tensor description refers to the weight file, which MNN never reads"))
+
+    def _load(self, stored: SourceFile | bytes) -> Document:
+        document = Document(read_net(stored), stored=stored)
+        self.judge_structure(document.net)
         text = fingerprint.take_fingerprint(document.net)
         if text is not None and not self._options.get("ignore_fingerprint"):
             try:

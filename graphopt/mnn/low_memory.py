@@ -2,8 +2,9 @@
 
 from typing import NamedTuple
 
-from graphopt.mnn.encodings import integer_width, scale_groups, stored_count
-from graphopt.mnn.tables import Convolution2D, Op, OpType
+from graphopt.mnn.encodings import Integers
+from graphopt.mnn.tables import Op, OpType
+from graphopt.mnn.weights import Weights
 
 
 class Grouping(NamedTuple):
@@ -25,23 +26,21 @@ class Grouping(NamedTuple):
 
 def grouping_of(op: Op) -> Grouping | None:
     """None unless the op is a plain Convolution of floats with sound integer weights."""
-    conv = op.main
-    if op.type != OpType.Convolution or not isinstance(conv, Convolution2D) or not (groups := scale_groups(conv)):
+    weights = Weights.of(op) if op.type == OpType.Convolution else None
+    if weights is None or not isinstance(encoding := weights.encoding, Integers) or weights.have_integer_scales:
         return None
-    common, count = conv.common, stored_count(conv)
-    if common is None or min(common.outputCount, common.kernelX, common.kernelY) < 1:
+    common, count, groups = weights.common, weights.count, encoding.groups(weights.table)
+    if min(common.outputCount, common.kernelX, common.kernelY, groups) < 1:
         return None
-    area = common.kernelX * common.kernelY
     # The header that gives the count is out of reach when only the model file is read.
-    inputs = common.inputCount if count is None else count // (common.outputCount * area)
-    return Grouping(integer_width(conv), inputs, area, common.outputCount * inputs * area // groups)
+    inputs = common.inputCount if count is None else count // (common.outputCount * weights.area)
+    return Grouping(encoding.bits or 8, inputs, weights.area, common.outputCount * inputs * weights.area // groups)
 
 
-def fault_everywhere(conv: Convolution2D, grouping: Grouping) -> str | None:
-    assert conv.common is not None
-    if conv.common.group > 1:
+def fault_everywhere(weights: Weights, grouping: Grouping) -> str | None:
+    if weights.is_grouped():
         return "it is grouped"
-    if conv.common.inputCount <= 0:
+    if weights.common.inputCount <= 0:
         return "its inputCount is not set"
     if not grouping.group or grouping.inputs * grouping.area % grouping.group:
         return "its scales span several output channels"

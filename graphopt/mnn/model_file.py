@@ -1,8 +1,8 @@
 """Read the tables of a .mnn file, or say what the file is instead."""
 
 import mmap
-from collections.abc import Iterator
-from contextlib import contextmanager
+import os
+from pathlib import Path
 
 from graphopt.errors import FormatError, GraphoptError
 from graphopt.flatbuf.reader import BulkMaker, read
@@ -22,15 +22,8 @@ _SIGNATURES = [
 _RELEASE_EVERY = 4 << 20
 
 
-@contextmanager
-def about(name: object) -> Iterator[None]:
-    """Put the file's name before the message of an error from code that does not know it."""
-    try:
-        yield
-    except GraphoptError as error:
-        if str(name) not in str(error):
-            error.args = (f"{name}: {error}",)
-        raise
+class Unrecognised(FormatError):
+    """The file does not read as a model, nor is it anything else that we know."""
 
 
 def read_net(source: SourceFile | bytes) -> Net:
@@ -64,7 +57,7 @@ def _decode(buffer: bytes | mmap.mmap, bulk: BulkMaker | None, name: str) -> Net
         if kind := recognise(buffer[:512], name):
             raise FormatError(f"not an MNN model: it is {kind}") from None
         if isinstance(error, FormatError):
-            raise FormatError(f"not an MNN model, or one that is cut short or damaged: {error}") from None
+            raise Unrecognised(f"not an MNN model, or one that is cut short or damaged: {error}") from None
         raise
     return net
 
@@ -86,3 +79,10 @@ def recognise(head: bytes, name: str) -> str | None:
 def starts_as_onnx(head: bytes) -> bool:
     """A ModelProto opens with a small IR version, then one of the fields that follow it."""
     return len(head) > 2 and head[0] == 0x08 and 0 < head[1] < 32 and head[2] in b"\x12\x1a\x22\x28\x32\x3a\x42"
+
+
+def is_onnx(model: object) -> bool:
+    """A file by its name, and bytes by their start."""
+    if isinstance(model, bytes | bytearray | memoryview):
+        return starts_as_onnx(bytes(model[:3]))
+    return isinstance(model, str | os.PathLike) and Path(model).suffix.lower() == ".onnx"

@@ -9,47 +9,33 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 from graphopt.flatbuf.table import Table, has_unknown
-from graphopt.mnn.encodings import ANY_CONVOLUTION, DECONVOLUTIONS, INT8_CONVOLUTIONS, Idst, packed_header
+from graphopt.mnn.encodings import FLOAT32
 from graphopt.mnn.int8 import int8_convolutions
 from graphopt.mnn.records import BLOB_TYPES, Record, records, size_of
 from graphopt.mnn.scope import scopes
-from graphopt.mnn.tables import Blob, Convolution2D, LayerNorm, Net, Op, OpType, Scale, ScaleStorageType
+from graphopt.mnn.tables import Blob, Convolution2D, LayerNorm, Net, Op, OpType, Scale
+from graphopt.mnn.weights import ANY_CONVOLUTION, INT8_CONVOLUTIONS, Weights
 
 NEWER_FIELDS = "the op has fields from a newer MNN, which may change what its weights mean"
 _INT8_WEIGHTS = "the convolution's int8 parameters have no external form"
 _INLINE_ONLY = "the runtime reads this op's weights only from the model file"
 
 
-def weights_are_inputs(op: Op, conv: Convolution2D) -> bool:
-    shape_inputs = 1 if op.type in DECONVOLUTIONS and conv.common and conv.common.hasOutputShape else 0
-    return len(op.inputIndexes or ()) - shape_inputs > 1
-
-
 def _convolution(op: Op, conv: Convolution2D, in_int8: bool) -> str | None:
-    quan = conv.quanParameter
-    if weights_are_inputs(op, conv):
+    weights = Weights(op, conv)
+    if weights.are_inputs:
         return "the convolution takes its weights from its inputs"
-    if conv.symmetricQuan and conv.symmetricQuan.weight:
+    if weights.int8_data:
         return _INT8_WEIGHTS
     if not size_of(conv.bias):
         return "the convolution has no bias, which an external one needs"
-    if quan is None:
-        if op.type in INT8_CONVOLUTIONS or not size_of(conv.weight):
-            return "the convolution has no weights"
-        return "between int8 tensors, an external float convolution crashes the runtime" if in_int8 else None
+    if weights.encoding == FLOAT32 and op.type in INT8_CONVOLUTIONS:
+        return "the convolution has no weights"
     if in_int8 and conv.weight is not None:
+        if weights.encoding == FLOAT32:
+            return "between int8 tensors, an external float convolution crashes the runtime"
         return "the runtime would switch this convolution to int8 if it were external"
-    if quan.scaleStorage == ScaleStorageType.FP16 and (quan.scaleIn or conv.sparseParameter):
-        return "the runtime reads the external float16 scales of a sparse or int8 convolution as float32"
-    if quan.index is not None:
-        return None if conv.sparseParameter else "the sparse weights lack their sparseParameter"
-    if not size_of(quan.buffer) or not Idst.PACKED <= quan.type <= Idst.RAW_INT8:
-        return "the convolution's weights are in no known encoding"
-    if quan.type == Idst.PACKED:
-        header = packed_header(quan)
-        if header is None or header.nbytes + header.stream_bytes != size_of(quan.buffer):
-            return "the packed weights do not fill their buffer, so the runtime would misread the scales after it"
-    return None
+    return weights.encoding.external_fault(conv)
 
 
 def _scale(op: Op, scale: Scale, in_int8: bool) -> str | None:

@@ -3,11 +3,12 @@
 `segments` is the one statement of each record's layout. The loader and the writer both follow it.
 """
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import NamedTuple, TypeAlias
 
 from graphopt.flatbuf.table import Kind, Table, children, fields_by_name
 from graphopt.mnn.scope import Scope, scopes
+from graphopt.mnn.tables import MNN_DATA_FORMAT as Layout
 from graphopt.mnn.tables import (
     Blob,
     Convolution2D,
@@ -43,6 +44,19 @@ BLOB_TYPES = {
     DataType.DT_INT8: BlobType("int8s", "int8", 1),
 }
 
+# By `struct` code. Only float16 scales are stored as `H`.
+_DTYPES = {"f": "float32", "b": "int8", "B": "uint8", "H": "float16", "i": "int32", "I": "uint32", "q": "int64"}
+
+
+def data_type_of(dtype: str) -> DataType:
+    return next(code for code, known in BLOB_TYPES.items() if known.dtype == dtype)
+
+
+def blob_of(data: Payload, dtype: str, dims: Sequence[int], layout: Layout = Layout.NCHW) -> Blob:
+    blob = Blob(dims=list(dims) or None, dataFormat=layout, dataType=data_type_of(dtype))
+    setattr(blob, BLOB_TYPES[blob.dataType].field, data if data.nbytes else None)
+    return blob
+
 
 class Segment(NamedTuple):
     """One vector of a record."""
@@ -50,6 +64,7 @@ class Segment(NamedTuple):
     owner: Table
     field: str
     implied_zeros: bool = False  # the runtime reads a size of 0 as zeros
+    inline_wins: bool = False  # if the vector is both inline and external, the runtime takes the inline one
 
     @property
     def payload(self) -> Payload | None:
@@ -64,6 +79,12 @@ class Segment(NamedTuple):
     def itemsize(self) -> int:
         return fields_by_name(type(self.owner))[self.field].itemsize
 
+    @property
+    def dtype(self) -> str:
+        if isinstance(self.owner, Blob) and self.owner.dataType in BLOB_TYPES:
+            return BLOB_TYPES[self.owner.dataType].dtype
+        return _DTYPES[fields_by_name(type(self.owner))[self.field].code]
+
 
 def size_of(payload: Payload | None) -> int:
     return payload.nbytes if payload else 0
@@ -74,8 +95,8 @@ def segments(table: Table) -> list[Segment]:
     match table:
         case Convolution2D(quanParameter=quan) if quan:
             alpha = "alphaFp16" if quan.scaleStorage == ScaleStorageType.FP16 else "alpha"
-            bias = Segment(table, "bias", implied_zeros=True)
-            return [Segment(quan, "buffer"), Segment(quan, alpha), bias, Segment(quan, "index")]
+            fields: list[tuple[Table, str]] = [(quan, "buffer"), (quan, alpha), (table, "bias"), (quan, "index")]
+            return [Segment(owner, field, field == "bias", inline_wins=True) for owner, field in fields]
         case Convolution2D() | Convolution3D():
             return [Segment(table, "weight"), Segment(table, "bias")]
         case Scale():

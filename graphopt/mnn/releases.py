@@ -9,7 +9,7 @@ from typing import Any, NamedTuple, Self
 from graphopt.errors import OptionError, UnsupportedError
 from graphopt.flatbuf.table import has_unknown
 from graphopt.mnn.document import Document
-from graphopt.mnn.encodings import ANY_CONVOLUTION, CONVOLUTIONS, DECONVOLUTIONS, has_half_scales
+from graphopt.mnn.encodings import Integers
 from graphopt.mnn.int8 import int8_convolutions
 from graphopt.mnn.llm import LlmFolder
 from graphopt.mnn.low_memory import Grouping, grouping_of
@@ -30,6 +30,7 @@ from graphopt.mnn.tables import (
     UnaryOp,
     UnaryOpOperation,
 )
+from graphopt.mnn.weights import ANY_CONVOLUTION, CONVOLUTIONS, DECONVOLUTIONS, Weights
 
 
 class Release(NamedTuple):
@@ -66,10 +67,10 @@ class Site:
 
     @cached_property
     def producers(self) -> dict[int, Op]:
-        return {tensor: op for op in self.scope.ops for tensor in op.outputIndexes or ()}
+        return {tensor: op for op in self.scope.ops for tensor in op.outputs}
 
     def source(self, op: Op, position: int) -> Op | None:
-        inputs = op.inputIndexes or []
+        inputs = op.inputs
         return self.producers.get(inputs[position]) if position < len(inputs) else None
 
 
@@ -107,6 +108,11 @@ def _misreads_its_bias(op: Op, site: Site) -> bool:
 def _has_zero_points(op: Op, site: Site) -> bool:
     integer = op.main.symmetricQuan if op in site.int8_convolutions and isinstance(op.main, Convolution2D) else None
     return bool(integer and (integer.zeroPoint or integer.outputZeroPoint))
+
+
+def _has_half_scales(op: Op, site: Site) -> bool:
+    weights = Weights.of(op)
+    return weights is not None and isinstance(weights.encoding, Integers) and weights.encoding.half_scales
 
 
 def _is_symmetric(tie: Any) -> bool:
@@ -149,7 +155,7 @@ HALF_SCALES = Form(
     Release(3, 6, 0),
     "crashes, or is wrong",
     ANY_CONVOLUTION,
-    lambda op, site: isinstance(op.main, Convolution2D) and has_half_scales(op.main),
+    _has_half_scales,
 )
 FORMS = (
     SILU,

@@ -8,14 +8,14 @@ from pathlib import Path
 
 import xxhash
 
-from graphopt.errors import FileError, GraphoptError, OptionError, UnsupportedError
+from graphopt.errors import FileError, GraphoptError, OptionError, UnsupportedError, naming
 from graphopt.flatbuf.table import changed
 from graphopt.flatbuf.writer import encode
 from graphopt.mnn.document import Document
 from graphopt.mnn.fingerprint import Fingerprint, stamped
 from graphopt.mnn.json_form import to_json
 from graphopt.mnn.llm import LLM_CONFIG, LlmFolder, cache_patterns, json_payload, llm_folder_around, open_llm_folder
-from graphopt.mnn.model_file import about, read_net
+from graphopt.mnn.model_file import read_net
 from graphopt.mnn.records import external_of, records
 from graphopt.mnn.stored_form import StoredForm, refuse_uncarriable_fields, stored_form
 from graphopt.mnn.tables import Net
@@ -58,7 +58,7 @@ def save_document(
     """
     if not 1 <= align <= MAX_ALIGN:
         raise OptionError(f"--align must be between 1 and {MAX_ALIGN:,}, not {align}")
-    with about(document.name):
+    with naming(document.name):
         refuse_uncarriable_fields(document.net)
     with publishing(path, progress) as publication:
         with checked_meanwhile(document.sources):
@@ -104,7 +104,7 @@ class _Stager:
         if not document.llm and needs_weight_file and path.exists():
             _refuse_to_replace_a_language_model(path)
         if document.llm and not old_files_serve:
-            with about(document.name):
+            with naming(document.name):
                 companions = self._llm_files(document.llm, form)
             if not external:
                 written.notes.append(f"{weight_path} holds no weights of the model, but MNN's LLM engine needs it")
@@ -113,7 +113,7 @@ class _Stager:
             self._protect_input(path.with_name(name))
 
         # With nothing external, the model can pass MNN's limits; that must show before a byte is written.
-        with about(path):
+        with naming(path):
             model = None if external else encode(net)
         if needs_weight_file:
             written.weight_bytes = form.layout.size
@@ -124,7 +124,7 @@ class _Stager:
                 written.notes.append("no fingerprint was stored: the model's metadata is in a form that is not MNN's")
         elif self._in_place and document.weight_sources and not document.llm:
             written.notes.append(f"the model no longer uses {document.weight_sources[0].path}, which was left as it is")
-        with about(path):
+        with naming(path):
             model = model or encode(net, form.substitutes)
         self._publication.write(path.name, model)
         written.model_bytes = sum(payload.nbytes for payload in model)

@@ -4,12 +4,12 @@ from typing import NamedTuple
 
 from graphopt.errors import UnsupportedError
 from graphopt.flatbuf.table import Table, changed, has_unknown, unknown_fields, walk
+from graphopt.mnn.contents import weights_in
 from graphopt.mnn.document import Document
-from graphopt.mnn.encodings import packed_header
 from graphopt.mnn.records import Record, Segment
 from graphopt.mnn.scope import scopes
-from graphopt.mnn.tables import Blob, DataType, IDSTQuan, Net, Scale
-from graphopt.mnn.weight_layout import Entry, WeightLayout, plan_weight_file
+from graphopt.mnn.tables import Blob, DataType, Net, Scale
+from graphopt.mnn.weight_layout import Extent, WeightLayout, plan_weight_file
 from graphopt.storage.payload import Memory, Payload, Zeros
 
 # The runtime rejects a float16 blob without `uint8s`, external or not, and drops an empty one in a subgraph.
@@ -25,12 +25,12 @@ class StoredForm(NamedTuple):
 
 def stored_form(document: Document, external: list[Record], align: int) -> StoredForm:
     """Lay out the `external` records, and make the tables that point at them. The model is not changed."""
-    entries = [Entry(_pieces(document, record), align) for record in external]
+    extents = [Extent(_pieces(document, record), align) for record in external]
     embeddings = document.llm.embeddings if document.llm else None
     if embeddings:
         # Normally this lands inside the output layer's record. The engine reads an offset of 0 as "elsewhere".
-        entries.append(Entry([embeddings.stream, embeddings.scales], min_offset=1))
-    layout = plan_weight_file(entries)
+        extents.append(Extent([embeddings.stream, embeddings.scales], min_offset=1))
+    layout = plan_weight_file(extents)
     substitutes: dict[Table, Table] = {}
     for record, offset in zip(external, layout.offsets, strict=False):
         if record.table in document.opaque:
@@ -39,7 +39,7 @@ def stored_form(document: Document, external: list[Record], align: int) -> Store
             substitutes.update(_emptied(record, offset))
         if record.op.externalPath is not None:
             substitutes[record.op] = changed(record.op, externalPath=None)
-    shared = sum(piece.nbytes for index in layout.guests if index < len(external) for piece in entries[index].pieces)
+    shared = sum(piece.nbytes for index in layout.guests if index < len(external) for piece in extents[index].pieces)
     return StoredForm(substitutes, layout, layout.offsets[-1] if embeddings else None, shared)
 
 
@@ -51,11 +51,9 @@ def _pieces(document: Document, record: Record) -> list[Payload]:
     if record.table in document.opaque:
         return [document.opaque[record.table]]
     pieces = [segment.payload for segment in record.segments if segment.payload and _stored_size(segment)]
-    quan = record.segments[0].owner
-    if isinstance(quan, IDSTQuan) and (header := packed_header(quan)):
+    if (weights := weights_in(record)) and (header := weights.encoding.header_bytes(weights.table)):
         # Apart from its header, the stream may be an embedding table too.
-        buffer = pieces[0]
-        pieces[:1] = buffer.slice(0, header.nbytes), buffer.slice(header.nbytes, buffer.nbytes - header.nbytes)
+        pieces[:1] = pieces[0].slice(0, header), pieces[0].slice(header, pieces[0].nbytes - header)
     return pieces
 
 

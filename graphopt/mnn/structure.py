@@ -12,8 +12,8 @@ def structural_faults(scope: Scope) -> Iterator[str]:
     faults = list(_bad_indexes(scope))
     yield from faults
     if not faults and any(early_reads(scope)):
-        writer = {tensor: op for op in reversed(scope.ops) for tensor in op.outputIndexes or ()}
-        needs = {op: [writer[tensor] for tensor in op.inputIndexes or () if tensor in writer] for op in scope.ops}
+        writer = {tensor: op for op in reversed(scope.ops) for tensor in op.outputs}
+        needs = {op: [writer[tensor] for tensor in op.inputs if tensor in writer] for op in scope.ops}
         try:
             TopologicalSorter(needs).prepare()
         except CycleError as error:
@@ -25,31 +25,16 @@ def early_reads(scope: Scope) -> Iterator[tuple[Op, int]]:
     """Each op that reads a tensor which no op before it writes, with that tensor."""
     written = set(scope.table.inputs or ()) if isinstance(scope.table, SubGraphProto) else set()
     for op in scope.ops:
-        for tensor in op.inputIndexes or ():
+        for tensor in op.inputs:
             if tensor not in written:
                 yield op, tensor
-        written.update(op.outputIndexes or ())
-
-
-def needed_ops(scope: Scope) -> set[Op]:
-    """The ops that the outputs depend on."""
-    writers: dict[int, list[Op]] = {}
-    for op in scope.ops:
-        for tensor in op.outputIndexes or ():
-            writers.setdefault(tensor, []).append(op)
-    needed: set[Op] = set()
-    waiting = scope.outputs()
-    while waiting:
-        for op in writers.pop(waiting.pop(), ()):
-            needed.add(op)
-            waiting += op.inputIndexes or ()
-    return needed
+        written.update(op.outputs)
 
 
 def _bad_indexes(scope: Scope) -> Iterator[str]:
     count = len(scope.tensor_names)
     for op in scope.ops:
-        for tensor in (*(op.inputIndexes or ()), *(op.outputIndexes or ())):
+        for tensor in (*op.inputs, *op.outputs):
             if not 0 <= tensor < count:
                 yield f"{scope.describe(op)} uses tensor {tensor}, but its graph has {count} tensors"
     others = [describe.index for describe in scope.describes]

@@ -1051,6 +1051,16 @@ class Op(Table):
     defaultDimentionFormat: MNN_DATA_FORMAT = MNN_DATA_FORMAT.NHWC
     externalPath: str | None = None
 
+    @property
+    def inputs(self) -> builtins.list[int]:
+        """`inputIndexes`, or an empty list if that is absent."""
+        return self.inputIndexes or []
+
+    @property
+    def outputs(self) -> builtins.list[int]:
+        """`outputIndexes`, or an empty list if that is absent."""
+        return self.outputIndexes or []
+
 
 class RegionCommand(Table):
     """One step in the body of a LoopParam."""

@@ -1,12 +1,17 @@
-"""Number the steps that a graph's outputs depend on, and make MNN's tables of them."""
+"""The builder of one graph of a converted model. It names ops after ONNX's tensors."""
 
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Sequence
 
-from graphopt.mnn import tables as t
-from graphopt.mnn.tables import DataType, OpType
-from graphopt.onnx_import.values import SMALL, Constant, Result, Step, Value
-
-_NCHW = t.MNN_DATA_FORMAT.NCHW
+from graphopt.errors import Refusal
+from graphopt.graph.build.builder import Builder
+from graphopt.graph.build.constants import Constant
+from graphopt.graph.inference import Fact
+from graphopt.graph.inference.reshaping import MAX_RANK
+from graphopt.graph.op_graph import Graph
+from graphopt.graph.tensor import Tensor
+from graphopt.mnn.records import data_type_of
+from graphopt.mnn.tables import MNN_DATA_FORMAT as Layout
+from graphopt.mnn.tables import Input, Op, OpType
 
 
 class Names:
@@ -24,82 +29,54 @@ class Names:
         return name
 
 
-def input_table(shape: Sequence[int | str | None], dtype: DataType) -> t.Input:
-    return t.Input(dims=[dim if isinstance(dim, int) else -1 for dim in shape], dtype=dtype, dformat=_NCHW)
-
-
-class Assembly:
-    """One graph. What was computed before the time `since` belongs to an outer graph, and becomes an input."""
-
-    def __init__(self, unique: Callable[[str], str], since: int = -1) -> None:
+class Assembly(Builder):
+    def __init__(self, graph: Graph, unique: Callable[[str], str]) -> None:
+        super().__init__(graph)
         self._unique = unique
-        self._since = since
-        self._numbers: dict[Hashable, int] = {}
-        self.ops: list[t.Op] = []
-        self.tensors: list[str] = []
-        self.subgraphs: list[t.SubGraphProto] = []
-        self.captured: dict[int, Value] = {}
+        self.node = ""  # the output of the ONNX node that is being lowered, so that a message about an op leads to it
+        self.captured: dict[Tensor, Tensor] = {}  # the tensors of outer graphs, and the inputs that stand for them
 
-    def add(self, results: Sequence[Value], inputs: Sequence[Value] = ()) -> None:
-        """Add all that `results` need. `inputs` are kept, needed or not, and their names are final."""
-        for value in inputs:
-            assert isinstance(value.source, Result)
-            made = value.source.step
-            self._numbers[value.source] = self._op(made.type, made.main, [], [str(made.names[0])])[0]
-        for made in self._needed(results):
-            if Result(made, 0) not in self._numbers:
-                operands = [self._number(value) for value in made.inputs]
-                names = [self._unique(name or made.type.name) for name in made.names]
-                for position, number in enumerate(self._op(made.type, made.main, operands, names)):
-                    self._numbers[Result(made, position)] = number
-                self.subgraphs += made.subgraphs
+    def name_for(self, op: Op) -> str:
+        return op.type.name if op.type == OpType.Const else f"{self.node}/{op.type.name}"
 
-    def outputs(self, results: Sequence[Value], names: Sequence[str]) -> list[int]:
-        """Give each result a tensor of its own, with exactly that name."""
-        numbers: list[int] = []
-        for value, name in zip(results, names, strict=True):
-            number = self._number(value)
-            writer = next(op for op in reversed(self.ops) if number in (op.outputIndexes or ()))
-            if self.tensors[number] != name:
-                if number in numbers or writer.type in (OpType.Input, OpType.Const):
-                    (number,) = self._op(OpType.Identity, None, [number], [name])
-                else:
-                    self.tensors[number] = writer.name = name
-            numbers.append(number)
-        return numbers
+    def add_input(self, name: str, fact: Fact) -> Tensor:
+        dims = [-1] if fact.dims is None else [size if isinstance(size, int) else -1 for size in fact.dims]
+        main = Input(dims=dims, dtype=data_type_of(fact.dtype or "float32"), dformat=Layout.NCHW)
+        return self.add(Op(type=OpType.Input, main=main, defaultDimentionFormat=Layout.NCHW), [], [fact], name)[0]
 
-    def _needed(self, results: Sequence[Value]) -> list[Step]:
-        needed: set[Step] = set()
-        waiting = list(results)
-        while waiting:
-            source = waiting.pop().source
-            if isinstance(source, Result) and source.step.time > self._since and source.step not in needed:
-                needed.add(source.step)
-                waiting += source.step.inputs
-        return sorted(needed, key=lambda made: made.time)
+    def place(self, x: Tensor) -> Tensor:
+        if isinstance(x, Constant) or x.graph is self.graph:
+            return super().place(x)
+        if x not in self.captured:
+            self.captured[x] = self.add_input(x.name, x.fact)
+            self.captured[x].is_data = x.is_data
+        return self.captured[x]
 
-    def _number(self, value: Value) -> int:
-        source = value.source
-        key: Hashable = source
-        if isinstance(source, Constant) and (value.size or 0) <= SMALL:
-            key = value.is_float, source.dims, source.narrowed.read()
-        if key not in self._numbers:
-            dtype = DataType.DT_FLOAT if value.is_float else DataType.DT_INT32
-            if isinstance(source, Constant):
-                blob = t.Blob(dims=list(source.dims), dataFormat=_NCHW, dataType=dtype)
-                setattr(blob, "float32s" if value.is_float else "int32s", source.narrowed)
-                (number,) = self._op(OpType.Const, blob, [], [self._unique(source.name or "Const")])
-            else:
-                name = self._unique(source.step.names[source.position] or "Input")
-                (number,) = self._op(OpType.Input, input_table(value.shape or [-1], dtype), [], [name])
-                self.captured[number] = value
-            self._numbers[key] = number
-        return self._numbers[key]
+    def add(self, op: Op, inputs: Sequence[Tensor], facts: Sequence[Fact], name: str | None = None) -> list[Tensor]:
+        for x in inputs:
+            if 0 in (x.shape or ()):
+                raise Refusal("one of its tensors is always empty")
+            if len(x.shape or ()) > MAX_RANK:
+                raise Refusal(f"it needs a tensor of more than {MAX_RANK} dimensions")
+        # ONNX has no layouts, so a tensor is plain unless we packed it. Most ops keep the type of their first input.
+        dtype = inputs[0].dtype if inputs else None
+        facts = [fact._replace(dtype=fact.dtype or dtype, layout=fact.layout or Layout.NCHW) for fact in facts]
+        return super().add(op, inputs, facts, name)
 
-    def _op(self, op_type: OpType, main: object, inputs: list[int], names: list[str]) -> list[int]:
-        outputs = list(range(len(self.tensors), len(self.tensors) + len(names)))
-        self.tensors += names
-        op = t.Op(type=op_type, name=names[0], outputIndexes=outputs, defaultDimentionFormat=_NCHW)
-        vars(op).update({field: value for field, value in (("main", main), ("inputIndexes", inputs)) if value})
-        self.ops.append(op)
-        return list(outputs)
+    def finish(self, results: Sequence[Tensor], names: Sequence[str], inputs: Sequence[Tensor] = ()) -> None:
+        """Give each result a tensor of its own with exactly that name, and drop all that they do not need."""
+        graph, named = self.graph, {x: x.name for x in inputs}
+        outputs = []
+        for x, name in zip(map(self.place, results), names, strict=True):
+            is_source = x.producer is not None and x.producer.type in (OpType.Input, OpType.Const)
+            if named.get(x) != name and (x in named or is_source):
+                (x,) = super().add(Op(type=OpType.Identity, defaultDimentionFormat=Layout.NCHW), [x], [x.fact], name)
+            named[x] = name
+            outputs.append(x)
+        graph.keep_only(outputs, inputs)
+        for op in graph.ops_in_order():
+            for x in graph.outputs(op):
+                graph.rename(x, named.get(x) or self._unique(x.name))
+            op.name = graph.output(op).name
+        self.captured = {outer: x for outer, x in self.captured.items() if x.producer}
+        graph.compact()

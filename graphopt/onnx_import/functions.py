@@ -5,9 +5,9 @@ from typing import Any
 
 import onnx
 
-from graphopt.onnx_import.inference import type_of
+from graphopt.errors import Refusal
+from graphopt.onnx_import.checking import type_of
 from graphopt.onnx_import.node import Node
-from graphopt.onnx_import.values import Refusal
 
 Schema = Any  # onnx.defs.OpSchema, whose type stubs lack the members for functions
 
@@ -22,7 +22,7 @@ def body_for(node: Node, schema: Schema) -> onnx.FunctionProto:
     versions = [*schema.function_opset_versions, *typed]
     version = max((version for version in versions if version <= node.opset), default=min(versions))
     if version in typed:
-        types = [type_of(value).SerializeToString() for value in node.inputs]
+        types = [type_of(value).SerializeToString() for value in node.values]
         data = schema.get_context_dependent_function_with_opset_version(version, node.proto.SerializeToString(), types)
     else:
         data = schema.get_function_with_opset_version(version)

@@ -2,49 +2,60 @@
 
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
-from dataclasses import replace
-from pathlib import Path
 
 import numpy as np
 import onnx
 from onnx import TensorProto
 
-from graphopt.errors import FormatError, OptionError, UnsupportedError
+from graphopt.errors import FormatError, OptionError, Refusal, UnsupportedError, naming
+from graphopt.graph.build.builder import constant, emit
+from graphopt.graph.inference import Fact
+from graphopt.graph.inference.base import INT_MAX
+from graphopt.graph.program import Program
+from graphopt.graph.sizes import fresh
+from graphopt.graph.tensor import Tensor
 from graphopt.mnn import tables as t
 from graphopt.mnn.document import Document
-from graphopt.mnn.model_file import about
 from graphopt.mnn.releases import Release
 from graphopt.mnn.tables import DataType, OpType
-from graphopt.onnx_import.assembly import Assembly, input_table
-from graphopt.onnx_import.inference import FLOAT_TYPES, shape_in
-from graphopt.onnx_import.lowering import Blocked, Conversion, Scope
-from graphopt.onnx_import.outline import INPUT_TYPES, fed_inputs, original_of
-from graphopt.onnx_import.reading import OnnxModel, opsets_of, type_name
-from graphopt.onnx_import.values import INT_MAX, Refusal, Result, Shape, Value, constant, emit, spill, step
-from graphopt.storage.spill import Spill
+from graphopt.onnx_import.assembly import Assembly
+from graphopt.onnx_import.lowering import Blocked, Conversion, GraphLowering
+from graphopt.onnx_import.model import (
+    HELD_AS,
+    OnnxModel,
+    OnnxSource,
+    fed_inputs,
+    lengths_in,
+    name_of,
+    opsets_of,
+    type_name,
+)
+from graphopt.onnx_import.node import Value
 
 Shapes = Mapping[str, Sequence[int]]
 
 
-def import_onnx(source: Path | onnx.ModelProto, input_shapes: Shapes, floor: Release) -> Document:
-    token = spill.set(Spill())
-    try:
-        with about(source if isinstance(source, Path) else "the model"), np.errstate(all="ignore"):
-            model = OnnxModel(source)
-            model.check_opset()
-            net = _convert(model, input_shapes, floor)
-    finally:
-        spill.reset(token)
-    data_files = model.external_files.sources
+def import_onnx(source: OnnxSource, input_shapes: Shapes, floor: Release, allow_outside_paths: bool) -> Document:
+    with naming(name_of(source)), np.errstate(all="ignore"):
+        model = OnnxModel(source, allow_outside_paths=allow_outside_paths)
+        model.check_opset()
+        net = t.Net(oplists=[], tensorName=[], sourceType=t.NetSource.ONNX, bizCode="graphopt")
+        program = Program(Document(net, original=model.as_original(), weight_sources=model.file.data_files))
+        program.floor, conversion = floor, Conversion(model, program)
+        with Assembly(program.graphs[0], conversion.names.unique) as assembly:
+            net.outputName = _convert(conversion, assembly, input_shapes)
+    net.subgraphs = conversion.subgraphs or None
+    program.drop_uncalled_subgraphs()
     # A model that came external is saved external. No record is marked, so each is placed by the usual rules.
-    return Document(net, {net: True} if data_files else {}, original=original_of(model), weight_sources=data_files)
+    program.document.external.update({net: True} if model.file.data_files else {})
+    return program.document
 
 
-def _convert(model: OnnxModel, input_shapes: Shapes, floor: Release) -> t.Net:
-    proto = _without_functions(model.proto)
-    graph, conversion = proto.graph, Conversion(model, floor)
-    scope = Scope(conversion, opsets_of(proto))
-    scope.add_initializers(graph)
+def _convert(conversion: Conversion, assembly: Assembly, input_shapes: Shapes) -> list[str]:
+    """Returns the names of the outputs."""
+    proto = _without_functions(conversion.model.proto)
+    graph, lowering = proto.graph, GraphLowering(conversion, assembly, opsets_of(proto))
+    lowering.add_initializers(graph)
     declared = fed_inputs(graph)
     names = [entry.name for entry in declared]
     output_names = list(dict.fromkeys(entry.name for entry in graph.output))
@@ -58,14 +69,15 @@ def _convert(model: OnnxModel, input_shapes: Shapes, floor: Release) -> t.Net:
     inputs, results = [], []
     for entry in declared:
         try:
-            inputs.append(_input(entry, input_shapes.get(entry.name), conversion))
-            scope.values[entry.name] = _as_computed(inputs[-1])
+            assembly.node = entry.name
+            inputs.append(assembly.add_input(entry.name, _declared(entry, input_shapes.get(entry.name))))
+            lowering.values[entry.name] = _as_computed(inputs[-1], entry.type.tensor_type.elem_type)
         except Refusal as refusal:
             conversion.refuse("the input", entry.name, refusal)
-            scope.values[entry.name] = None
+            lowering.values[entry.name] = None
     try:
         with suppress(Blocked):
-            results = scope.lower_all(graph.node, output_names)
+            results = lowering.lower_all(graph.node, output_names)
         for value in results:
             _check_output(value)
     except Refusal as refusal:
@@ -75,18 +87,8 @@ def _convert(model: OnnxModel, input_shapes: Shapes, floor: Release) -> t.Net:
         raise UnsupportedError(
             f"cannot be converted faithfully: {reasons}. Try MNNConvert followed by `graphopt optimize`"
         )
-
-    assembly = Assembly(conversion.names.unique)
-    assembly.add(results, inputs)
-    assembly.outputs(results, output_names)
-    return t.Net(
-        oplists=assembly.ops,
-        tensorName=assembly.tensors,
-        outputName=output_names,
-        subgraphs=assembly.subgraphs or None,
-        sourceType=t.NetSource.ONNX,
-        bizCode="graphopt",
-    )
+    assembly.finish([value.tensor for value in results], output_names, inputs)
+    return output_names
 
 
 def _without_functions(proto: onnx.ModelProto) -> onnx.ModelProto:
@@ -100,41 +102,30 @@ def _without_functions(proto: onnx.ModelProto) -> onnx.ModelProto:
         raise UnsupportedError(f"its functions cannot be inlined: {' '.join(str(error).split())[:200]}") from None
 
 
-def _input(entry: onnx.ValueInfoProto, given: Sequence[int] | None, conversion: Conversion) -> Value:
+def _declared(entry: onnx.ValueInfoProto, given: Sequence[int] | None) -> Fact:
     if not entry.type.HasField("tensor_type"):
         raise Refusal("it is not a tensor")
-    onnx_type = entry.type.tensor_type.elem_type
-    if onnx_type not in INPUT_TYPES:
+    onnx_type, lengths = entry.type.tensor_type.elem_type, lengths_in(entry.type)
+    if onnx_type not in HELD_AS:
         raise Refusal(f"MNN has no {type_name(onnx_type)} tensors")
-    declared = shape_in(entry.type)
     if given is not None:
-        declared = _given_shape(entry.name, declared, given)
-    if declared is None:
+        if any(size < 1 and size != -1 for size in given) or (lengths is not None and len(lengths) != len(given)):
+            raise OptionError(f"--input-shape gives '{entry.name}' {list(given)}, but it takes {lengths or []}")
+        lengths = list(map(int, given))
+    if lengths is None:
         raise Refusal("it declares no shape; pass --input-shape")
-    if any(isinstance(dim, int) and dim > INT_MAX for dim in declared):
+    if max(lengths, default=0) > INT_MAX:
         raise Refusal("a dimension does not fit MNN's int32")
     # Exporters give one name to dimensions that differ, so the model's own names prove nothing.
-    shape = tuple(dim if isinstance(dim, int) else next(conversion.dim_names) for dim in declared)
-    made = step(OpType.Input, [], input_table(shape, INPUT_TYPES[onnx_type]))
-    made.names[0] = entry.name
-    is_wide = onnx_type in (TensorProto.INT32, TensorProto.INT64)
-    return Value(Result(made, 0), onnx_type in FLOAT_TYPES, shape, onnx_type=onnx_type, is_wide=is_wide)
+    return Fact(tuple(fresh() if size < 0 else size for size in lengths), HELD_AS[onnx_type])
 
 
-def _given_shape(name: str, declared: Shape | None, given: Sequence[int]) -> Shape:
-    if any(size < 1 and size != -1 for size in given) or (declared is not None and len(declared) != len(given)):
-        takes = [dim if isinstance(dim, int) else -1 for dim in declared or ()]
-        raise OptionError(f"--input-shape gives '{name}' {list(given)}, but it takes {takes}")
-    return tuple(None if size == -1 else int(size) for size in given)
-
-
-def _as_computed(value: Value) -> Value:
-    if value.size == 0:
-        return replace(constant(np.zeros(value.fixed_dims()), value.is_float), onnx_type=value.onnx_type)
-    if value.onnx_type in (TensorProto.UINT8, TensorProto.INT8):
-        widened = emit(OpType.Cast, [value], t.CastParam(dstT=DataType.DT_INT32), value.shape)
-        return replace(widened, onnx_type=value.onnx_type, is_wide=True)
-    return value
+def _as_computed(x: Tensor, onnx_type: int) -> Value:
+    if x.size == 0:
+        return Value(constant(np.zeros(x.fixed_dims()), x.is_float), onnx_type)
+    if x.dtype in ("uint8", "int8"):
+        x = emit(OpType.Cast, [x], t.CastParam(dstT=DataType.DT_INT32))
+    return Value(x, onnx_type, is_wide=not x.is_float and onnx_type != TensorProto.BOOL)
 
 
 def _check_output(value: Value) -> None:
@@ -142,8 +133,8 @@ def _check_output(value: Value) -> None:
         raise Refusal("one holds an integer that does not fit MNN's int32")
     if value.onnx_type in (TensorProto.UINT8, TensorProto.INT8):
         raise Refusal(f"MNN does not compute on {type_name(value.onnx_type)}")
-    if value.is_constant:
-        _ = value.payload  # refuses what does not fit
+    if value.tensor.is_constant:
+        _ = value.tensor.payload  # refuses what does not fit
 
 
 def _quoted(names: Sequence[str]) -> str:

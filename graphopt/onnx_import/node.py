@@ -6,11 +6,23 @@ from typing import Any, NamedTuple, Protocol
 
 import onnx
 
+from graphopt.errors import Refusal
+from graphopt.graph.inference import Fact
+from graphopt.graph.tensor import Tensor
 from graphopt.mnn.releases import Release
-from graphopt.onnx_import.values import Refusal, Value
+from graphopt.mnn.tables import SubGraphProto
 
 
-class Context(Protocol):
+class Value(NamedTuple):
+    """A tensor, with what only ONNX knows of it. Whatever is not a float is an integer, and a truth value is 0 or 1."""
+
+    tensor: Tensor
+    onnx_type: int = 0
+    is_wide: bool = False  # holds integers that come from data, not from shapes, and so may be of any size
+    is_clamped: bool = False  # holds integers that were cut to 32 bits, which is harmless only as bounds of a slice
+
+
+class Surroundings(Protocol):
     """What a lowering may ask of the graph around its node."""
 
     @property
@@ -28,15 +40,23 @@ class Context(Protocol):
     def readers(self, name: str) -> set[str]:
         """The ops that read a tensor. The empty name stands for the graph's outputs."""
 
-    def unique(self, name: str) -> str: ...
+    def subgraph(self, graph: onnx.GraphProto, name: str) -> "Branch":
+        """The same, into a subgraph of its own."""
+
+
+class Branch(NamedTuple):
+    table: SubGraphProto
+    captured: dict[Tensor, str]  # the outer tensors that it reads, and what it calls each
+    results: list[Value]
+    facts: list[Fact]  # of those
 
 
 @dataclass
 class Node:
     proto: onnx.NodeProto
     opset: int
-    inputs: list[Value | None]
-    context: Context
+    values: list[Value | None]
+    context: Surroundings
     # An attribute that no lowering asked for may change the result, so the node is then refused.
     unread: set[str] = field(init=False)
 
@@ -48,17 +68,20 @@ class Node:
         return self.proto.op_type
 
     @property
-    def operands(self) -> list[Value]:
-        return [value for value in self.inputs if value is not None]
+    def operands(self) -> list[Tensor]:
+        return [value.tensor for value in self.values if value]
 
-    def __getitem__(self, position: int) -> Value:
-        value = self.optional(position)
+    def value(self, position: int) -> Value:
+        value = self.values[position] if position < len(self.values) else None
         if value is None:
             raise Refusal(f"it lacks input {position}")
         return value
 
-    def optional(self, position: int) -> Value | None:
-        return self.inputs[position] if position < len(self.inputs) else None
+    def __getitem__(self, position: int) -> Tensor:
+        return self.value(position).tensor
+
+    def optional(self, position: int) -> Tensor | None:
+        return self[position] if any(self.values[position : position + 1]) else None
 
     def attribute(self, name: str, default: Any = None) -> Any:
         self.unread.discard(name)
@@ -93,7 +116,8 @@ def _text(value: Any) -> Any:
     return value.decode("utf-8", "replace") if isinstance(value, bytes) else value
 
 
-Lower = Callable[[Node], Value | Sequence[Value | None]]
+Lowered = Sequence[Tensor | Value | None]
+Lower = Callable[[Node], Tensor | Lowered]
 
 
 class Lowering(NamedTuple):

@@ -6,86 +6,84 @@ from difflib import get_close_matches
 from graphopt.errors import OptionError, UnsupportedError
 from graphopt.graph.facts import input_facts
 from graphopt.graph.inference import Fact
-from graphopt.graph.op_graph import Graph, inputs_of, output_of
-from graphopt.graph.program import Program, subgraphs_called
-from graphopt.graph.writeback import write_back
+from graphopt.graph.op_graph import Graph
+from graphopt.graph.program import Program
+from graphopt.graph.tensor import Tensor
+from graphopt.mnn.records import data_type_of
 from graphopt.mnn.scope import Scope, scopes
-from graphopt.mnn.tables import DataType, Input, Net, Op, OpType, Usage
+from graphopt.mnn.tables import Input, Op, OpType, Usage
 from graphopt.passes.reports import CutReport
 
 Probe = Callable[[list[str]], dict[str, Fact]]
 """Finds out about tensors by running the model."""
 
-_INPUT_TYPES = {"float32": DataType.DT_FLOAT, "int32": DataType.DT_INT32, "uint8": DataType.DT_UINT8}
-
 
 def cut(
     program: Program, inputs: Sequence[str], outputs: Sequence[str], rename: Mapping[str, str], probe: Probe
 ) -> CutReport:
-    """Everything is checked before anything is changed."""
-    program.commit()
-    document, graph = program.document, program.graphs[0]
-    net, scope = document.net, graph.scope
-    if net.usage == Usage.INFERENCE_STATIC or not scope.is_rewritable():
-        raise UnsupportedError(f"{document.name} cannot be cut: it is static, or writes a tensor twice")
-    tensors = {graph.tensor_name(tensor): tensor for op in scope.ops for tensor in op.outputIndexes or ()}
-    _refuse_op_names(graph, {*inputs, *outputs} - tensors.keys())
-    starts = [_find(name, tensors) for name in dict.fromkeys(inputs)]
-    ends = [_find(name, tensors) for name in dict.fromkeys(outputs)] or graph.outputs
-    needed, reached = _between(graph, set(starts), ends)
-    new_starts = [tensor for tensor in starts if (op := graph.producer(tensor)) and op.type != OpType.Input]
-    for tensor in starts:
-        if tensor not in reached:
-            raise OptionError(f"no output depends on '{graph.tensor_name(tensor)}', once the other inputs are given")
-    for tensor in ends:
-        if tensor in starts or ((op := graph.producer(tensor)) and op.type == OpType.Input):
-            raise OptionError(f"'{graph.tensor_name(tensor)}' cannot be both an input and an output")
-    graph.facts.start_from(input_facts(scope, trust_sizes=True))
-    if packed := [tensor for tensor in (*new_starts, *ends) if graph.fact(tensor).dtype == "int8"]:
-        raise UnsupportedError(
-            f"'{graph.tensor_name(packed[0])}' is int8, whose form varies by processor; cut at a float tensor"
-        )
-    new_inputs = _input_ops(graph, new_starts, probe)
-    kept = [
-        op
-        for op in scope.ops
-        if op in needed or (op.type == OpType.Input and not set(starts).isdisjoint(op.outputIndexes or ()))
-    ]
-    _refuse_bad_renames(rename, {name: tensor for name, tensor in tensors.items() if tensor in reached})
+    net = program.document.net
+    if net.usage == Usage.INFERENCE_STATIC or not Scope(net).is_rewritable():
+        raise UnsupportedError(f"{program.name} cannot be cut: it is static, or writes a tensor twice")
+    ops_before = sum(len(scope.ops) for scope in scopes(net))
+    with program.rewriting() as (graph, *_):
+        notes = _cut(graph, inputs, outputs, rename, probe)
+        net.outputName = [y.name for y in graph.results]
+    program.drop_uncalled_subgraphs()
+    program.document.llm = None  # a part of a language model is not one
+    input_names = [graph.output(op).name for op in graph.scope.input_ops()]
+    return CutReport(ops_before, sum(len(scope.ops) for scope in scopes(net)), input_names, list(net.outputName), notes)
 
-    ops_before = sum(len(other.ops) for other in scopes(net))
-    for op in kept:  # one that is still needed for its other outputs must not write an input
-        op.outputIndexes = [
-            graph.new_tensor(graph.tensor_name(t) + "#") if t in new_starts else t for t in op.outputIndexes or ()
-        ]
-    notes = [
-        f"'{op.name}' is still an input, because the outputs depend on it by a path that the cut does not cross"
-        for op in kept
-        if new_starts and op.type == OpType.Input and set(starts).isdisjoint(op.outputIndexes or ())
-    ]
+
+def _is_input(x: Tensor) -> bool:
+    return x.producer is not None and x.producer.type == OpType.Input
+
+
+def _cut(
+    graph: Graph, inputs: Sequence[str], outputs: Sequence[str], rename: Mapping[str, str], probe: Probe
+) -> list[str]:
+    """Everything is checked before anything is changed. Returns notes."""
+    tensors = {x.name: x for op in graph for x in graph.outputs(op)}
+    _refuse_op_names(graph, {*inputs, *outputs} - tensors.keys())
+    starts = dict.fromkeys(_find(name, tensors) for name in inputs)
+    ends = [_find(name, tensors) for name in dict.fromkeys(outputs)] or graph.results
+    reached = {*ends, *(x for op in graph.needed_for(ends, given=starts) for x in graph.inputs(op))}
+    for x in starts:
+        if x not in reached:
+            raise OptionError(f"no output depends on '{x.name}', once the other inputs are given")
+    for y in ends:
+        if y in starts or _is_input(y):
+            raise OptionError(f"'{y.name}' cannot be both an input and an output")
+    graph.facts.start_from(input_facts(graph.scope, trust_sizes=True))
+    inner = [x for x in starts if not _is_input(x)]
+    if int8 := next((x for x in (*inner, *ends) if x.dtype == "int8"), None):
+        raise UnsupportedError(f"'{int8.name}' is int8, whose form varies by processor; cut at a float tensor")
+    declarations = _declarations(inner, probe)
+    _refuse_bad_renames(rename, {name: x for name, x in tensors.items() if x in reached})
+
+    still_needed = [name for name, x in tensors.items() if inner and x in reached and _is_input(x) and x not in starts]
+    first = next(iter(graph))
+    for x, main in zip(inner, declarations, strict=True):
+        name = x.name
+        graph.rename(x, graph.name_after(x))  # its producer may still be needed, for another output
+        (tensors[name],) = graph.insert(Op(type=OpType.Input, main=main), [], [name], near=first)
+        graph.redirect(x, tensors[name])
+    graph.keep_only(ends)
     for name, new_name in rename.items():
-        scope.tensor_names[tensors[name]] = new_name
-    for op in (*new_inputs, *kept):
+        graph.rename(tensors[name], new_name)
+    for op in graph:
         op.name = rename.get(op.name or "", op.name)
-    net.outputName = [scope.tensor_names[tensor] for tensor in ends]
-    write_back(scope, [*new_inputs, *kept], ends)
-    _drop_uncalled_subgraphs(net)
-    program.forget_graphs()
-    document.llm = None  # a part of a language model is not one
-    input_names = [scope.tensor_names[output_of(op)] for op in scope.input_ops()]
-    return CutReport(ops_before, sum(len(other.ops) for other in scopes(net)), input_names, list(net.outputName), notes)
+    why = "because the outputs depend on it by a path that the cut does not cross"
+    return [f"'{name}' is still an input, {why}" for name in still_needed]
 
 
 def _refuse_op_names(graph: Graph, names: set[str]) -> None:
     """`inspect` and the reports name ops, so users will try those names."""
-    for op in graph.scope.ops:
-        if op.name in names and op.outputIndexes:
-            raise OptionError(
-                f"'{op.name}' is an op; its output is the tensor '{graph.tensor_name(op.outputIndexes[0])}'"
-            )
+    for op in graph:
+        if op.name in names and op.outputs:
+            raise OptionError(f"'{op.name}' is an op; its output is the tensor '{graph.output(op).name}'")
 
 
-def _find(name: str, tensors: Mapping[str, int]) -> int:
+def _find(name: str, tensors: Mapping[str, Tensor]) -> Tensor:
     if name not in tensors:
         containing = sorted((other for other in tensors if name.lower() in other.lower()), key=len)[:3]
         nearest = list(
@@ -97,34 +95,20 @@ def _find(name: str, tensors: Mapping[str, int]) -> int:
     return tensors[name]
 
 
-def _between(graph: Graph, starts: set[int], ends: Sequence[int]) -> tuple[set[Op], set[int]]:
-    """The ops that compute `ends` from `starts`, and the tensors on the way."""
-    ops: set[Op] = set()
-    tensors, waiting = set(ends), list(ends)
-    while waiting:
-        tensor = waiting.pop()
-        if tensor not in starts and (op := graph.producer(tensor)) and op not in ops:
-            ops.add(op)
-            tensors.update(inputs_of(op))
-            waiting += inputs_of(op)
-    return ops, tensors
-
-
-def _input_ops(graph: Graph, tensors: list[int], probe: Probe) -> list[Op]:
-    facts = {graph.tensor_name(tensor): graph.fact(tensor) for tensor in tensors}
-    if unknown := [name for name, fact in facts.items() if None in (fact.dims, fact.dtype, fact.layout)]:
+def _declarations(tensors: list[Tensor], probe: Probe) -> list[Input]:
+    facts = {x.name: x.fact for x in tensors}
+    if unknown := [x.name for x in tensors if None in (x.shape, x.dtype, x.layout)]:
         facts |= probe(unknown)
-    ops = []
-    for tensor, (name, fact) in zip(tensors, facts.items(), strict=True):
-        if fact.dtype not in _INPUT_TYPES or fact.layout is None:
+    tables = []
+    for name, fact in facts.items():
+        if fact.dtype not in ("float32", "int32", "uint8") or fact.layout is None:
             raise UnsupportedError(f"'{name}' holds {fact.dtype}, which an input cannot")
         dims = [size if isinstance(size, int) else -1 for size in fact.dims or ()]
-        main = Input(dims=dims or None, dtype=_INPUT_TYPES[fact.dtype], dformat=fact.layout)
-        ops.append(Op(type=OpType.Input, name=name, main=main, outputIndexes=[tensor]))
-    return ops
+        tables.append(Input(dims=dims or None, dtype=data_type_of(fact.dtype), dformat=fact.layout))
+    return tables
 
 
-def _refuse_bad_renames(rename: Mapping[str, str], tensors: Mapping[str, int]) -> None:
+def _refuse_bad_renames(rename: Mapping[str, str], tensors: Mapping[str, Tensor]) -> None:
     taken = tensors.keys() - rename.keys()
     for name, new_name in rename.items():
         _find(name, tensors)
@@ -133,17 +117,3 @@ def _refuse_bad_renames(rename: Mapping[str, str], tensors: Mapping[str, int]) -
                 f"cannot rename '{name}' to '{new_name}': that name is {'taken' if new_name else 'empty'}"
             )
         taken.add(new_name)
-
-
-def _drop_uncalled_subgraphs(net: Net) -> None:
-    by_name = {subgraph.name: subgraph for subgraph in net.subgraphs or ()}
-    called, waiting = set(), [Scope(net)]
-    while waiting:
-        for op in waiting.pop().ops:
-            if op.type == OpType.MoE:  # it finds its experts by a naming convention
-                return
-            for name in subgraphs_called(op):
-                if name in by_name and name not in called:
-                    called.add(name)
-                    waiting.append(Scope(by_name[name]))
-    net.subgraphs = [subgraph for subgraph in net.subgraphs or () if subgraph.name in called] or None

@@ -1,6 +1,5 @@
 """Run the graph passes until none of them finds anything more."""
 
-import math
 import operator
 from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
@@ -8,22 +7,23 @@ from difflib import get_close_matches
 
 import numpy as np
 
-from graphopt.analysis.options import FLOAT16_ERROR
-from graphopt.errors import OptionError, PassError, UnsupportedError
+from graphopt.errors import GraphoptError, OptionError, PassError, Refusal, UnsupportedError
 from graphopt.graph.facts import input_facts
-from graphopt.graph.op_graph import Graph, inputs_of, output_of
-from graphopt.graph.program import Program, subgraphs_called
+from graphopt.graph.inference.control import branch_inputs
+from graphopt.graph.op_graph import Graph
+from graphopt.graph.program import Program
+from graphopt.mnn.encodings import FLOAT16
 from graphopt.mnn.interface import interface_of
-from graphopt.mnn.scope import Scope, scopes
+from graphopt.mnn.scope import scopes, subgraphs_called
 from graphopt.mnn.tables import IfParam, Input, Net, Op, OpType, Usage
+from graphopt.mnn.weights import Weights
 from graphopt.passes import portability
-from graphopt.passes.framework import naming_the_pass
 from graphopt.passes.fuse import activations, affine, convolutions, norms
-from graphopt.passes.fuse.paths import layer_of
+from graphopt.passes.fuse.paths import weights_of
 from graphopt.passes.reports import OptimizeReport
 from graphopt.passes.rules import GraphPass
 from graphopt.passes.simplify import chains, constants, duplicates, identities, layouts, shapes
-from graphopt.quant.rescale import Rescaler
+from graphopt.quant.rescale import were_rounded_again
 from graphopt.runtime.samples import refuse_unknown_inputs
 
 # Patterns come before the folds that would take their ends away, and reshapes are merged while their computed
@@ -86,35 +86,32 @@ def optimize(
 ) -> OptimizeReport:
     net = program.document.net
     if net.usage == Usage.INFERENCE_STATIC:
-        raise UnsupportedError(
-            f"{program.document.name} is a static model, already lowered; optimise the model it came from"
-        )
+        raise UnsupportedError(f"{program.name} is a static model, already lowered; optimise the model it came from")
     input_shapes = {name: [operator.index(size) for size in shape] for name, shape in input_shapes.items()}
-    refuse_unknown_inputs(input_shapes, interface_of(net).inputs)
-    before = _op_counts(net)
-    program.commit()
-    rescaler = program.helper(Rescaler)
-    rescaler.may_round_halves, rescaler.met_inexact_halves = approximate, False
-    notes = _fix_inputs(program.graphs[0], input_shapes, static)
-    main = program.graphs[0]
-    used_inputs = [output_of(op) for op in main.scope.input_ops() if main.is_used(output_of(op))]
-    changes: Counter[str] = Counter()
-    for graph in program.graphs:
-        if not graph.scope.is_rewritable():
-            what = "the main graph" if graph.scope.name is None else f"subgraph '{graph.name}'"
-            notes.append(f"{what} was left alone: it writes a tensor twice, or is already lowered to regions")
-        else:
-            changes += _settle(program, graph, passes)
-            portability.shield_deconvolutions(graph)
-        _tell_branches(program, graph)
-    for tensor in used_inputs:
-        main.hold_input(tensor)
-    program.commit()
+    if input_shapes:
+        refuse_unknown_inputs(input_shapes, interface_of(net).inputs)
+    before, changes = _op_counts(net), Counter[str]()
+    program.approximate = approximate
+    with program.rewriting() as graphs:
+        main, by_name = graphs[0], {graph.scope.name: graph for graph in graphs}
+        notes = _fix_inputs(main, input_shapes, static)
+        used_inputs = [x for x in map(main.output, main.scope.input_ops()) if x.is_used]
+        for graph in graphs:
+            if graph.scope.is_rewritable():
+                changes += _settle(graph, passes)
+            else:
+                what = "the main graph" if graph is main else f"subgraph '{graph.name}'"
+                notes.append(f"{what} was left alone: it writes a tensor twice, or is already lowered to regions")
+            _tell_branches(graph, by_name)
+        for x in used_inputs:
+            constants.hold_input(x)
     after, approximate_gain = _op_counts(net), 0
-    if rescaler.met_inexact_halves and approximate:
+    all_weights = (Weights.of(op) for scope in scopes(net) for op in scope.ops)
+    halves = [weights for weights in all_weights if weights and weights.encoding == FLOAT16]
+    is_lossy = approximate and any(map(were_rounded_again, halves))
+    if is_lossy:
         notes.append("float16 weights were scaled and rounded again, so outputs may differ; check with --verify")
-        program.expected_error = max(program.expected_error, FLOAT16_ERROR)
-    elif rescaler.met_inexact_halves:
+    elif halves and not approximate:
         built_in = [step for step in passes if step in PASSES]
         approximate_gain = after.total() - optimize(program.copy(), built_in, input_shapes, static, True).ops_after
     if approximate_gain:
@@ -130,6 +127,7 @@ def optimize(
         changes={step.name: changes[step.name] for step in passes if changes[step.name]},
         notes=notes,
         approximate_gain=approximate_gain,
+        lossy=is_lossy,
     )
 
 
@@ -137,70 +135,59 @@ def _op_counts(net: Net) -> Counter[str]:
     return Counter(op.type.name for scope in scopes(net) for op in scope.ops)
 
 
-def _settle(program: Program, graph: Graph, passes: Sequence[GraphPass]) -> Counter[str]:
+def _settle(graph: Graph, passes: Sequence[GraphPass]) -> Counter[str]:
     changes: Counter[str] = Counter()
     ops, idle = graph.ops_in_order(), 0
     for step in list(passes) * _MAX_ROUNDS:
-        with naming_the_pass(step, program), np.errstate(all="ignore"):  # passes look for NaN themselves
-            if count := step.edit(graph, ops):
-                ops = graph.ops_in_order()  # which also finds a cycle, while we know whom to blame
+        try:
+            with np.errstate(all="ignore"):  # passes look for NaN themselves
+                if count := step.run(graph, ops):
+                    ops = graph.ops_in_order()  # which also finds a cycle, while we know whom to blame
+        except Exception as error:
+            if isinstance(error, GraphoptError) and not isinstance(error, PassError | OptionError | Refusal):
+                raise
+            cause = error if isinstance(error, GraphoptError) else repr(error)
+            raise PassError(f"{graph.program.name}: the pass '{step.name}' failed: {cause}") from error
         changes[step.name] += count
         idle = 0 if count else idle + 1
         if idle == len(passes):
-            return changes
-    if passes:
-        raise PassError(f"{program.document.name}: the pass '{changes.most_common(1)[0][0]}' never stops changing it")
+            break
+    if idle < len(passes):
+        raise PassError(f"{graph.program.name}: the pass '{changes.most_common(1)[0][0]}' never stops changing it")
+    portability.shield_deconvolutions.run(graph, ops)
     return changes
 
 
 def _fix_inputs(graph: Graph, input_shapes: Mapping[str, Sequence[int]], static: bool) -> list[str]:
-    scope: Scope = graph.scope
+    scope = graph.scope
     graph.facts.start_from(input_facts(scope, trust_sizes=static, shapes=input_shapes), scope)
     if input_shapes and (misfit := next((op for op in scope.ops if _cannot_take_its_input(graph, op)), None)):
-        given = list(graph.fact(inputs_of(misfit)[0]).fixed_dims or ())
+        given = graph.input(misfit).fixed_dims()
         raise OptionError(f"with this --input-shape, {scope.describe(misfit)} would get {given}, which it cannot take")
     notes = []
     for op in scope.input_ops():
-        tensor = output_of(op)
-        name = graph.tensor_name(tensor)
-        if name in input_shapes and isinstance(op.main, Input):
-            op.main.dims = list(input_shapes[name])
-        if (static or name in input_shapes) and (dims := graph.fact(tensor).dims):
-            sizes = ", ".join(str(size) if isinstance(size, int) else "?" for size in dims)
-            notes.append(f"'{name}' must now have the shape [{sizes}]")
+        x = graph.output(op)
+        if x.name in input_shapes and isinstance(op.main, Input):
+            op.main.dims = list(input_shapes[x.name])
+        if (static or x.name in input_shapes) and x.shape:
+            sizes = ", ".join(str(size) if isinstance(size, int) else "?" for size in x.shape)
+            notes.append(f"'{x.name}' must now have the shape [{sizes}]")
     return notes
 
 
 def _cannot_take_its_input(graph: Graph, op: Op) -> bool:
-    if not op.inputIndexes or not op.outputIndexes:
+    if not op.inputs or not op.outputs or (x := graph.input(op)).size is None:
         return False
-    x, result = graph.fact(op.inputIndexes[0]), graph.fact(op.outputIndexes[0])
-    if x.fixed_dims is None:
-        return False
-    if op.type == OpType.Reshape and result.fixed_dims is not None:
-        return math.prod(x.fixed_dims) != math.prod(result.fixed_dims)
-    layer = layer_of(graph, op) if op.type == OpType.Convolution else None
-    return bool(layer and x.channel_axis and x.fixed_dims[x.channel_axis] != layer.shape[1] * layer.common.group)
+    if op.type == OpType.Reshape:
+        return graph.output(op).size not in (None, x.size)
+    weights = weights_of(graph, op) if op.type == OpType.Convolution else None
+    return weights is not None and x.fact.channels not in (None, weights.shape[1] * weights.common.group)
 
 
-def _tell_branches(program: Program, graph: Graph) -> None:
+def _tell_branches(graph: Graph, graphs: Mapping[str | None, Graph]) -> None:
     """A branch that only one If calls knows of its inputs what that If does. A loop's inputs change as it runs."""
-    ifs = [op for op in graph if isinstance(op.main, IfParam)]
-    calls = (
-        Counter(name for other in program.graphs for op in other for name in subgraphs_called(op)) if ifs else Counter()
-    )
-    for op in ifs:
-        assert isinstance(op.main, IfParam)
-        passed = {
-            name: graph.fact(tensor)
-            for alias, tensor in zip(op.main.aliases_inputs or (), inputs_of(op), strict=False)
-            for name in alias.data or ()
-        }
-        for branch in program.graphs[1:]:
-            if branch.name in subgraphs_called(op) and calls[branch.name] == 1:
-                facts = {}
-                for tensor, declared in input_facts(branch.scope).items():
-                    fact = passed.get(branch.tensor_name(tensor))
-                    if fact and fact.layout is not None and fact.layout == declared.layout:
-                        facts[tensor] = fact._replace(value=None)
-                branch.facts.start_from(facts)
+    for op in graph:
+        if isinstance(op.main, IfParam):
+            for name in graph.facts.context.branches.keys() & subgraphs_called(op):
+                branch = graphs[name]
+                branch.facts.start_from(branch_inputs(op.main, [x.fact for x in graph.inputs(op)], branch.scope))

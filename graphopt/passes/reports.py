@@ -14,6 +14,7 @@ class OptimizeReport:
     changes: dict[str, int]  # by pass, for those that changed anything
     notes: list[str]
     approximate_gain: int = 0  # how many more ops `approximate` would remove
+    lossy: bool = False  # float16 weights were rounded again
 
 
 @dataclass(frozen=True)

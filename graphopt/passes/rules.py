@@ -1,30 +1,27 @@
 """Passes that edit op graphs: rules, which look at one op, and sweeps, which look at a whole graph."""
 
-from __future__ import annotations
-
+import os
+import runpy
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import TYPE_CHECKING
 
-from graphopt.graph.program import Program
+from graphopt.errors import OptionError
+from graphopt.graph.build.builder import Builder, builder
+from graphopt.graph.op_graph import Graph
 from graphopt.mnn.tables import Op, OpType
-from graphopt.passes.framework import Outcome, Pass
-
-if TYPE_CHECKING:
-    from graphopt.graph.op_graph import Graph
 
 
 @dataclass
-class GraphPass(Pass):
+class GraphPass:
     """A pass that runs on the main graph and on each subgraph."""
 
     name: str
     summary: str
     edit: Callable[[Graph, list[Op]], int]  # gets the ops in order, some perhaps removed since; counts its changes
 
-    def run(self, program: Program) -> Outcome:
-        graphs = [graph for graph in program.graphs if graph.scope.is_rewritable()]
-        return Outcome(sum(self.edit(graph, graph.ops_in_order()) for graph in graphs))
+    def run(self, graph: Graph, ops: list[Op]) -> int:
+        with Builder(graph):
+            return self.edit(graph, ops)
 
 
 def sweep(function: Callable[[Graph, list[Op]], int]) -> GraphPass:
@@ -41,11 +38,25 @@ def rule(*types: OpType) -> Callable[[Callable[[Graph, Op], bool]], GraphPass]:
 
     def make(function: Callable[[Graph, Op], bool]) -> GraphPass:
         def edit(graph: Graph, ops: list[Op]) -> int:
-            return sum(
-                bool(function(graph, op)) for op in ops if op.type in wanted and op in graph and graph.is_editable(op)
-            )
+            changes = 0
+            for op in ops:
+                if op.type in wanted and op in graph and graph.is_editable(op):
+                    builder().move_to(op)
+                    changes += bool(function(graph, op))
+            return changes
 
         edit.__name__, edit.__doc__ = function.__name__, function.__doc__
         return sweep(edit)
 
     return make
+
+
+def plugin_passes(path: str | os.PathLike[str]) -> list[GraphPass]:
+    """Run a Python file, and return the passes that it defines."""
+    try:
+        passes = [value for value in runpy.run_path(os.fspath(path)).values() if isinstance(value, GraphPass)]
+    except Exception as error:
+        raise OptionError(f"cannot load the plugin {path}: {error!r}") from error
+    if not passes:
+        raise OptionError(f"the plugin {path} defines no pass; decorate a function with @graphopt.rule")
+    return passes

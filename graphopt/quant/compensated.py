@@ -10,11 +10,13 @@ from typing import NamedTuple
 
 import numpy as np
 
-from graphopt.mnn.bits import pack
+from graphopt.mnn.encodings import Encoded, Packed
+from graphopt.mnn.encodings.grid import Grid, reciprocal
 from graphopt.mnn.values import CHUNK_VALUES, Array, Values
-from graphopt.quant.encoding import Encoded, Piece, assemble, in_parallel, refuse_unfit, squared_norm
-from graphopt.quant.grid import Format, Grid, best_grid, reciprocal
+from graphopt.quant.clipping import best_grid
 from graphopt.quant.moments import Moments
+from graphopt.quant.nearest import Part, assemble, in_parallel, refuse_unfit
+from graphopt.runtime.metrics import RelativeError
 from graphopt.storage.spill import Spill
 
 _COLUMNS_PER_BLOCK = 64
@@ -47,41 +49,44 @@ class Compensation:
         self.costs = np.square(pivots)
         self.feedback = np.ascontiguousarray((factor / pivots[:, None, :]).transpose(0, 2, 1))  # [group, to, from]
 
-    def round(self, values: Values, rows: int, forms: Sequence[Format], spill: Spill) -> list[Rounded]:
-        """The weights in each of `forms`, which differ only in their bits. All go through the columns together."""
+    def round(self, values: Values, rows: int, encodings: Sequence[Packed], spill: Spill) -> list[Rounded]:
+        """The weights in each of `encodings`, which differ only in their bits. All go through the columns together."""
         groups, size = self.mean.shape
-        step = rows if groups > 1 else max(8, _VALUES_AT_ONCE // (size * len(forms)) // 8 * 8)
+        step = rows if groups > 1 else max(8, _VALUES_AT_ONCE // (size * len(encodings)) // 8 * 8)
         parts = [
             list(
                 self._round_rows(
-                    values.read(start * size, min(start + step, rows) * size).reshape(groups, -1, size), forms
+                    values.read(start * size, min(start + step, rows) * size).reshape(groups, -1, size), encodings
                 )
             )
             for start in range(0, rows, step)
         ]
         return [
             Rounded(
-                assemble((piece for piece, _, _ in own), rows, values.size, form, spill),
+                assemble((part for part, _, _ in own), rows, values.size, encoding, spill),
                 np.concatenate([change for _, change, _ in own]),
                 sum(loss for _, _, loss in own),
             )
-            for form, own in zip(forms, zip(*parts, strict=True), strict=True)
+            for encoding, own in zip(encodings, zip(*parts, strict=True), strict=True)
         ]
 
-    def _round_rows(self, weights: Array, forms: Sequence[Format]) -> Iterator[tuple[Piece, Array, float]]:
-        refuse_unfit(weights, weights, forms[0])
+    def _round_rows(self, weights: Array, encodings: Sequence[Packed]) -> Iterator[tuple[Part, Array, float]]:
+        refuse_unfit(weights, encodings[0])
         groups, rows, size = weights.shape
-        blocks = weights.reshape(groups, rows, -1, forms[0].group)
-        grids = [self._search(blocks, form) for form in forms]
+        blocks = weights.reshape(groups, rows, -1, encodings[0].group)
+        grids = [self._search(blocks, encoding) for encoding in encodings]
 
-        # From here on the axes are [group, column, row], with the rows of all forms side by side.
+        # From here on the axes are [group, column, row], with the rows of all encodings side by side.
         def turned(arrays: Sequence[Array]) -> Array:
             return np.concatenate([array.transpose(0, 2, 1) for array in arrays], axis=2)
 
         scales, lowest = turned([grid.scale for grid in grids]), turned([grid.lowest for grid in grids])
-        per_step, tops = reciprocal(scales), np.repeat([form.top for form in forms], rows).astype(np.float32)
+        per_step, tops = (
+            reciprocal(scales),
+            np.repeat([encoding.top for encoding in encodings], rows).astype(np.float32),
+        )
         errors = np.ascontiguousarray(
-            turned([weights[:, :, self.order]] * len(forms))
+            turned([weights[:, :, self.order]] * len(encodings))
         )  # each is a weight until it is rounded
         indexes, losses = np.empty(errors.shape, np.uint8), np.zeros(errors.shape[2])
         for start in range(0, size, _COLUMNS_PER_BLOCK):
@@ -89,7 +94,7 @@ class Compensation:
             targets = errors[:, start:stop] + self.feedback[:, start:stop, :start] @ errors[:, :start]
             for at in range(start, stop):
                 column, target = self.order[at], targets[:, at - start]
-                block = column // forms[0].group
+                block = column // encodings[0].group
                 target += (self.feedback[:, at : at + 1, start:at] @ errors[:, start:at])[:, 0]
                 index = np.rint((target - lowest[:, block]) * per_step[:, block])
                 indexes[:, column] = np.minimum(np.maximum(index, 0, out=index), tops, out=index)
@@ -99,16 +104,17 @@ class Compensation:
             losses += np.einsum("gc,gcr->r", self.costs[:, start:stop], np.square(targets))
 
         changes = (self.mean[:, None, self.order] @ errors)[:, 0]
-        for number, (form, grid) in enumerate(zip(forms, grids, strict=True)):
+        for number, (encoding, grid) in enumerate(zip(encodings, grids, strict=True)):
             own = slice(number * rows, (number + 1) * rows)
-            data = pack(np.ascontiguousarray(indexes[:, :, own].transpose(0, 2, 1)).ravel(), form.bits)
-            piece = Piece(data, grid.alpha, squared_norm(errors[:, :, own]), squared_norm(weights))
-            yield piece, changes[:, own].ravel(), float(losses[own].sum())
+            data, stored = encoding.pack(indexes[:, :, own].transpose(0, 2, 1), grid)
+            part = Part(data, stored, RelativeError.of(errors[:, :, own], weights))
+            yield part, changes[:, own].ravel(), float(losses[own].sum())
 
-    def _search(self, blocks: Array, form: Format) -> Grid:
+    def _search(self, blocks: Array, encoding: Packed) -> Grid:
         importance = self.importance.reshape(len(blocks), 1, *blocks.shape[2:])
         step = max(1, CHUNK_VALUES // 2 // blocks[:, 0].size)
         parts = in_parallel(
-            lambda start: best_grid(blocks[:, start : start + step], form, importance), range(0, blocks.shape[1], step)
+            lambda start: best_grid(blocks[:, start : start + step], encoding, importance),
+            range(0, blocks.shape[1], step),
         )
         return Grid(*(np.concatenate(field, axis=1) for field in zip(*parts, strict=True)))

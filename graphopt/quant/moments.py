@@ -1,11 +1,14 @@
 """The mean and covariance of what a convolution's weights get multiplied by."""
 
-from typing import NamedTuple
+from typing import NamedTuple, Self
 
 import numpy as np
 from numpy.lib.stride_tricks import sliding_window_view
 
+from graphopt.mnn.padding import explicit_pads
+from graphopt.mnn.tables import PadMode
 from graphopt.mnn.values import Array
+from graphopt.mnn.weights import DEPTHWISE, Weights
 
 # More windows than this from one picture tell little that is new.
 _MAX_WINDOWS = 4096
@@ -13,7 +16,7 @@ _MAX_WINDOWS = 4096
 _ROWS_PER_PRODUCT = 1024
 
 
-class Window(NamedTuple):
+class ReceptiveField(NamedTuple):
     """How a convolution sees its input. Each pair is (height, width)."""
 
     kernel: tuple[int, int]
@@ -21,6 +24,15 @@ class Window(NamedTuple):
     dilation: tuple[int, int]
     pads: tuple[int, ...] | None  # top, left, bottom, right; None for SAME
     depthwise: bool
+
+    @classmethod
+    def of(cls, weights: Weights) -> Self | None:
+        """None if the runtime's padding is not one that we can follow."""
+        common, pads = weights.common, explicit_pads(weights.common)
+        if pads is None and common.padMode != PadMode.SAME:
+            return None
+        geometry = (common.kernelY, common.kernelX), (common.strideY, common.strideX), (common.dilateY, common.dilateX)
+        return cls(*geometry, tuple(pads) if pads else None, weights.op.type in DEPTHWISE)
 
     def rows(self, x: Array, random: np.random.Generator) -> Array:
         """From an NCHW input: [groups, windows, values], with the values in the order of a row of weights."""
@@ -45,7 +57,7 @@ class Window(NamedTuple):
 
 
 class Moments:
-    def __init__(self, window: Window) -> None:
+    def __init__(self, window: ReceptiveField) -> None:
         self._window = window
         self._random = np.random.default_rng(0)
         self._waiting: list[Array] = []
@@ -53,22 +65,31 @@ class Moments:
         self._pivot: Array | None = None
         self._sum: Array | float = 0.0
         self._products: Array | None = None
-        self.count = 0
+        self.count = 0.0
 
-    def add(self, x: Array) -> None:
-        self._waiting.append(self._window.rows(x, self._random))
-        if sum(rows.shape[1] for rows in self._waiting) >= _ROWS_PER_PRODUCT:
+    @property
+    def is_empty(self) -> bool:
+        return not (self.count or self._waiting)
+
+    def add(self, x: Array, weight: float = 1) -> None:
+        """Each row of `x` counts as `weight` of one."""
+        if weight != 1:
             self._flush()
+        self._waiting.append(self._window.rows(x, self._random))
+        if weight != 1 or sum(rows.shape[1] for rows in self._waiting) >= _ROWS_PER_PRODUCT:
+            self._flush(weight)
 
-    def _flush(self) -> None:
+    def _flush(self, weight: float = 1) -> None:
         if not self._waiting:
             return
         rows, self._waiting = np.concatenate(self._waiting, axis=1), []
         if self._pivot is None:
-            self._pivot = rows.mean(1, keepdims=True)
+            self._pivot = rows.mean(1, keepdims=True) * np.float32(weight)
         rows -= self._pivot
-        self.count += rows.shape[1]
-        self._sum += rows.sum(1, dtype=np.float64)
+        self.count += rows.shape[1] * weight
+        self._sum += rows.sum(1, dtype=np.float64) * weight
+        if weight != 1:
+            rows *= np.float32(weight**0.5)
         products = (rows[0].T @ rows[0])[None] if len(rows) == 1 else rows.transpose(0, 2, 1) @ rows
         self._products = products if self._products is None else np.add(self._products, products, out=self._products)
 

@@ -2,12 +2,41 @@
 
 import math
 import re
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
 _SOUNDS_LIKE_CLASSES = re.compile("logit|prob|score|class|softmax", re.IGNORECASE)
+
+
+def sum_of_squares(values: NDArray[Any]) -> float:
+    flat = values.ravel()
+    with np.errstate(all="ignore"):
+        total = float(np.einsum("i,i->", flat, flat))
+        return total if math.isfinite(total) else float(np.square(flat, dtype=np.float64).sum())
+
+
+@dataclass(frozen=True)
+class RelativeError:
+    """The relative L2 error, as sums of squares. Adding those of two parts gives that of the whole."""
+
+    error: float = 0.0
+    reference: float = 0.0
+
+    @classmethod
+    def of(cls, difference: NDArray[Any], reference: NDArray[Any]) -> "RelativeError":
+        return cls(sum_of_squares(difference), sum_of_squares(reference))
+
+    def __add__(self, other: "RelativeError") -> "RelativeError":
+        return RelativeError(self.error + other.error, self.reference + other.reference)
+
+    @property
+    def l2(self) -> float:
+        if not self.error:
+            return 0.0
+        return math.sqrt(self.error / self.reference) if self.reference else math.inf
 
 
 class Distance:
@@ -20,7 +49,8 @@ class Distance:
         self.max_error = 0.0
         self.finite_values = 0
         self.lost_finite_values = False  # the candidate has NaN or infinity where the reference has a number
-        self._squared_error = self._squared_a = self._squared_b = self._dot = 0.0
+        self._error = RelativeError()
+        self._squared_b = self._dot = 0.0
         self._rows = self._agreeing_rows = 0
         self._divergence = 0.0
 
@@ -38,12 +68,11 @@ class Distance:
         elif reference.dtype.kind == "f":
             self._add_classes(a, b)
         error = a - b
-        squared_error, squared_a = float(np.vdot(error, error)), float(np.vdot(a, a))
-        self.worst_relative_l2 = max(self.worst_relative_l2, _ratio(squared_error, squared_a))
+        own = RelativeError.of(error, a)
+        self.worst_relative_l2 = max(self.worst_relative_l2, own.l2)
         self.max_error = max(self.max_error, float(np.abs(error).max(initial=0)))
         self.finite_values += a.size
-        self._squared_error += squared_error
-        self._squared_a += squared_a
+        self._error += own
         self._squared_b += float(np.vdot(b, b))
         self._dot += float(np.vdot(a, b))
 
@@ -62,11 +91,11 @@ class Distance:
 
     @property
     def relative_l2(self) -> float:
-        return _ratio(self._squared_error, self._squared_a)
+        return self._error.l2
 
     @property
     def cosine(self) -> float | None:
-        lengths = math.sqrt(self._squared_a) * math.sqrt(self._squared_b)
+        lengths = math.sqrt(self._error.reference) * math.sqrt(self._squared_b)
         return min(1.0, self._dot / lengths) if lengths else None
 
     @property
@@ -77,14 +106,9 @@ class Distance:
     def kl_divergence(self) -> float | None:
         return max(0.0, self._divergence / self._rows) if self._rows else None
 
-    def is_within(self, tolerance: float) -> bool:
-        return self.problem is None and self.worst_relative_l2 <= tolerance
-
-
-def _ratio(squared_error: float, squared_reference: float) -> float:
-    if not squared_error:
-        return 0.0
-    return math.sqrt(squared_error / squared_reference) if squared_reference else math.inf
+    def is_within(self, tolerance: float, *, pooled: bool = False) -> bool:
+        """On each sample, or else on all together."""
+        return self.problem is None and (self.relative_l2 if pooled else self.worst_relative_l2) <= tolerance
 
 
 def _log_softmax(x: NDArray[np.float64]) -> NDArray[np.float64]:

@@ -1,20 +1,22 @@
 """A model on disk, with all that it takes to run it."""
 
-import tempfile
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Self
 
-from graphopt.errors import RunError, file_errors
-from graphopt.mnn.document import Document
+from graphopt.errors import RunError, file_errors, naming
+from graphopt.mnn.document import Document, Original
 from graphopt.mnn.interface import Port, interface_of
 from graphopt.mnn.model_file import read_net
 from graphopt.mnn.records import external_of, records
+from graphopt.mnn.saving import save_document
+from graphopt.mnn.storing import mark_external
 from graphopt.mnn.tables import Net
 from graphopt.mnn.weight_files import default_weight_path
 from graphopt.runtime.target import Target
+from graphopt.storage.scratch import scratch_folder
 from graphopt.storage.source import SourceFile
 
 
@@ -49,6 +51,10 @@ class Runnable:
     def is_onnx(self) -> bool:
         return self.engine == "onnx"
 
+    @property
+    def nbytes(self) -> int:
+        return sum(path.stat().st_size for path in (self.path, self.weights) if path)
+
     def giving(self, outputs: Sequence[str]) -> Self:
         return replace(self, outputs=list(outputs))
 
@@ -57,29 +63,39 @@ class Runnable:
 
 
 @contextmanager
-def as_stored(document: Document) -> Iterator[Runnable]:
+def as_stored(model: Document | Original) -> Iterator[Runnable]:
     """The model as its files hold it, whatever has been done to it since. Bytes get a file for the time being."""
-    for source in document.sources:
+    for source in model.sources:
         if not source.is_at(source.path):
             raise RunError(f"{source.path} has been replaced since it was loaded, so it cannot be run")
         source.check_digest()
-    original = document.original
-    stored = (original.file or original.serialized()) if original else document.stored
-    if stored is None:
-        raise RunError("the model was not loaded from a file, so there is nothing to compare it with")
+    model = model.original if isinstance(model, Document) and model.original else model
     with ExitStack() as stack:
 
-        def on_disk(content: Path | bytes) -> Path:
-            if isinstance(content, Path):
-                return content.absolute()
+        def on_disk(content: SourceFile | Path | bytes) -> Path:
+            if not isinstance(content, bytes):
+                return (content if isinstance(content, Path) else content.path).absolute()
+            path = stack.enter_context(scratch_folder()) / "content"
             with file_errors("write to", "the temporary folder"):
-                path = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="graphopt-")), "content")
                 path.write_bytes(content)
             return path
 
-        path = on_disk(stored if isinstance(stored, bytes) else stored.path)
-        if original:
-            yield Runnable(document.name, path, *original.interface(), engine="onnx")
+        if isinstance(model, Original):
+            with naming(model.name):
+                interface = model.interface()
+            yield Runnable(model.name, on_disk(model.stored or model.serialized()), *interface, engine="onnx")
         else:
-            weights = None if document.weights is None else on_disk(document.weights)
-            yield Runnable.of(path, document.name, weights=weights)
+            assert model.stored is not None
+            weights = None if model.weights is None else on_disk(model.weights)
+            yield Runnable.of(on_disk(model.stored), model.name, weights=weights)
+
+
+@contextmanager
+def snapshot(document: Document, *, external: bool = True) -> Iterator[Runnable]:
+    """The model as it now stands, written out for the time being."""
+    copy = replace(document, external=dict.fromkeys(document.opaque, True), llm=None)
+    if external:
+        mark_external(copy)
+    with scratch_folder() as folder:
+        save_document(copy, folder / "model.mnn")
+        yield Runnable.of(folder / "model.mnn", document.name, net=document.net)

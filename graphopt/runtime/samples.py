@@ -1,22 +1,21 @@
 """Inputs to run a model on: read from .npz files, or drawn from a seed."""
 
+import copy
 import math
 import os
-import zipfile
-import zlib
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, Self
 
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
-from graphopt.errors import FormatError, OptionError, file_errors
+from graphopt.errors import FormatError, OptionError, file_errors, path_of
 from graphopt.mnn.interface import Port
 from graphopt.runtime.process import Arrays
 
-Samples = str | os.PathLike[str] | Mapping[str, ArrayLike] | Sequence[Mapping[str, ArrayLike]]
-"""An .npz file keyed by input name, a folder of them, or the same as one mapping or a list of mappings."""
+Samples = str | os.PathLike[str] | Mapping[str, ArrayLike] | Iterable[Mapping[str, ArrayLike]]
+"""An .npz file keyed by input name, a folder of them, or the same as one mapping or several."""
 
 # Divides by the 32 that detectors halve down to, and is a plausible sentence too.
 _OPEN_DIMENSION = 64
@@ -28,27 +27,49 @@ class SampleSet:
 
     def __init__(self, samples: Samples, ports: Sequence[Port]) -> None:
         self._ports = ports
-        self._items: Sequence[Path | Mapping[str, ArrayLike]]
+        self._items: Sequence[tuple[str, Path | Mapping[str, ArrayLike]]]
         if isinstance(samples, str | os.PathLike):
-            path = Path(samples)
+            path = path_of(samples, "the path of the samples")
             with file_errors("read", path):
-                self._items = sorted(filter(_is_sample, path.iterdir())) if path.is_dir() else [path]
-            if not self._items:
+                files = sorted(filter(_is_sample, path.iterdir())) if path.is_dir() else [path]
+            if not files:
                 raise OptionError(f"the folder {path} holds no .npz files")
+            self._items = [(str(file), file) for file in files]
         else:
-            self._items = [samples] if isinstance(samples, Mapping) else samples
-            if not self._items:
-                raise OptionError("the list of samples is empty")
+            self._items = [(f"sample {number}", item) for number, item in enumerate(_mappings(samples))]
+
+    @property
+    def names(self) -> list[str]:
+        return [name for name, _ in self._items]
 
     def __len__(self) -> int:
         return len(self._items)
 
+    def __getitem__(self, part: slice) -> Self:
+        chosen = copy.copy(self)
+        chosen._items = self._items[part]
+        return chosen
+
     def __iter__(self) -> Iterator[Arrays]:
-        for number, item in enumerate(self._items):
-            name, arrays = (str(item), _read_npz(item)) if isinstance(item, Path) else (f"sample {number}", item)
+        for name, item in self._items:
+            arrays = _read_npz(item) if isinstance(item, Path) else item
             if missing := [port.name for port in self._ports if port.name not in arrays]:
                 raise OptionError(f"{name} lacks the input {_quoted(missing)}; it holds {_quoted(arrays) or 'nothing'}")
-            yield {port.name: _fitted(np.asarray(arrays[port.name]), port, name) for port in self._ports}
+            sample = {port.name: _fitted(arrays[port.name], port, name) for port in self._ports}
+            # One input may be empty, as a cache is at first. If all but the single values are, the batch is.
+            if {array.size for array in sample.values()} - {1} == {0}:
+                raise OptionError(f"{name} is empty: it has a batch, or another length, of 0")
+            yield sample
+
+
+def _mappings(samples: object) -> list[Mapping[str, ArrayLike]]:
+    items: list[Any] = [samples] if isinstance(samples, Mapping) or not isinstance(samples, Iterable) else list(samples)
+    if not items:
+        raise OptionError("the list of samples is empty")
+    for item in items:
+        if not isinstance(item, Mapping):
+            raise OptionError(f"a sample is a mapping of arrays by input name, not {type(item).__name__}")
+    return items
 
 
 def _is_sample(path: Path) -> bool:
@@ -64,14 +85,18 @@ def _read_npz(path: Path) -> Arrays:
         try:
             with np.lib.npyio.NpzFile(file) as archive:
                 return dict(archive)
-        except (ValueError, EOFError, zipfile.BadZipFile, zlib.error) as error:
+        except Exception as error:  # zip, its compressors and NumPy each have their own; a false header, MemoryError
             raise FormatError(
                 f"{path} is not an .npz file of plain arrays ({error}); write it with numpy.savez(path, NAME=array)"
             ) from error
 
 
-def _fitted(array: NDArray[Any], port: Port, sample: str) -> NDArray[Any]:
+def _fitted(values: ArrayLike, port: Port, sample: str) -> NDArray[Any]:
     what = f"{sample}: the input '{port.name}'"
+    try:
+        array = np.asarray(values)
+    except ValueError:
+        raise OptionError(f"{what} has rows of different lengths") from None
     if array.dtype.kind not in "biuf":
         raise OptionError(f"{what} holds {array.dtype}, not numbers")
     if port.dims and array.ndim != len(port.dims) and array.size != 1:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
-from collections.abc import Hashable, Iterator
+from collections.abc import Callable, Hashable, Iterable, Iterator
 from typing import TYPE_CHECKING, Any, Self
 
 import xxhash
@@ -19,7 +19,7 @@ Chunk = bytes | memoryview
 class Payload(ABC):
     """The bytes of a tensor, wherever they are. To change a weight, give its field a new payload."""
 
-    __slots__ = ("nbytes",)
+    __slots__ = ("__weakref__", "nbytes")
     nbytes: int
 
     @staticmethod
@@ -118,6 +118,22 @@ class Zeros(Payload):
 
     def slice(self, start: int, nbytes: int) -> Payload:
         return Zeros(nbytes)
+
+
+class Computed(Payload):
+    """Bytes that are made each time that they are read."""
+
+    __slots__ = ("_make",)
+
+    def __init__(self, nbytes: int, make: Callable[[], Iterable[Chunk]]) -> None:
+        self.nbytes = nbytes
+        self._make = make
+
+    def chunks(self) -> Iterator[Chunk]:
+        return iter(self._make())
+
+    def slice(self, start: int, nbytes: int) -> Payload:
+        return Computed(nbytes, lambda: Memory(self.read()).slice(start, nbytes).chunks())
 
 
 class Unavailable(Payload):

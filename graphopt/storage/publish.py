@@ -249,14 +249,20 @@ class Publication:
                 return
 
 
-@contextmanager
-def publishing(main: Path, progress: Progress | None = None) -> Iterator[Publication]:
-    """Stage `main` and its companions. Without a call to `commit`, nothing changes and nothing is left."""
+def refuse_unwritable(main: Path) -> None:
+    """As far as that can be told without trying."""
     with file_errors("write", main):
         if main.is_dir():
             raise FileError(f"cannot write {main}: it is a folder; name a file")
         if not main.parent.is_dir():
             raise FileError(f"cannot write {main}: the folder {main.parent} does not exist")
+
+
+@contextmanager
+def publishing(main: Path, progress: Progress | None = None) -> Iterator[Publication]:
+    """Stage `main` and its companions. Without a call to `commit`, nothing changes and nothing is left."""
+    with file_errors("write", main):
+        refuse_unwritable(main)
         work = _work_folder(main)
         try:
             with locked_folder(work, wait=True):

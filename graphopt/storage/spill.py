@@ -1,9 +1,11 @@
-"""Somewhere to keep computed weights, so that memory does not grow with the model."""
+"""Somewhere to keep computed weights, out of memory."""
 
 import tempfile
 import threading
 import weakref
 from collections.abc import Hashable, Iterable, Iterator
+from contextlib import suppress
+from typing import IO
 
 from graphopt.errors import file_errors
 from graphopt.storage.payload import Chunk, Payload
@@ -17,7 +19,7 @@ class Spill:
 
     def __init__(self) -> None:
         self._file = tempfile.SpooledTemporaryFile(_KEPT_IN_MEMORY)  # noqa: SIM115 (closed by the finalizer)
-        weakref.finalize(self, self._file.close)
+        weakref.finalize(self, _close, self._file)
         self._lock = threading.Lock()
         self._size = 0
 
@@ -25,15 +27,21 @@ class Spill:
         """Consume `chunks`, which may read from this store but not add to it."""
         start = self._size
         for chunk in chunks:
-            with self._lock, file_errors("write to the temporary folder", tempfile.gettempdir()):
+            with self._lock, file_errors("write to", "the temporary folder"):
                 self._file.seek(self._size)
                 self._size += self._file.write(chunk)
+                self._file.flush()  # so that a full disk shows here
         return _Spilled(self, start, self._size - start)
 
     def _read(self, start: int, nbytes: int) -> bytes:
         with self._lock:
             self._file.seek(start)
             return self._file.read(nbytes)
+
+
+def _close(file: IO[bytes]) -> None:
+    with suppress(OSError):  # what a full disk did not take is of no use any more
+        file.close()
 
 
 class _Spilled(Payload):

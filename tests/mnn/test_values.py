@@ -3,11 +3,20 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from graphopt.mnn.bits import pack, unpack
+from graphopt.mnn.encodings.bits import pack, unpack
 from graphopt.mnn.tables import OpType
-from graphopt.mnn.values import convolution_weights
 from tests.support.mnn import mnnconvert, relative_error, stored_net
-from tests.support.nets import Builder, bit_stream, floats, make_sparse, packed_weights, raw, raw_int8_weights, write
+from tests.support.nets import (
+    Builder,
+    bit_stream,
+    decoded_weights,
+    floats,
+    make_sparse,
+    packed_weights,
+    raw,
+    raw_int8_weights,
+    write,
+)
 from tests.support.placement_cases import ENCODINGS
 from tests.support.places import FIXTURES
 from tests.support.samples import sample_for
@@ -28,7 +37,7 @@ def assert_decoding_changes_nothing(run, path, sample):
     encoded = [op.main for op in net.oplists if getattr(op.main, "quanParameter", None)]
     assert encoded
     for conv in encoded:
-        values = convolution_weights(conv)
+        values = decoded_weights(conv)
         assert np.array_equal(values.read(5, values.size - 3), values.array()[5:-3])
         conv.weight, conv.quanParameter, conv.sparseParameter = floats(values.array()), None, None
     before, after = run(path, sample), run(write(net, path.with_name("decoded.mnn")), sample)

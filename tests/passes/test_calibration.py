@@ -4,11 +4,11 @@ import numpy as np
 import pytest
 
 import graphopt
-from graphopt.graph.inference.spatial import explicit_pads
 from graphopt.mnn import tables as t
+from graphopt.mnn.padding import explicit_pads
 from graphopt.passes.quantize import rounding
 from graphopt.quant.allocation import Option, filled, frontier, size_of
-from graphopt.quant.moments import Window
+from graphopt.quant.moments import ReceptiveField
 from tests.support.mnn import relative_error
 from tests.support.nets import Builder
 from tests.support.places import FIXTURES, listing
@@ -75,7 +75,7 @@ def test_the_windows_are_those_that_the_runtime_convolves(options, kind, run, tm
     b.conv(b.input(2, 4, 8, 7), 4, 4, kind=kind, name="y", **options)
     conv, common = b.last.main, b.last.main.common
     geometry = (3, 3), (common.strideY, common.strideX), (common.dilateY, common.dilateX)
-    rows = Window(*geometry, explicit_pads(common), "Depthwise" in kind.name).rows(b.sample["x"], b.random)
+    rows = ReceptiveField(*geometry, explicit_pads(common), "Depthwise" in kind.name).rows(b.sample["x"], b.random)
     ours = rows @ conv.weight.array("float32").reshape(len(rows), -1, rows.shape[2]).transpose(0, 2, 1)
     theirs = run(b.write(tmp_path / "m.mnn"), b.sample)["y"].transpose(0, 2, 3, 1).reshape(-1, 4)
     assert relative_error(theirs, ours.transpose(1, 0, 2).reshape(-1, 4) + conv.bias.array("float32")) < 1e-5

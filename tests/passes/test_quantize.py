@@ -6,11 +6,10 @@ import pytest
 import graphopt
 from graphopt.mnn import tables as t
 from graphopt.mnn.tables import OpType
-from graphopt.mnn.values import convolution_weights
 from tests.support.devices import faults
 from tests.support.llm import embedding_bytes, greedy_answer, make_llm_folder
 from tests.support.mnn import assert_identical, relative_error, stored_net
-from tests.support.nets import Builder, floats, make_sparse, two_convolutions, write
+from tests.support.nets import Builder, decoded_weights, floats, make_sparse, two_convolutions, write
 from tests.support.placement_cases import ENCODINGS, MOVABLE
 from tests.support.places import FIXTURES, SHARED, fixture_models, listing, needs_shared, real_models
 from tests.support.samples import sample_for
@@ -36,7 +35,7 @@ def assert_the_runtime_reads_what_we_wrote(run, path, sample):
     net = graphopt.load(path).net
     for op in net.oplists:
         if isinstance(op.main, t.Convolution2D):
-            op.main.weight, op.main.quanParameter = floats(convolution_weights(op.main).array()), None
+            op.main.weight, op.main.quanParameter = floats(decoded_weights(op.main).array()), None
     expected = only(run(write(net, path.with_name("decoded.mnn")), sample))
     assert relative_error(expected, only(run(path, sample))) < 1e-5
     assert relative_error(expected, only(run(path, sample, low_memory=True))) < 0.04
@@ -52,7 +51,7 @@ def test_every_width_and_grouping(bits, block, symmetric, fp16_scales, run, tmp_
     report = quantized(b.write(tmp_path / "m.mnn"), tmp_path / "q.mnn", bits, **options)
     first = report.layers[0]
     assert (first.encoding_after, first.block) == (f"int{bits}", max(block, 16) if block else None)
-    decoded = convolution_weights(graphopt.load(tmp_path / "q.mnn").net.oplists[1].main).array()
+    decoded = decoded_weights(graphopt.load(tmp_path / "q.mnn").net.oplists[1].main).array()
     assert first.error == pytest.approx(relative_error(b.ops[1].main.weight.array("float32"), decoded), rel=1e-3)
     assert first.error < 3.7 / 2**bits  # a step is at most 7 deviations over the levels, and its error a step over 3.46
     assert_the_runtime_reads_what_we_wrote(run, tmp_path / "q.mnn", b.sample)
@@ -135,7 +134,7 @@ def test_constant_rows(bits, options, run, tmp_path):
     weights[0], weights[1], weights[2], weights[3, :16] = 0, 0.125, -0.25, 0
     b.conv(b.input(1, 32, 5, 5), 32, 16, weights=weights)
     quantized(b.write(tmp_path / "m.mnn"), tmp_path / "q.mnn", bits, block=16, **options)
-    decoded = convolution_weights(stored_net(tmp_path / "q.mnn").oplists[1].main).array().reshape(weights.shape)
+    decoded = decoded_weights(stored_net(tmp_path / "q.mnn").oplists[1].main).array().reshape(weights.shape)
     assert np.allclose(decoded[:3], weights[:3], rtol=1e-6)
     assert_the_runtime_reads_what_we_wrote(run, tmp_path / "q.mnn", b.sample)
 

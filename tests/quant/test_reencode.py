@@ -2,17 +2,18 @@ import numpy as np
 import pytest
 
 import graphopt
-from graphopt.mnn.values import convolution_weights
-from graphopt.quant.reencode import format_of, reencode
-from graphopt.storage.spill import Spill
+from graphopt.mnn.encodings import Integers, encoding_of
+from graphopt.mnn.weights import Weights
+from graphopt.model import document_of
+from graphopt.quant.reencode import reencode
 from tests.support.llm import HEADER, embedding_bytes, make_llm_folder
 from tests.support.mnn import relative_error
-from tests.support.nets import Builder, floats, make_sparse
+from tests.support.nets import Builder, decoded_weights, floats, make_sparse
 from tests.support.placement_cases import ENCODINGS, convolution
 
 
 def replace_weights(model, weights):
-    reencode(model._program.document, model.net.oplists[-1], weights, Spill())
+    reencode(document_of(model), Weights.of(model.net.oplists[-1]), weights)
 
 
 @pytest.mark.parametrize("name", ENCODINGS)
@@ -21,11 +22,11 @@ def test_new_weights_take_the_old_encoding(name, run, tmp_path):
     convolution(b, encode=ENCODINGS[name])
     model, weights = graphopt.load(b.write(tmp_path / "m.mnn")), b.normal(16, 16, 3, 3)
     conv = model.net.oplists[-1].main
-    form = format_of(conv)
+    old = encoding_of(conv)
     replace_weights(model, weights)
-    assert format_of(conv) == form
-    decoded = convolution_weights(conv).array()
-    assert relative_error(weights.ravel(), decoded) <= (3 / 2**form.bits if isinstance(form, tuple) else 1e-3)
+    assert encoding_of(conv) == (old.as_packed() if isinstance(old, Integers) else old)
+    decoded = decoded_weights(conv).array()
+    assert relative_error(weights.ravel(), decoded) <= (3 / 2**old.bits if isinstance(old, Integers) else 1e-3)
     model.save(tmp_path / "new.mnn")
     b.last.main.weight, b.last.main.quanParameter = floats(decoded), None
     (expected,), (got,) = (run(path, b.sample).values() for path in (b.write(tmp_path / "f.mnn"), tmp_path / "new.mnn"))
@@ -37,9 +38,9 @@ def test_sparse_floats_keep_their_pattern(tmp_path):
     convolution(b)
     make_sparse(b.last.main)
     model = graphopt.load(b.write(tmp_path / "m.mnn"))
-    doubled = convolution_weights(b.last.main).array() * 2
+    doubled = decoded_weights(b.last.main).array() * 2
     replace_weights(model, doubled)
-    assert np.array_equal(convolution_weights(model.net.oplists[-1].main).array(), doubled)
+    assert np.array_equal(decoded_weights(model.net.oplists[-1].main).array(), doubled)
     with pytest.raises(graphopt.UnsupportedError, match="sparse"):
         replace_weights(model, doubled + 1)
 

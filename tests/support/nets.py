@@ -8,6 +8,7 @@ import numpy as np
 from graphopt import Payload
 from graphopt.flatbuf.writer import to_bytes
 from graphopt.mnn import tables as t
+from graphopt.mnn.encodings import encoding_of
 from graphopt.mnn.tables import MNN_DATA_FORMAT as Layout
 from graphopt.mnn.tables import DataType, OpType
 
@@ -220,3 +221,7 @@ def two_convolutions(seed=0):
     b = Builder(seed)
     b.conv(b.conv(b.input(1, 8, 6, 6), 8, 16, name="first"), 16, 8, name="second")
     return b
+
+
+def decoded_weights(conv):
+    return encoding_of(conv).decode(conv)

@@ -11,6 +11,7 @@ from graphopt.analysis.checking.weights import weight_findings
 from graphopt.analysis.reports import CheckReport, Finding
 from graphopt.errors import GraphoptError, WeightFileError
 from graphopt.flatbuf.table import Table
+from graphopt.mnn.document import Document
 from graphopt.mnn.loading import Loader, LoadOptions, Source
 from graphopt.mnn.records import Record, external_of
 from graphopt.mnn.releases import Release, oldest_runtime
@@ -37,15 +38,17 @@ class _TolerantLoader(Loader):
             self.externals[record.table] = external_of(record.table) or []
 
 
-def check_model(source: Source, floor: Release | None, **options: Unpack[LoadOptions]) -> CheckReport:
+def check_model(source: Source | Document, floor: Release | None, **options: Unpack[LoadOptions]) -> CheckReport:
     loader = _TolerantLoader(**options)
-    document = loader.load(source)
+    if isinstance(source, Document):
+        loader.judge_structure(source.net)
+    document = source if isinstance(source, Document) else loader.load(source)
     try:
         for file in document.weight_sources:
             file.check_digest()
     except WeightFileError as fault:
         loader.on_fault(fault)
-    findings = [*loader.findings, *graph_findings(document.net), *release_findings(document, floor)]
+    findings = [*loader.findings, *graph_findings(document), *release_findings(document, floor)]
     if not loader.weights_failed:
         findings += [
             *placement_findings(document),

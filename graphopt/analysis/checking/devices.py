@@ -10,28 +10,28 @@ from graphopt.analysis.checking.findings import error, some_of, warning
 from graphopt.analysis.reports import Finding
 from graphopt.graph import quirks
 from graphopt.graph.facts import Facts, input_facts
-from graphopt.graph.inference import UNKNOWN, Fact
+from graphopt.graph.inference import UNKNOWN, Context, Fact
 from graphopt.mnn import tables as t
 from graphopt.mnn.clipping import survives_printing
 from graphopt.mnn.document import Document
-from graphopt.mnn.encodings import CONVOLUTIONS, DECONVOLUTIONS
 from graphopt.mnn.low_memory import Grouping, breaks_dot_product_cores, grouping_of
 from graphopt.mnn.padding import explicit_pads, gpus_miss, stated_pads, states_both_forms
 from graphopt.mnn.releases import DEFAULT_FLOOR, Release, Site, Use, uses, with_integers
 from graphopt.mnn.scope import READ_ONLY_SHAPES, Scope, scopes
 from graphopt.mnn.tables import Op, OpType
+from graphopt.mnn.weights import CONVOLUTIONS, DECONVOLUTIONS
 
 
-class Context(Site):
+class InferredSite(Site):
     """A graph, with what is known of its tensors."""
 
-    def __init__(self, scope: Scope) -> None:
+    def __init__(self, scope: Scope, context: Context) -> None:
         super().__init__(scope)
-        self._facts = Facts(self.producers.get)
+        self._facts = Facts(self.producers.get, context)
         self._facts.start_from(input_facts(scope, trust_sizes=True) if scope.name is None else {})
 
     def fact(self, op: Op, position: int = 0) -> Fact:
-        inputs = op.inputIndexes or []
+        inputs = op.inputs
         return self._facts.of(inputs[position]) if position < len(inputs) else UNKNOWN
 
     def ops_on_data(self) -> Iterator[Op]:
@@ -39,8 +39,8 @@ class Context(Site):
         data: set[int] = set()
         for op in self.scope.ops:
             is_source = op.type in (OpType.Input, OpType.RandomUniform, OpType.RandomNormal)
-            if is_source or (op.type not in READ_ONLY_SHAPES and data.intersection(op.inputIndexes or ())):
-                data.update(op.outputIndexes or ())
+            if is_source or (op.type not in READ_ONLY_SHAPES and data.intersection(op.inputs)):
+                data.update(op.outputs)
                 yield op
 
 
@@ -48,14 +48,14 @@ class Hazard(NamedTuple):
     code: str
     what: str
     types: Collection[OpType]
-    is_in: Callable[[Op, Context], object] = lambda op, context: True
+    is_in: Callable[[Op, InferredSite], object] = lambda op, site: True
 
 
 def _common(op: Op) -> t.Convolution2DCommon | None:
     return op.main.common if isinstance(op.main, t.Convolution2D) else None
 
 
-def _counts_padding(op: Op, context: Context) -> bool:
+def _counts_padding(op: Op, site: InferredSite) -> bool:
     pool = op.main
     if not isinstance(pool, t.Pool) or pool.type != t.PoolType.AVEPOOL or pool.isGlobal:
         return False
@@ -65,46 +65,46 @@ def _counts_padding(op: Op, context: Context) -> bool:
     return pool.countType == t.AvgPoolCountType.INCLUDE_PADDING and is_padded
 
 
-def _outgrows_its_input(op: Op, context: Context) -> bool:
-    pool, dims = op.main, context.fact(op).fixed_dims
+def _outgrows_its_input(op: Op, site: InferredSite) -> bool:
+    pool, dims = op.main, site.fact(op).fixed_dims
     if not isinstance(pool, t.Pool) or pool.isGlobal or dims is None or len(dims) != 4:
         return False
     return bool((pool.padY and pool.kernelY > dims[2]) or (pool.padX and pool.kernelX > dims[3]))
 
 
-def _is_padded_at_the_end(op: Op, context: Context) -> bool:
+def _is_padded_at_the_end(op: Op, site: InferredSite) -> bool:
     return bool((common := _common(op)) and (pads := explicit_pads(common)) and gpus_miss(common, pads))
 
 
-def _states_only_pads(op: Op, context: Context) -> bool:
+def _states_only_pads(op: Op, site: InferredSite) -> bool:
     window = op.main if isinstance(op.main, t.Pool) else _common(op)
     return window is not None and not states_both_forms(window)
 
 
-def _is_dilated(op: Op, context: Context) -> bool:
+def _is_dilated(op: Op, site: InferredSite) -> bool:
     common = _common(op)
     return common is not None and max(common.dilateX * (common.kernelX > 1), common.dilateY * (common.kernelY > 1)) > 1
 
 
-def _has_bound(test: Callable[[float], bool]) -> Callable[[Op, Context], bool]:
-    return lambda op, context: isinstance(op.main, t.Relu6) and (test(op.main.minValue) or test(op.main.maxValue))
+def _has_bound(test: Callable[[float], bool]) -> Callable[[Op, InferredSite], bool]:
+    return lambda op, site: isinstance(op.main, t.Relu6) and (test(op.main.minValue) or test(op.main.maxValue))
 
 
-def _on_integers(op: Op, context: Context) -> bool:
-    return context.fact(op, int(op.type == OpType.Select)).dtype == "int32"
+def _on_integers(op: Op, site: InferredSite) -> bool:
+    return site.fact(op, int(op.type == OpType.Select)).dtype == "int32"
 
 
-def _squares_integers(op: Op, context: Context) -> bool:
-    return isinstance(op.main, t.UnaryOp) and op.main.opType == t.UnaryOpOperation.SQUARE and _on_integers(op, context)
+def _squares_integers(op: Op, site: InferredSite) -> bool:
+    return isinstance(op.main, t.UnaryOp) and op.main.opType == t.UnaryOpOperation.SQUARE and _on_integers(op, site)
 
 
-def _seeks_an_extreme_integer(op: Op, context: Context) -> bool:
+def _seeks_an_extreme_integer(op: Op, site: InferredSite) -> bool:
     extremes = t.ReductionType.MAXIMUM, t.ReductionType.MINIMUM
-    return isinstance(op.main, t.ReductionParam) and op.main.operation in extremes and _on_integers(op, context)
+    return isinstance(op.main, t.ReductionParam) and op.main.operation in extremes and _on_integers(op, site)
 
 
-def _has_an_awkward_rank(op: Op, context: Context) -> bool:
-    x = context.fact(op)
+def _has_an_awkward_rank(op: Op, site: InferredSite) -> bool:
+    x = site.fact(op)
     if not x.rank or x.layout == t.MNN_DATA_FORMAT.NC4HW4:
         return False
     match op.main:
@@ -117,15 +117,15 @@ def _has_an_awkward_rank(op: Op, context: Context) -> bool:
     return False
 
 
-def _may_have_a_batch(axis: int) -> Callable[[Op, Context], bool]:
-    return lambda op, context: (context.fact(op).dims or ())[axis : axis + 1] != (1,)
+def _may_have_a_batch(axis: int) -> Callable[[Op, InferredSite], bool]:
+    return lambda op, site: (site.fact(op).dims or ())[axis : axis + 1] != (1,)
 
 
-def _gathers_bytes(op: Op, context: Context) -> bool:
-    return context.fact(op).dtype == "uint8"
+def _gathers_bytes(op: Op, site: InferredSite) -> bool:
+    return site.fact(op).dtype == "uint8"
 
 
-def _has_blocks_off_the_pointwise_path(op: Op, context: Context) -> bool:
+def _has_blocks_off_the_pointwise_path(op: Op, site: InferredSite) -> bool:
     common, grouping = _common(op), grouping_of(op)
     if common is None or grouping is None or not grouping.has_blocks:
         return False
@@ -232,13 +232,13 @@ OP_HAZARDS = (
         "gpu",
         "OpenCL and Vulkan crash if this op is given an axis",
         {OpType.GatherElements, OpType.ScatterElements},
-        lambda op, context: len(op.inputIndexes or ()) > (2 if op.type == OpType.GatherElements else 3),
+        lambda op, site: len(op.inputs) > (2 if op.type == OpType.GatherElements else 3),
     ),
     Hazard(
         "float16",
         "in float16 on ARM, MNN 3.5.0 to 3.6.1 take the alignCorners of a 2-D GridSample at random",
         {OpType.GridSample},
-        lambda op, context: context.fact(op).rank != 5,
+        lambda op, site: site.fact(op).rank != 5,
     ),
     # For these no other form is known, so a conversion writes them, and says so.
     Hazard("opencl", "OpenCL is wrong about the extremes of integers", {OpType.Reduction}, _seeks_an_extreme_integer),
@@ -252,23 +252,28 @@ OP_HAZARDS = (
 )
 
 
+def _sites(document: Document) -> list[InferredSite]:
+    context = Context.of(document.net)
+    return [InferredSite(scope, context) for scope in scopes(document.net)]
+
+
 def device_findings(document: Document) -> Iterator[Finding]:
-    contexts = [Context(scope) for scope in scopes(document.net)]
-    yield from _findings(contexts, (*OP_HAZARDS, *ENCODING_HAZARDS))
-    yield from fallback_findings(op for context in contexts for op in context.ops_on_data())
+    sites = _sites(document)
+    yield from _findings(sites, (*OP_HAZARDS, *ENCODING_HAZARDS))
+    yield from fallback_findings(op for site in sites for op in site.ops_on_data())
 
 
 def warnings_of(document: Document, hazards: Sequence[Hazard]) -> list[str]:
-    return [finding.message for finding in _findings(map(Context, scopes(document.net)), hazards)]
+    return [finding.message for finding in _findings(_sites(document), hazards)]
 
 
-def _findings(contexts: Iterable[Context], hazards: Sequence[Hazard]) -> Iterator[Finding]:
+def _findings(sites: Iterable[InferredSite], hazards: Sequence[Hazard]) -> Iterator[Finding]:
     places: list[list[str]] = [[] for _ in hazards]
-    for context in contexts:
-        for op in context.ops_on_data():
+    for site in sites:
+        for op in site.ops_on_data():
             for hazard, found in zip(hazards, places, strict=True):
-                if op.type in hazard.types and hazard.is_in(op, context):
-                    found.append(context.scope.describe(op))
+                if op.type in hazard.types and hazard.is_in(op, site):
+                    found.append(site.scope.describe(op))
     for hazard, found in zip(hazards, places, strict=True):
         if found:
             yield warning(hazard.code, f"{hazard.what}: {some_of(found)}")

@@ -4,7 +4,8 @@ from collections.abc import Iterable, Iterator
 
 from graphopt.analysis.checking.findings import warning
 from graphopt.analysis.reports import Finding
-from graphopt.mnn.tables import BinaryOp, Convolution2D, Op, OpType, UnaryOp
+from graphopt.mnn.tables import BinaryOp, Op, OpType, UnaryOp
+from graphopt.mnn.weights import Weights
 
 _EVERY_GPU = {"RIGHTSHIFT", "RNNSequenceGRU", "RandomUniform", "RandomNormal", "Where", "grouped Convolution"}
 _LOGIC = {"LOGICALOR", "BITWISE_AND", "BITWISE_OR", "BITWISE_XOR"}
@@ -30,9 +31,7 @@ def fallback_findings(ops: Iterable[Op]) -> Iterator[Finding]:
 
 
 def _kind(op: Op) -> str:
-    match op.main:
-        case UnaryOp(opType=operation) | BinaryOp(opType=operation) if op.type in (OpType.UnaryOp, OpType.BinaryOp):
-            return operation.name
-        case Convolution2D(common=common) if op.type == OpType.Convolution and common and common.group > 1:
-            return "grouped Convolution"
-    return op.type.name
+    if isinstance(op.main, UnaryOp | BinaryOp) and op.type in (OpType.UnaryOp, OpType.BinaryOp):
+        return op.main.opType.name
+    weights = Weights.of(op) if op.type == OpType.Convolution else None
+    return "grouped Convolution" if weights and weights.is_grouped() else op.type.name

@@ -9,14 +9,13 @@ from graphopt.analysis.checking.findings import some_of, warning
 from graphopt.analysis.reports import Finding
 from graphopt.flatbuf.table import has_unknown
 from graphopt.mnn.document import Document
-from graphopt.mnn.encodings import CONVOLUTIONS, DECONVOLUTIONS, stored_count
 from graphopt.mnn.int8 import int8_convolutions
-from graphopt.mnn.placement import weights_are_inputs
 from graphopt.mnn.records import Record, external_of, records
 from graphopt.mnn.scope import scopes
 from graphopt.mnn.tables import MNN_DATA_FORMAT as Layout
 from graphopt.mnn.tables import BinaryOp, BinaryOpOperation, Blob, Convolution2D, DataType, LayerNorm, OpType, Scale
-from graphopt.mnn.values import Values, convolution_weights, segment_values
+from graphopt.mnn.values import Values, segment_values
+from graphopt.mnn.weights import CONVOLUTIONS, DECONVOLUTIONS, Weights
 from graphopt.quant import float16
 
 _OVERFLOWS = "values past 65,504 are clipped in float16 on ARM, and infinite on GPUs"
@@ -32,12 +31,12 @@ def float16_findings(document: Document) -> Iterator[Finding]:
         for scope in scopes(document.net)
         for op in scope.ops
         if isinstance(op.main, BinaryOp) and op.main.opType in (BinaryOpOperation.MUL, BinaryOpOperation.REALDIV)
-        for tensor in op.inputIndexes or ()
+        for tensor in op.inputs
     }
     places: defaultdict[str, list[str]] = defaultdict(list)
     for record in records(document.net):
         if not (record.op in in_int8 or has_unknown(record.op) or external_of(record.table)):
-            is_factor = any((record.scope.name, tensor) in factors for tensor in record.op.outputIndexes or ())
+            is_factor = any((record.scope.name, tensor) in factors for tensor in record.op.outputs)
             with np.errstate(all="ignore"):
                 for problem in set(_problems(record, is_factor)):
                     places[problem].append(str(record))
@@ -49,9 +48,9 @@ def _problems(record: Record, is_factor: bool) -> Iterator[str]:
     vectors = [segment_values(segment) for segment in record.segments if segment.nbytes]
     match record.table:
         case Convolution2D(bias=bias) as conv if record.op.type in CONVOLUTIONS | DECONVOLUTIONS:
-            has_floats = stored_count(conv) and not (conv.symmetricQuan and conv.symmetricQuan.weight)
-            if has_floats and bias and not weights_are_inputs(record.op, conv):
-                yield from _vector_problems(convolution_weights(conv), is_factor=True)
+            weights = Weights(record.op, conv)
+            if bias and weights.count and not (weights.int8_data or weights.are_inputs):
+                yield from _vector_problems(weights.values(), is_factor=True)
                 yield from [] if float16.fits(bias.array(np.float32)) else [_OVERFLOWS]
         case Scale() | LayerNorm():
             for position, values in enumerate(vectors):

@@ -7,13 +7,15 @@ from graphopt.analysis.checking.findings import error, warning
 from graphopt.analysis.reports import Finding
 from graphopt.errors import GraphoptError
 from graphopt.flatbuf.table import Table, has_unknown, unknown_fields, walk
+from graphopt.graph.program import Program
 from graphopt.mnn import tables
-from graphopt.mnn.encodings import ANY_CONVOLUTION
+from graphopt.mnn.document import Document
 from graphopt.mnn.fingerprint import read_metadata
 from graphopt.mnn.placement import UNJUDGED
 from graphopt.mnn.scope import Scope, scopes
-from graphopt.mnn.structure import early_reads, needed_ops
+from graphopt.mnn.structure import early_reads, structural_faults
 from graphopt.mnn.tables import Net, Op, OpType
+from graphopt.mnn.weights import ANY_CONVOLUTION
 from graphopt.storage.payload import Payload
 
 _NOT_ON_THE_CPU = {OpType.GroupNorm, OpType.EltwiseInt8}
@@ -38,19 +40,27 @@ _NEVER_EMPTY: dict[type[Table], tuple[str, ...]] = {
 }
 
 
-def graph_findings(net: Net) -> Iterator[Finding]:
+def graph_findings(document: Document) -> Iterator[Finding]:
+    net = document.net
     yield from _net_findings(net)
     subgraphs = {subgraph.name for subgraph in net.subgraphs or ()}
     for scope in scopes(net):
-        written = {tensor for op in scope.ops for tensor in op.outputIndexes or ()}
-        needed = needed_ops(scope)  # MNN's LLM exporter leaves broken ops that a Module never reaches
-        for op, tensor in early_reads(scope):
-            if op in needed and 0 <= tensor < len(scope.tensor_names):
-                when = "before it is written" if tensor in written else "that no op writes"
-                yield error("order", f"{scope.describe(op)} reads a tensor {when}: '{scope.tensor_names[tensor]}'")
+        if (early := list(early_reads(scope))) and not any(structural_faults(scope)):
+            yield from _order_findings(document, scope, early)
         for op in scope.ops:
             for problem in _op_problems(op, subgraphs):
                 yield replace(problem, message=f"{scope.describe(op)} {problem.message}")
+
+
+def _order_findings(document: Document, scope: Scope, early: list[tuple[Op, int]]) -> Iterator[Finding]:
+    from graphopt.graph.op_graph import Graph  # few models come here, and networkx is slow to import
+
+    graph = Graph.of(scope, Program(document))
+    needed = graph.needed_for(graph.results)  # MNN's LLM exporter leaves broken ops that a Module never reaches
+    for op, tensor in early:
+        if op in needed:
+            when = "before it is written" if graph.producer(tensor) else "that no op writes"
+            yield error("order", f"{scope.describe(op)} reads a tensor {when}: '{graph.tensor_name(tensor)}'")
 
 
 def _net_findings(net: Net) -> Iterator[Finding]:
@@ -60,7 +70,7 @@ def _net_findings(net: Net) -> Iterator[Finding]:
     if net.outputName == []:
         yield error("empty-vector", "outputName is present but empty, so a Module finds no outputs")
     names = main.tensor_names
-    written = {names[tensor] for op in main.ops for tensor in op.outputIndexes or () if 0 <= tensor < len(names)}
+    written = {names[tensor] for op in main.ops for tensor in op.outputs if 0 <= tensor < len(names)}
     for name in net.outputName or ():
         if name not in written:
             yield error("structure", f"no op writes the output '{name}'")
@@ -88,7 +98,7 @@ def _op_problems(op: Op, subgraphs: set[str | None]) -> Iterator[Finding]:
         yield error("structure", f"lacks its {_PARAMETERS[op.type].__name__} parameters")
 
     match op.main:
-        case tables.Reshape(dims=None) if len(op.inputIndexes or ()) == 1:
+        case tables.Reshape(dims=None) if len(op.inputs) == 1:
             yield error("structure", "has neither dims nor a shape input")
         case (
             tables.IfParam(then_graph=first, else_graph=second) | tables.WhileParam(body_graph=first, cond_graph=second)

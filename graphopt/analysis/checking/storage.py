@@ -9,11 +9,12 @@ from graphopt.analysis.reports import Finding
 from graphopt.flatbuf.table import Table, has_unknown
 from graphopt.mnn.binding import ignores_external_path
 from graphopt.mnn.document import Document
-from graphopt.mnn.encodings import CONVOLUTIONS, DECONVOLUTIONS, packed_header
+from graphopt.mnn.encodings import FLOAT32, encoding_of
 from graphopt.mnn.llm import CONFIG, LlmFolder, cache_patterns
 from graphopt.mnn.placement import UNJUDGED, obstacles
 from graphopt.mnn.records import Record, external_of, size_of
 from graphopt.mnn.tables import Blob, Convolution2D, DataType, LayerNorm
+from graphopt.mnn.weights import CONVOLUTIONS, DECONVOLUTIONS
 
 _CURE = "`graphopt externalize` repairs this"
 
@@ -25,11 +26,13 @@ def stored_record_findings(record: Record) -> Iterator[Finding]:
         case Blob(dataType=DataType.DT_HALF, uint8s=stub):
             if stub is None or (not size_of(stub) and record.scope.name is not None):
                 yield error("unsafe-external", f"{record} is float16 and external, but lacks its inline stub; {_CURE}")
-        case Convolution2D(quanParameter=None) if record.op.type in CONVOLUTIONS | DECONVOLUTIONS:
-            if not any(sizes[1:]):
+        case Convolution2D(bias=bias) as conv:
+            if encoding_of(conv) == FLOAT32:
+                lacks_bias = record.op.type in CONVOLUTIONS | DECONVOLUTIONS and not any(sizes[1:])
+            else:
+                lacks_bias = len(sizes) < 3 and not size_of(bias)
+            if lacks_bias:
                 yield error("unsafe-external", f"{record} is external without a bias; {_CURE}")
-        case Convolution2D(quanParameter=quan, bias=bias) if quan and len(sizes) < 3 and not size_of(bias):
-            yield error("unsafe-external", f"{record} is external without a bias; {_CURE}")
         case LayerNorm() if len(sizes) < 2 or not sizes[0]:
             yield error("unsafe-external", f"{record} is external without both gamma and beta; {_CURE}")
     path = record.op.externalPath
@@ -77,7 +80,6 @@ def _cache_findings(llm: LlmFolder) -> Iterator[Finding]:
 
 
 def _table_range(table: Table, external: list[int]) -> tuple[int, int, int] | None:
-    if not isinstance(table, Convolution2D) or table.quanParameter is None:
+    if not isinstance(table, Convolution2D) or (encoding := encoding_of(table)) == FLOAT32:
         return None
-    header = packed_header(table.quanParameter)
-    return external[0] + (header.nbytes if header else 0), sum(external[:2]), sum(external[:3])
+    return external[0] + encoding.header_bytes(table), sum(external[:2]), sum(external[:3])

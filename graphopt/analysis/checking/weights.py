@@ -10,24 +10,15 @@ from graphopt.analysis.checking.findings import error, warning
 from graphopt.analysis.reports import Finding
 from graphopt.errors import FormatError
 from graphopt.flatbuf.table import has_unknown
+from graphopt.mnn.contents import element_count, main_values, weights_in
 from graphopt.mnn.document import Document
-from graphopt.mnn.encodings import (
-    ANY_CONVOLUTION,
-    DEPTHWISE,
-    INT8_CONVOLUTIONS,
-    Idst,
-    element_count,
-    is_old_int8,
-    packed_header,
-    stored_count,
-)
+from graphopt.mnn.encodings import FLOAT16, FLOAT32, Integers, Packed
 from graphopt.mnn.int8 import int8_convolutions
 from graphopt.mnn.low_memory import fault_everywhere, grouping_of
-from graphopt.mnn.placement import weights_are_inputs
 from graphopt.mnn.records import BLOB_TYPES, Record, external_of, records, size_of
 from graphopt.mnn.scope import scopes
-from graphopt.mnn.tables import Blob, Convolution2D, Convolution2DCommon, IDSTQuan, LayerNorm, Op, OpType, Scale
-from graphopt.mnn.values import convolution_weights, main_values
+from graphopt.mnn.tables import Blob, Convolution2D, Convolution2DCommon, LayerNorm, Op, OpType, Scale
+from graphopt.mnn.weights import ANY_CONVOLUTION, DEPTHWISE, INT8_CONVOLUTIONS, Weights
 
 _LARGE_CONSTANT = 1024
 
@@ -52,9 +43,9 @@ def weight_findings(document: Document) -> Iterator[Finding]:
 
 def _problems(op: Op, in_int8: bool) -> Problems:
     match op.main:
-        case Convolution2D() as conv if op.type in ANY_CONVOLUTION and not weights_are_inputs(op, conv):
+        case Convolution2D() as conv if op.type in ANY_CONVOLUTION and not Weights(op, conv).are_inputs:
             try:
-                yield from _convolution(op, conv, in_int8)
+                yield from _convolution(Weights(op, conv), in_int8)
             except FormatError as fault:
                 yield error("weight-size", str(fault))
         case Blob() as blob:
@@ -87,24 +78,19 @@ def _constant(blob: Blob) -> Problems:
         )
 
 
-def _convolution(op: Op, conv: Convolution2D, in_int8: bool) -> Problems:
-    common, quan = conv.common, conv.quanParameter
-    if common is None or min(common.outputCount, common.kernelX, common.kernelY, common.group) < 1:
+def _convolution(weights: Weights, in_int8: bool) -> Problems:
+    op, conv, common = weights.op, weights.table, weights.common
+    if min(common.outputCount, common.kernelX, common.kernelY, common.group) < 1:
         raise FormatError("its channel counts or kernel size are missing")
-    if op.type == OpType.Deconvolution and common.group > 1:
+    if op.type == OpType.Deconvolution and weights.is_grouped():
         yield error("unsupported-op", "the runtime gets a grouped Deconvolution wrong; it needs one op for each group")
-    integer = conv.symmetricQuan
-    if integer and integer.weight:
-        count: int | None = integer.weight.nbytes
-    else:
-        convolution_weights(conv)  # raises if the encoding is inconsistent
-        count = stored_count(conv)
-    _match_shape(op, common, count or 0)
-    biases = max(size_of(conv.bias), size_of(integer.bias) if integer else 0) // 4
+    # Decoding raises if the encoding is inconsistent.
+    _match_shape(op, common, weights.int8_data.nbytes if weights.int8_data else weights.values().size)
+    biases = max(size_of(conv.bias), size_of(conv.symmetricQuan.bias) if conv.symmetricQuan else 0) // 4
     if biases < common.outputCount:
         raise FormatError(f"it has {biases:,} biases for {common.outputCount:,} output channels")
-    if quan and not (integer and integer.weight):
-        yield from _encoding(op, conv, quan, in_int8)
+    if weights.encoding != FLOAT32 and not weights.int8_data:
+        yield from _encoding(weights, in_int8)
 
 
 def _match_shape(op: Op, common: Convolution2DCommon, count: int) -> None:
@@ -122,24 +108,23 @@ def _match_shape(op: Op, common: Convolution2DCommon, count: int) -> None:
         )
 
 
-def _encoding(op: Op, conv: Convolution2D, quan: IDSTQuan, in_int8: bool) -> Problems:
+def _encoding(weights: Weights, in_int8: bool) -> Problems:
+    conv, encoding = weights.table, weights.encoding
     keys = [argument.key or "" for argument in conv.sparseParameter.args or ()] if conv.sparseParameter else []
     if keys != sorted(keys):
         yield error("encoding", "the arguments of its sparseParameter are not sorted by key")
-    if quan.index is not None:
-        if conv.sparseParameter is None:
-            yield error("encoding", "its sparse weights lack their sparseParameter")
-        return
-    header = packed_header(quan)
-    if in_int8 and conv.weight is None and (quan.type == Idst.FLOAT16 or (header and header.bits <= 4)):
+    if (
+        in_int8
+        and conv.weight is None
+        and (encoding == FLOAT16 or (isinstance(encoding, Packed) and encoding.bits <= 4))
+    ):
         yield error("encoding", "between int8 tensors, the runtime needs 8-bit or float32 weights")
-    if quan.type == Idst.FLOAT16:
+    if isinstance(encoding, Integers) and (in_int8 or weights.op.type in INT8_CONVOLUTIONS):
         return
-    if op.type not in INT8_CONVOLUTIONS and not in_int8 and not quan.has_scaleInt:
-        if quan.quantScale == 0 and not is_old_int8(quan):
-            yield error("encoding", "its quantScale is 0, which makes every weight zero")
-        if (grouping := grouping_of(op)) and (fault := fault_everywhere(conv, grouping)):
-            yield warning("low-memory", f"it gives wrong results in low-memory mode, because {fault}")
+    if fault := encoding.fault(conv):
+        yield error("encoding", fault)
+    if (grouping := grouping_of(weights.op)) and (fault := fault_everywhere(weights, grouping)):
+        yield warning("low-memory", f"it gives wrong results in low-memory mode, because {fault}")
 
 
 def _zero_findings(sound: list[Record]) -> Iterator[Finding]:
@@ -164,8 +149,6 @@ def _zero_findings(sound: list[Record]) -> Iterator[Finding]:
 
 
 def _holds_learnt_weights(record: Record) -> bool:
-    if isinstance(record.table, Convolution2D):
-        return bool(stored_count(record.table)) and not (
-            record.table.symmetricQuan and record.table.symmetricQuan.weight
-        )
+    if weights := weights_in(record):
+        return bool(weights.count) and not weights.int8_data
     return record.nbytes > 0 and element_count(record) > _LARGE_CONSTANT

@@ -1,16 +1,20 @@
 """Facts about tensors, and the table of functions that derive them."""
 
 import math
-from collections.abc import Callable, Iterable, Sequence
+from collections import Counter
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from contextlib import suppress
+from dataclasses import dataclass, field
 from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 
 from graphopt.flatbuf.table import Table, has_unknown
-from graphopt.graph.sizes import Open, Size, Symbols
+from graphopt.graph.sizes import Open, Shape, Size, Symbols
 from graphopt.mnn.records import BLOB_TYPES, Segment
+from graphopt.mnn.scope import scopes, subgraphs_called
 from graphopt.mnn.tables import MNN_DATA_FORMAT as Layout
-from graphopt.mnn.tables import Blob, DataType, Op, OpType
+from graphopt.mnn.tables import Blob, DataType, Net, Op, OpType, SubGraphProto
 from graphopt.mnn.values import Array, segment_values
 
 T = TypeVar("T")
@@ -18,6 +22,7 @@ P = TypeVar("P", bound=Table)
 
 # Values are followed up to this many elements, which is ample for shapes, axes and paddings.
 SMALL = 256
+INT_MIN, INT_MAX = -(2**31), 2**31 - 1
 
 # The runtime has no wider types, and holds these in 32 bits.
 DTYPES = {
@@ -31,7 +36,7 @@ DTYPES = {
 class Fact(NamedTuple):
     """What is known of a tensor, whatever the inputs. None is unknown."""
 
-    dims: tuple[Size, ...] | None = None  # in NCHW order for the layout NC4HW4
+    dims: Shape | None = None  # in NCHW order for the layout NC4HW4
     dtype: str | None = None
     layout: Layout | None = None
     value: Array | None = None  # an array of objects if some elements are open sizes
@@ -46,6 +51,15 @@ class Fact(NamedTuple):
         return fixed if len(fixed) == self.rank else None
 
     @property
+    def size(self) -> int | None:
+        dims = self.fixed_dims
+        return None if dims is None else math.prod(dims)
+
+    def has_type_of(self, other: "Fact") -> bool:
+        """Whether as much, and the same, is known of both's shape, element type and layout."""
+        return (self.dims, self.dtype, self.layout) == (other.dims, other.dtype, other.layout)
+
+    @property
     def constant(self) -> Array | None:
         return None if self.value is None or self.value.dtype == object else self.value
 
@@ -54,6 +68,10 @@ class Fact(NamedTuple):
         if self.dims is None or self.layout is None or len(self.dims) < 2:
             return None
         return len(self.dims) - 1 if self.layout == Layout.NHWC else 1
+
+    @property
+    def channels(self) -> Size | None:
+        return self.dims[self.channel_axis] if self.dims and self.channel_axis else None
 
 
 UNKNOWN = Fact()
@@ -69,19 +87,40 @@ def need(value: T | None) -> T:
     return value
 
 
+@dataclass
+class Context:
+    """What inference knows of a whole model."""
+
+    branches: Mapping[str | None, SubGraphProto] = field(default_factory=dict)
+    symbols: Symbols = field(default_factory=Symbols)
+
+    @classmethod
+    def of(cls, net: Net) -> "Context":
+        """Only the subgraphs that one op calls, so that following calls from the main graph comes to an end."""
+        calls = Counter(name for scope in scopes(net) for op in scope.ops for name in subgraphs_called(op))
+        return cls({graph.name: graph for graph in net.subgraphs or () if calls[graph.name or ""] == 1})
+
+
+@dataclass
 class Call:
     """An op, with the facts of its inputs."""
 
-    def __init__(self, op: Op, inputs: Sequence[Fact], symbols: Symbols, limit: int) -> None:
-        self.op = op
-        self.inputs = inputs
-        self.symbols = symbols
-        self._limit = limit
+    op: Op
+    inputs: Sequence[Fact]
+    context: Context
+    limit: int = SMALL  # values are computed for outputs of up to this many elements
+    # An op that is still to be written means what arithmetic says. One in a model means what the runtime makes of it,
+    # which for overflow, NaN and empty tensors varies with the processor, and so is not folded.
+    is_ideal: bool = False
+
+    @property
+    def symbols(self) -> Symbols:
+        return self.context.symbols
 
     def main(self, cls: type[P]) -> P:
         return need(self.op.main if isinstance(self.op.main, cls) else None)
 
-    def dims(self, position: int = 0) -> tuple[Size, ...]:
+    def dims(self, position: int = 0) -> Shape:
         return need(self.inputs[position].dims)
 
     def sizes(self, position: int) -> list[Size]:
@@ -106,52 +145,66 @@ class Call:
 
     def with_value(self, fact: Fact, compute: Callable[[], Any]) -> Fact:
         shape = fact.fixed_dims
-        if shape is None or fact.dtype is None or math.prod(shape) > self._limit:
+        if shape is None or fact.dtype is None or math.prod(shape) > self.limit:
             return fact
-        try:
-            with np.errstate(all="ignore"):
-                value = np.asarray(compute()).reshape(shape)
-        except CannotTell:
-            return fact
-        if value.dtype == object and any(isinstance(element, Open) for element in value.flat):
-            return fact._replace(value=value) if fact.dtype == "int32" else fact
-        if fact.dtype == "int32" and value.size and not (value.min() >= -(2**31) and value.max() < 2**31):
-            return fact
-        with np.errstate(all="ignore"):
-            return fact._replace(value=value.astype(fact.dtype))
+        with np.errstate(all="ignore"), suppress(CannotTell):
+            value = np.asarray(compute()).reshape(shape)
+            if value.dtype == object and any(isinstance(element, Open) for element in value.flat):
+                return fact._replace(value=value) if fact.dtype == "int32" else fact
+            if fact.dtype != "int32" or fits_int32(value):
+                return fact._replace(value=value.astype(fact.dtype))
+            if self.is_ideal:
+                return fact._replace(value=value.astype(np.int64))
+        return fact
+
+    def finite(self, values: Array) -> Array:
+        if not self.is_ideal and not np.isfinite(values).all():
+            raise CannotTell
+        return values
+
+    def facts(self) -> list[Fact]:
+        """Those of the op's outputs."""
+        if self.op.type in _INFERENCES and not has_unknown(self.op):
+            # All but the first mean a malformed op, or a branch that calls itself, which are not ours to judge.
+            with suppress(CannotTell, IndexError, ValueError, ZeroDivisionError, RecursionError):
+                found = _INFERENCES[self.op.type](self)
+                found = found if isinstance(found, list) else [found]
+                if len(found) == len(self.op.outputs):
+                    return found
+        return [UNKNOWN] * len(self.op.outputs)
 
 
 Inference = Callable[[Call], Fact | list[Fact]]
 
-KNOWN_OPS: dict[OpType, Inference] = {}
-"""The ops that we understand. All are pure: the same inputs give the same outputs, and nothing else happens."""
+_INFERENCES: dict[OpType, Inference] = {}
+PURE_OPS: set[OpType] = set()
+"""The ops that we understand, whose outputs follow from their inputs, and that do nothing else."""
 
 
-def infers(*types: OpType) -> Callable[[Inference], Inference]:
+def infers(*types: OpType, pure: bool = True) -> Callable[[Inference], Inference]:
     def register(function: Inference) -> Inference:
-        KNOWN_OPS.update(dict.fromkeys(types, function))
+        _INFERENCES.update(dict.fromkeys(types, function))
+        PURE_OPS.update(types if pure else ())
         return function
 
     return register
 
 
-def infer(op: Op, inputs: Sequence[Fact], symbols: Symbols, limit: int = SMALL) -> list[Fact]:
-    """The facts of an op's outputs. Values are computed for outputs of up to `limit` elements."""
-    outputs = len(op.outputIndexes or ())
-    if op.type in KNOWN_OPS and not has_unknown(op):
-        try:
-            facts = KNOWN_OPS[op.type](Call(op, inputs, symbols, limit))
-        except (
-            CannotTell,
-            IndexError,
-            ValueError,
-            ZeroDivisionError,
-        ):  # the rest: a malformed op, which is not ours to judge
-            return [UNKNOWN] * outputs
-        facts = facts if isinstance(facts, list) else [facts]
-        if len(facts) == outputs:
-            return facts
-    return [UNKNOWN] * outputs
+def fits_int32(values: Array) -> bool:
+    return not values.size or bool(values.min() >= INT_MIN and values.max() <= INT_MAX)
+
+
+def are_integers(values: Array) -> bool:
+    """Known ones, of the runtime's int32 type. Only an ideal op gives wider ones."""
+    return values.dtype in (np.int32, np.int64)
+
+
+def if_known(dims: Callable[[], Iterable[Size]]) -> Shape | None:
+    """For an output whose type is known even where its shape is not."""
+    try:
+        return tuple(dims())
+    except CannotTell:
+        return None
 
 
 def constant_fact(blob: Blob, limit: int = SMALL) -> Fact:
@@ -160,8 +213,8 @@ def constant_fact(blob: Blob, limit: int = SMALL) -> Fact:
     # A packed constant holds its padding too, in an order that depends on the processor.
     if fact.dtype is None or blob.dataType not in BLOB_TYPES or not 0 <= count <= limit or fact.layout == Layout.NC4HW4:
         return fact
-    field, _, itemsize = BLOB_TYPES[blob.dataType]
-    data = Segment(blob, field)
+    name, _, itemsize = BLOB_TYPES[blob.dataType]
+    data = Segment(blob, name)
     if data.nbytes != count * itemsize or min(blob.dims or [0]) < 0:
         return fact
     value = segment_values(data).read(0, count) if count else np.zeros(0, fact.dtype)

@@ -6,8 +6,8 @@ from typing import Any
 
 import numpy as np
 
-from graphopt.graph.inference.base import DTYPES, Call, CannotTell, Fact, axis_in, infers, need
-from graphopt.graph.sizes import Size, Symbols, exact_quotient, is_positive, product
+from graphopt.graph.inference.base import DTYPES, Call, CannotTell, Fact, are_integers, axis_in, if_known, infers, need
+from graphopt.graph.sizes import Size, Symbols, exact_quotient, fresh, is_positive, product
 from graphopt.mnn import tables
 from graphopt.mnn.tables import MNN_DATA_FORMAT as Layout
 from graphopt.mnn.tables import BinaryOpOperation as Binary
@@ -34,12 +34,22 @@ _ON_FLOATS = _ON_ANY_NUMBERS | {Binary.REALDIV: np.divide, Binary.POW: np.power}
 _ON_INTEGERS: dict[Binary, Callable[..., Any]] = _ON_ANY_NUMBERS | {
     Binary.MOD: np.mod,  # the runtime's takes the divisor's sign too
     Binary.FLOORDIV: np.floor_divide,
-    Binary.REALDIV: lambda a, b: np.trunc(a / b),
+    Binary.REALDIV: lambda a, b: (a - np.fmod(a, b)) // b,
+    Binary.LOGICALOR: np.logical_or,
+    Binary.BITWISE_AND: np.bitwise_and,
+    Binary.BITWISE_OR: np.bitwise_or,
+    Binary.BITWISE_XOR: np.bitwise_xor,
+}
+# Back ends differ on the sign of a float's remainder, and on powers of integers.
+_IF_IDEAL: dict[Binary, Callable[..., Any]] = {
+    Binary.MOD: lambda a, b: np.mod(a, b) if are_integers(a) else np.fmod(a, b),
+    Binary.POW: lambda a, b: np.power(a.astype(np.float64), b),
 }
 _DIVISIONS = (Binary.MOD, Binary.FLOORDIV, Binary.REALDIV)
 _UNARY: dict[Unary, Callable[..., Any]] = {
     Unary.ABS: np.abs,
     Unary.NEG: np.negative,
+    Unary.SIGN: np.sign,
     Unary.SQUARE: np.square,
     Unary.FLOOR: np.floor,
     Unary.CEIL: np.ceil,
@@ -53,6 +63,7 @@ _UNARY: dict[Unary, Callable[..., Any]] = {
 }
 _REDUCTIONS: dict[ReductionType, Callable[..., Any]] = {
     ReductionType.SUM: np.sum,
+    ReductionType.MEAN: np.mean,
     ReductionType.PROD: np.prod,
     ReductionType.MAXIMUM: np.max,
     ReductionType.MINIMUM: np.min,
@@ -65,18 +76,19 @@ def broadcast(symbols: Symbols, shapes: Sequence[Sequence[Size]]) -> list[Size]:
     return [functools.reduce(symbols.broadcast, sizes) for sizes in zip(*aligned, strict=True)]
 
 
-def _finite(values: Array) -> Array:
-    """What the runtime makes of overflow and of NaN varies with the processor, so that is left to it."""
-    if not np.isfinite(values).all():
-        raise CannotTell
-    return values
-
-
-@infers(OpType.ReLU, OpType.ReLU6, OpType.PReLU, OpType.ELU, OpType.Selu, OpType.Sigmoid, OpType.TanH, OpType.Softmax)
+@infers(OpType.ReLU, OpType.PReLU, OpType.ELU, OpType.Selu, OpType.Sigmoid, OpType.TanH, OpType.Softmax)
 @infers(OpType.Scale, OpType.BatchNorm, OpType.InstanceNorm, OpType.LRN, OpType.Normalize, OpType.CumSum)
 @infers(OpType.Eltwise, OpType.EltwiseInt8, OpType.Dropout)
 def _same_shape(call: Call) -> Fact:
     return call.result(call.inputs[0].dims)
+
+
+@infers(OpType.ReLU6)
+def _clip(call: Call) -> Fact:
+    bounds = call.op.main if isinstance(call.op.main, tables.Relu6) else tables.Relu6()
+    is_plain = len(call.inputs) == 1 and call.inputs[0].dtype == "float32"
+    clip = (lambda x: call.finite(x).clip(bounds.minValue, bounds.maxValue)) if is_plain else None
+    return call.result(call.inputs[0].dims, clip)
 
 
 @infers(OpType.LayerNorm)
@@ -113,10 +125,10 @@ def _cast(call: Call) -> Fact:
         if (
             x.dtype == object
             or dtype not in ("float32", "int32")
-            or (target == DataType.DT_BOOL and x.dtype != np.int32)
+            or (target == DataType.DT_BOOL and not are_integers(x))
         ):
             raise CannotTell
-        return np.asarray(x != 0) if target == DataType.DT_BOOL else _finite(x)
+        return np.asarray(x != 0) if target == DataType.DT_BOOL else call.finite(x)
 
     return call.result(call.inputs[0].dims, compute, dtype=dtype)
 
@@ -126,9 +138,9 @@ def _unary(call: Call) -> Fact:
     operation = call.main(tables.UnaryOp).opType
 
     def compute(x: Array) -> Array:
-        if x.dtype != np.float32 and (x.dtype != np.int32 or operation not in (Unary.ABS, Unary.NEG)):
+        if x.dtype != np.float32 and (not are_integers(x) or operation not in (Unary.ABS, Unary.NEG, Unary.SIGN)):
             raise CannotTell
-        return _finite(need(_UNARY.get(operation))(x))
+        return call.finite(need(_UNARY.get(operation))(x))
 
     return call.result(call.inputs[0].dims, compute)
 
@@ -145,8 +157,10 @@ def _binary(call: Call) -> Fact:
     def compute(x: Array, y: Array) -> Array:
         if main.activationType or a.dtype != b.dtype or a.dtype not in ("float32", "int32"):
             raise CannotTell
+        if call.is_ideal and operation in _IF_IDEAL and object not in (x.dtype, y.dtype):
+            return np.asarray(_IF_IDEAL[operation](x, y))
         if a.dtype == "float32":
-            return _finite(need(_ON_FLOATS.get(operation))(x, y))
+            return call.finite(need(_ON_FLOATS.get(operation))(x, y))
         if object in (x.dtype, y.dtype):
             on_pair = np.frompyfunc(lambda p, q: _on_sizes(call.symbols, operation, p, q), 2, 1)
             return np.asarray(on_pair(x.astype(object), y.astype(object)))
@@ -195,7 +209,8 @@ def _select(call: Call) -> Fact:
             raise CannotTell
         return np.where(condition, a, b)
 
-    return call.result(broadcast(call.symbols, [call.dims(position) for position in range(3)]), compute, like=1)
+    dims = if_known(lambda: broadcast(call.symbols, [call.dims(position) for position in range(3)]))
+    return call.result(dims, compute, like=1)
 
 
 def reduced_axes(main: tables.ReductionParam, inputs: Sequence[Fact]) -> list[int] | None:
@@ -212,13 +227,17 @@ def _reduction(call: Call) -> Fact:
     main = call.main(tables.ReductionParam)
     if call.inputs[0].dims is None:
         return call.result(None)
-    dims = call.dims()
-    axes = tuple({axis_in(axis, len(dims)) for axis in need(reduced_axes(main, call.inputs))})
+    dims, listed = call.dims(), reduced_axes(main, call.inputs)
+    if listed is None:
+        return call.result(fresh() for _ in range(len(dims) - (0 if main.keepDims else need(call.inputs[1].size))))
+    axes = tuple({axis_in(axis, len(dims)) for axis in listed})
 
     def compute(x: Array, *_: Array) -> Any:
         if x.dtype == object and main.operation == ReductionType.PROD and len(axes) == x.ndim:
             return np.array(product(x.ravel().tolist()), object)
-        if x.dtype != np.int32 or not axes or not x.size:
+        if call.is_ideal and x.dtype != object:
+            return need(_REDUCTIONS.get(main.operation))(x, axis=axes)
+        if x.dtype != np.int32 or not axes or not x.size or main.operation == ReductionType.MEAN:
             raise CannotTell
         return need(_REDUCTIONS.get(main.operation))(x.astype(np.float64), axis=axes)
 

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from graphopt.graph.inference.base import Call, CannotTell, Fact, axis_in, infers, need
+from graphopt.graph.inference.base import DTYPES, Call, CannotTell, Fact, axis_in, if_known, infers, need
 from graphopt.graph.inference.elementwise import broadcast
 from graphopt.graph.sizes import Size, exact_quotient, fresh, is_positive, product
 from graphopt.mnn import tables
@@ -21,6 +21,11 @@ def keeps_element_order(op: Op, layout: Layout | None) -> bool:
     if op.type != OpType.Reshape or layout in (Layout.NCHW, Layout.NHWC):
         return op.type in RESHAPES
     return isinstance(op.main, tables.Reshape) and op.main.dimType != Layout.NHWC
+
+
+def sizes_in(call: Call, position: int) -> list[Size]:
+    """The shape that an input gives."""
+    return [fresh() if size is None else size for size in lengths(call, position)]
 
 
 def _reshaped(call: Call, dims: Sequence[Size]) -> Fact:
@@ -70,6 +75,11 @@ def _flatten(call: Call) -> Fact:
     return _reshaped(call, [*dims[:first], product(dims[first:])])
 
 
+def _has_open_axes(call: Call) -> bool:
+    is_listed = isinstance(call.op.main, tables.SqueezeParam) and call.op.main.squeezeDims is not None
+    return not is_listed and len(call.inputs) > 1 and call.inputs[1].constant is None
+
+
 def _listed_axes(call: Call) -> list[int]:
     if call.op.type == OpType.ExpandDims:
         return call.ints(1)[:1] if len(call.inputs) > 1 else [call.main(tables.ExpandDims).axis]
@@ -79,6 +89,8 @@ def _listed_axes(call: Call) -> list[int]:
 
 @infers(OpType.Squeeze)
 def _squeeze(call: Call) -> Fact:
+    if _has_open_axes(call):
+        return call.result(fresh() for _ in range(len(call.dims()) - need(call.inputs[1].size or None)))
     x, listed = call.inputs[0], _listed_axes(call)
     if x.dims is None or (not listed and x.fixed_dims is None):  # any open size might be 1
         return call.result(None)
@@ -90,6 +102,9 @@ def _squeeze(call: Call) -> Fact:
 def _unsqueeze(call: Call) -> Fact:
     if call.inputs[0].dims is None:
         return call.result(None)
+    if _has_open_axes(call):
+        added = 1 if call.op.type == OpType.ExpandDims else need(call.inputs[1].size)
+        return call.result(fresh() for _ in range(len(call.dims()) + added))
     dims, listed = list(call.dims()), _listed_axes(call)
     for axis in sorted(axis_in(axis, len(call.dims()) + len(listed)) for axis in listed):
         dims.insert(axis, 1)
@@ -162,7 +177,7 @@ def _count(call: Call) -> Fact:
 
 @infers(OpType.Fill)
 def _fill(call: Call) -> Fact:
-    dims = [fresh() if size is None else size for size in lengths(call, 0)]
+    dims = if_known(lambda: sizes_in(call, 0))
     return call.result(
         dims, lambda shape, value: np.broadcast_to(value.ravel()[:1].reshape(()), shape.tolist()), like=1
     )
@@ -172,13 +187,13 @@ def _fill(call: Call) -> Fact:
 def _broadcast_to(call: Call) -> Fact:
     if isinstance(call.op.main, tables.Axis) and call.op.main.axis:  # aligns the leading axes instead
         raise CannotTell
-    dims = broadcast(call.symbols, [call.dims(), [fresh() if size is None else size for size in lengths(call, 1)]])
+    dims = broadcast(call.symbols, [call.dims(), sizes_in(call, 1)])
     return call.result(dims, lambda x, _: np.broadcast_to(x, [need(s if isinstance(s, int) else None) for s in dims]))
 
 
 @infers(OpType.Tile)
 def _tile(call: Call) -> Fact:
-    times = [fresh() if size is None else size for size in lengths(call, 1)]
+    times = sizes_in(call, 1)
     return call.result(
         map(product, zip(call.dims(), times, strict=True)), lambda x, counts: np.tile(x, counts.tolist())
     )
@@ -189,13 +204,15 @@ def _range(call: Call) -> Fact:
     if any(fact.value is None or fact.dtype != "int32" for fact in call.inputs):
         return call.result([fresh()])
     start, stop, step = (call.sizes(position)[0] for position in range(3))
-    if (
-        isinstance(start, int)
-        and isinstance(stop, int)
-        and isinstance(step, int)
-        and (count := len(range(start, stop, step)))
-    ):
-        return call.result([count], lambda *_: np.arange(start, stop, step))
+    if isinstance(start, int) and isinstance(stop, int) and isinstance(step, int):
+        steps = range(start, stop, step)
+        if steps or call.is_ideal:
+            return call.result([len(steps)], lambda *_: np.array(steps))
     return call.result(
         [stop if (start, step) == (0, 1) and is_positive(stop) else call.symbols.named("range", start, stop, step)]
     )
+
+
+@infers(OpType.RandomUniform, OpType.RandomNormal, pure=False)
+def _random(call: Call) -> Fact:
+    return Fact(if_known(lambda: sizes_in(call, 0)), DTYPES.get(call.main(tables.RandomUniform).type), Layout.NCHW)

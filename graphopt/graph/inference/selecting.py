@@ -7,10 +7,11 @@ from typing import NamedTuple
 
 import numpy as np
 
-from graphopt.graph.inference.base import Call, CannotTell, Fact, axis_in, infers, need
-from graphopt.graph.inference.reshaping import lengths
-from graphopt.graph.sizes import Size, Symbols, exact_quotient, fresh, is_positive
+from graphopt.graph.inference.base import Call, CannotTell, Fact, axis_in, if_known, infers, need
+from graphopt.graph.inference.reshaping import sizes_in
+from graphopt.graph.sizes import Shape, Size, Symbols, exact_quotient, fresh, is_positive
 from graphopt.mnn import tables
+from graphopt.mnn.tables import MNN_DATA_FORMAT as Layout
 from graphopt.mnn.tables import NetSource, OpType
 from graphopt.mnn.values import Array
 
@@ -28,7 +29,7 @@ def _concat(call: Call) -> Fact:
     dims[axis] = functools.reduce(call.symbols.add, (shape[axis] for shape in shapes))
     if len({fact.dtype for fact in call.inputs}) > 1:
         return call.result(dims, dtype=None)
-    if call.inputs[0].dtype == "int32" and len(dims) == 1:
+    if call.inputs[0].dtype == "int32" and len(dims) == 1 and any(fact.constant is None for fact in call.inputs):
         return call.with_value(call.result(dims), lambda: np.concatenate([_elements(fact) for fact in call.inputs]))
     return call.result(dims, lambda *values: np.concatenate(values, axis))
 
@@ -53,7 +54,7 @@ def _unpack(call: Call) -> list[Fact]:
     dims = list(call.dims())
     axis = axis_in(call.main(tables.Axis).axis, len(dims))
     del dims[axis]
-    parts = range(len(call.op.outputIndexes or ()))
+    parts = range(len(call.op.outputs))
     return [call.result(dims, functools.partial(np.take, indices=part, axis=axis)) for part in parts]
 
 
@@ -83,7 +84,49 @@ def _gather(call: Call) -> Fact:
 
 @infers(OpType.GatherElements)
 def _gather_elements(call: Call) -> Fact:
-    return call.result(call.dims(1))
+    return call.result(call.inputs[1].dims)
+
+
+@infers(OpType.GatherND)
+def _gather_nd(call: Call) -> Fact:
+    batch_axes = call.op.main.axis if isinstance(call.op.main, tables.Axis) else 0
+
+    def dims() -> Shape:
+        *outer, width = call.dims(1)
+        return *outer, *call.dims()[need(width if isinstance(width, int) else None) + batch_axes :]
+
+    return call.result(if_known(dims))
+
+
+@infers(OpType.ScatterElements)
+def _scatter_elements(call: Call) -> Fact:
+    return call.result(call.inputs[0].dims)
+
+
+@infers(OpType.Where)
+def _nonzero(call: Call) -> Fact:
+    rank = call.inputs[0].rank
+    return call.result([fresh(), fresh() if rank is None else rank], dtype="int32")
+
+
+@infers(OpType.ArgMax, OpType.ArgMin)
+def _position_of_extreme(call: Call) -> Fact:
+    x, listed = call.inputs[0], call.main(tables.ArgMax).axis
+    if x.layout not in (Layout.NCHW, Layout.NHWC):  # Caffe's form, which gives floats
+        raise CannotTell
+    dims = if_known(lambda: (size for axis, size in enumerate(call.dims()) if axis != axis_in(listed, need(x.rank))))
+    return call.result(dims, dtype="int32")
+
+
+@infers(OpType.TopKV2)
+def _top_k(call: Call) -> list[Fact]:
+    def with_k() -> list[Size]:
+        dims = list(call.dims())
+        dims[call.ints(2)[0] if len(call.inputs) > 2 else -1] = sizes_in(call, 1)[0]
+        return dims
+
+    dims = if_known(with_k)
+    return [call.result(dims), call.result(dims, like=1, dtype="int32")]  # the indices take the layout of k
 
 
 @infers(OpType.ScatterNd)
@@ -98,7 +141,7 @@ def _scatter(call: Call) -> Fact:
         result[places] = updates.ravel()
         return result
 
-    return call.result((fresh() if size is None else size for size in lengths(call, 2)), compute, like=1)
+    return call.result(if_known(lambda: sizes_in(call, 2)), compute, like=1)
 
 
 class Span(NamedTuple):
@@ -192,7 +235,7 @@ def _box_slice(call: Call) -> Fact:
 
 @infers(OpType.Slice)
 def _split(call: Call) -> list[Fact]:
-    main, count = call.main(tables.Slice), len(call.op.outputIndexes or ())
+    main, count = call.main(tables.Slice), len(call.op.outputs)
     if call.inputs[0].dims is None:
         return [call.result(None)] * count
     dims = call.dims()
@@ -216,8 +259,8 @@ def _split(call: Call) -> list[Fact]:
 @infers(OpType.Padding)
 def _padding(call: Call) -> Fact:
     dims = call.inputs[0].dims
-    if dims is None or call.inputs[1].constant is None:
+    if dims is None or call.inputs[1].value is None:
         return call.result(None if dims is None else [fresh() for _ in dims])
-    pads = call.ints(1)
-    grown = [call.symbols.add(size, pads[2 * axis] + pads[2 * axis + 1]) for axis, size in enumerate(dims)]
+    pads, add = call.sizes(1), call.symbols.add
+    grown = [add(size, add(pads[2 * axis], pads[2 * axis + 1])) for axis, size in enumerate(dims)]
     return call.result(size if is_positive(size) else fresh() for size in grown)

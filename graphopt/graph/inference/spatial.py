@@ -3,12 +3,13 @@
 from collections.abc import Callable
 
 from graphopt.graph.inference.base import Call, Fact, infers, need
+from graphopt.graph.inference.reshaping import sizes_in
 from graphopt.graph.sizes import Size, fresh, product
 from graphopt.mnn import tables
-from graphopt.mnn.encodings import CONVOLUTIONS, DECONVOLUTIONS, INT8_CONVOLUTIONS
 from graphopt.mnn.padding import explicit_pads, stated_pads
 from graphopt.mnn.tables import MNN_DATA_FORMAT as Layout
 from graphopt.mnn.tables import Convolution2DCommon, OpType, PadMode, PoolPadType
+from graphopt.mnn.weights import CONVOLUTIONS, DECONVOLUTIONS, INT8_CONVOLUTIONS
 
 
 def _image(call: Call, channels: Size | None, side: Callable[[Size, int], Size]) -> Fact:
@@ -66,15 +67,9 @@ def _deconvolution(call: Call) -> Fact:
 
     def side(size: Size, direction: int) -> Size:
         reach, stride = _geometry(common, direction)
-        if (
-            len(call.inputs) > 1
-            or common.hasOutputShape
-            or common.outPads
-            or common.padMode == PadMode.SAME
-            or not pads
-        ):
+        if common.hasOutputShape or common.padMode == PadMode.SAME or not pads:
             return fresh()
-        extra = reach - stride - sum(pads[direction::2])
+        extra = reach - stride - sum(pads[direction::2]) + (common.outPads[direction] if common.outPads else 0)
         if isinstance(size, int) or not extra:
             return call.symbols.add(product([size, stride]), extra)
         return call.symbols.named("spread", size, stride, extra)
@@ -123,6 +118,8 @@ def _interp(call: Call) -> Fact:
                 return main.outputWidth if direction else main.outputHeight
             if not main.outputHeight and not main.outputWidth:
                 scale = main.widthScale if direction else main.heightScale
+        elif call.inputs[1].dtype == "int32" and call.inputs[1].dims == (2,) and call.inputs[0].rank == 4:
+            return sizes_in(call, 1)[direction]
         elif given is not None and given.dtype.kind == "f" and given.size == 4 and call.inputs[0].rank == 4:
             scale = float(given.flat[2 + direction]) if call.inputs[0].layout != Layout.NHWC else 0.0
         return product([size, int(scale)]) if scale >= 1 and scale.is_integer() else fresh()

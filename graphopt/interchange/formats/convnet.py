@@ -15,7 +15,7 @@ import numpy as np
 
 from graphopt.errors import FormatError, UnsupportedError
 from graphopt.interchange.arrays import computed
-from graphopt.interchange.tensors import Tensor, TensorSet, layers_by_name, natural_order, plain_tensor, unique_name
+from graphopt.interchange.tensors import LazyTensor, TensorSet, layers_by_name, natural_order, plain_tensor, unique_name
 from graphopt.mnn.values import Array
 from graphopt.storage.payload import FileRange
 from graphopt.storage.source import SourceFile
@@ -72,7 +72,7 @@ def read(source: SourceFile) -> TensorSet:
         case {"model_state": {"layers": dict(layers)}} if all(
             isinstance(name, str) and isinstance(layer, dict) for name, layer in layers.items()
         ):
-            tensors: dict[str, Tensor] = {}
+            tensors: dict[str, LazyTensor] = {}
         case _:
             raise FormatError("it is a pickle, but not a cuda-convnet2 checkpoint: it has no model_state with layers")
     for name in _in_running_order(layers):
@@ -85,7 +85,7 @@ def read(source: SourceFile) -> TensorSet:
     return TensorSet(str(source.path), "cuda-convnet2", tensors, layers_by_name(tensors), [source])
 
 
-def _tensor(name: str, array: Array) -> Tensor:
+def _tensor(name: str, array: Array) -> LazyTensor:
     dtype = array.dtype.name
     return plain_tensor(name, array.shape, dtype, computed(array.shape, dtype, lambda: array.astype(dtype, copy=False)))
 

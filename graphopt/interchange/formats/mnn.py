@@ -1,11 +1,11 @@
 """The tensors of an MNN model."""
 
 from graphopt.interchange.slots import Slot, find_slots, tensor_in
-from graphopt.interchange.tensors import Layer, Tensor, TensorSet
+from graphopt.interchange.tensors import LazyTensor, TensorSet, WeightAndBias
 from graphopt.mnn.document import Document
-from graphopt.mnn.encodings import ANY_CONVOLUTION, DECONVOLUTIONS, DEPTHWISE, INT8_CONVOLUTIONS
 from graphopt.mnn.scope import Scope
 from graphopt.mnn.tables import Blob, Convolution2D, InnerProduct, Net, Op, OpType, RNNParam
+from graphopt.mnn.weights import ANY_CONVOLUTION, DECONVOLUTIONS, DEPTHWISE, INT8_CONVOLUTIONS, Weights
 
 _LAYERS = ANY_CONVOLUTION | {OpType.InnerProduct}
 
@@ -29,22 +29,22 @@ def gru_inputs(net: Net, slots: dict[str, Slot]) -> dict[Op, list[str | None]]:
         tensor: name
         for name, (record, _, _) in slots.items()
         if record.scope.name is None and isinstance(record.op.main, Blob)
-        for tensor in record.op.outputIndexes or ()
+        for tensor in record.op.outputs
     }
     # PyTorch's exporter spreads one constant over the batch to make the first state.
     states = {
-        op.outputIndexes[0]: constants.get(op.inputIndexes[0])
+        op.outputs[0]: constants.get(op.inputs[0])
         for op in net.oplists or ()
         if op.type == OpType.BroadcastTo and op.inputIndexes and op.outputIndexes
     }
-    inputs = {op: op.inputIndexes or [] for op in ops}
+    inputs = {op: op.inputs for op in ops}
     return {
         op: [*map(constants.get, given[1:6]), *(constants.get(tensor, states.get(tensor)) for tensor in given[6:])]
         for op, given in inputs.items()
     }
 
 
-def _layers(slots: dict[str, Slot], tensors: dict[str, Tensor]) -> list[Layer]:
+def _layers(slots: dict[str, Slot], tensors: dict[str, LazyTensor]) -> list[WeightAndBias]:
     names: dict[tuple[Op, str], str] = {}
     for name, slot in slots.items():
         names.setdefault((slot.record.op, slot.field), name)
@@ -53,11 +53,15 @@ def _layers(slots: dict[str, Slot], tensors: dict[str, Tensor]) -> list[Layer]:
         if field == "weight" and op.type in _LAYERS:
             sizes = op.main.common if isinstance(op.main, Convolution2D) else op.main
             outputs = max(0, getattr(sizes, "outputCount", 0))
-            layers.append(Layer(slots[name].owner, name, names.get((op, "bias")), outputs, _oddity(op, tensors[name])))
+            layers.append(
+                WeightAndBias(
+                    slots[name].owner, name, names.get((op, "bias")), outputs, _special_case(op, tensors[name])
+                )
+            )
     return layers
 
 
-def _oddity(op: Op, weight: Tensor) -> str | None:
+def _special_case(op: Op, weight: LazyTensor) -> str | None:
     if op.type in DECONVOLUTIONS:
         return "it is a deconvolution"
     if op.type in DEPTHWISE:
@@ -66,5 +70,5 @@ def _oddity(op: Op, weight: Tensor) -> str | None:
         return "it computes in int8"
     if len(weight.shape) != (2 if isinstance(op.main, InnerProduct) else 4):
         return "its weights do not fit its channels and kernel"
-    is_grouped = isinstance(op.main, Convolution2D) and op.main.common and op.main.common.group > 1
-    return "it is grouped" if is_grouped else None
+    weights = Weights.of(op)
+    return "it is grouped" if weights and weights.is_grouped() else None

@@ -6,14 +6,13 @@ from pathlib import Path
 
 import numpy as np
 
-from graphopt.errors import OptionError, UnsupportedError
+from graphopt.errors import OptionError, UnsupportedError, naming
 from graphopt.interchange.destination import destination
 from graphopt.interchange.selection import matches
 from graphopt.interchange.stages import ACTIVATIONS, Stage
 from graphopt.interchange.stages.from_mnn import mnn_stages
 from graphopt.interchange.stages.from_torch import torch_stages
 from graphopt.interchange.tensors import TensorSet, some_names
-from graphopt.mnn.model_file import about
 from graphopt.mnn.values import Array, array_values
 from graphopt.storage.stream import Progress
 
@@ -23,7 +22,7 @@ _ANY_CHANNELS = 0  # the layer runs on each channel that it is given
 
 
 def write(source: TensorSet, path: Path, progress: Progress | None, activations: Mapping[str, str]) -> list[Path]:
-    with about(source.name):
+    with naming(source.name):
         stages = mnn_stages(source) if source.document else torch_stages(source)
         _set_activations(stages, activations)
         _check_chain(stages)

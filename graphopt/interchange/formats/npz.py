@@ -18,16 +18,9 @@ from graphopt.errors import FormatError, UnsupportedError
 from graphopt.interchange.arrays import bytes_of, converted, transposed
 from graphopt.interchange.destination import destination
 from graphopt.interchange.reports import LeftOut
-from graphopt.interchange.tensors import (
-    ITEMSIZES,
-    Computed,
-    Tensor,
-    TensorSet,
-    checked_shape,
-    layers_by_name,
-    unique_name,
-)
-from graphopt.storage.payload import Chunk
+from graphopt.interchange.tensors import LazyTensor, TensorSet, layers_by_name, unique_name
+from graphopt.storage.elements import ITEMSIZES, checked_shape
+from graphopt.storage.payload import Chunk, Computed
 from graphopt.storage.source import CHUNK, SourceFile
 from graphopt.storage.stream import Progress
 
@@ -43,13 +36,12 @@ def _reading(source: SourceFile) -> Iterator[Any]:
         try:
             yield file
         except _DAMAGE as error:
-            raise FormatError(
-                f"{source.path}: not an .npz file, or one that is cut short or damaged: {error}"
-            ) from error
+            fault = FormatError(f"not an .npz file, or one that is cut short or damaged: {error}")
+            raise fault.naming(source.path) from error
 
 
 def read(source: SourceFile) -> TensorSet:
-    tensors: dict[str, Tensor] = {}
+    tensors: dict[str, LazyTensor] = {}
     left_out = []
     with _reading(source) as file:
         archive = zipfile.ZipFile(file)
@@ -72,7 +64,7 @@ def _remarks(entry: zipfile.ZipInfo) -> dict[str, Any]:
     return {}
 
 
-def _tensor(source: SourceFile, archive: zipfile.ZipFile, entry: zipfile.ZipInfo, name: str) -> Tensor | None:
+def _tensor(source: SourceFile, archive: zipfile.ZipFile, entry: zipfile.ZipInfo, name: str) -> LazyTensor | None:
     with archive.open(entry) as member:
         read_header = npy.read_array_header_1_0 if npy.read_magic(member) == (1, 0) else npy.read_array_header_2_0
         dims, is_fortran, dtype = read_header(member)
@@ -93,7 +85,7 @@ def _tensor(source: SourceFile, archive: zipfile.ZipFile, entry: zipfile.ZipInfo
 
     data = Computed(nbytes, chunks)
     layout: Any = "nhwc" if _remarks(entry).get("layout") == "nhwc" else "nchw"
-    tensor = Tensor(shape[::-1] if is_fortran else shape, dtype.name, data, dtype.name, entry.compress_size, layout)
+    tensor = LazyTensor(shape[::-1] if is_fortran else shape, dtype.name, data, dtype.name, entry.compress_size, layout)
     return transposed(tensor, range(len(shape))[::-1]) if is_fortran else tensor
 
 

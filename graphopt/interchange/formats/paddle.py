@@ -4,21 +4,19 @@ import math
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from graphopt.errors import FileError, FormatError, UnsupportedError
-from graphopt.interchange.formats.protobuf import Message
+from graphopt.errors import FileError, FormatError, UnsupportedError, naming
 from graphopt.interchange.reports import ProgramPort
 from graphopt.interchange.tensors import (
-    ITEMSIZES,
-    Tensor,
+    LazyTensor,
     TensorSet,
-    checked_shape,
     layers_by_name,
     parse_json,
     plain_tensor,
     squeezed,
     unique_name,
 )
-from graphopt.mnn.model_file import about
+from graphopt.protobuf import Message
+from graphopt.storage.elements import ITEMSIZES, checked_shape
 from graphopt.storage.payload import FileRange, Payload
 from graphopt.storage.source import SourceFile
 
@@ -88,8 +86,8 @@ def read(source: SourceFile) -> TensorSet:
     return result
 
 
-def _records(whole: Payload) -> list[Tensor]:
-    tensors: list[Tensor] = []
+def _records(whole: Payload) -> list[LazyTensor]:
+    tensors: list[LazyTensor] = []
     at = 0
 
     def take(nbytes: int) -> Payload:
@@ -126,8 +124,8 @@ def _find_program(parameters: Path) -> tuple[SourceFile, _Program] | None:
         if path.is_file():
             file = SourceFile(path)
             data = FileRange(file, 0, file.size).read()
-            with about(path):
-                program = _pir(parse_json(data, str(path))) if path.suffix == ".json" else _program_desc(Message(data))
+            with naming(path):
+                program = _pir(parse_json(data, "it")) if path.suffix == ".json" else _program_desc(Message(data))
             if program:
                 return file, program
     return None

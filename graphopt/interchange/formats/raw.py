@@ -10,16 +10,15 @@ from typing import Any, NamedTuple
 from graphopt.errors import FileError, FormatError, GraphoptError, UnsupportedError, file_errors
 from graphopt.interchange.destination import destination
 from graphopt.interchange.tensors import (
-    ITEMSIZES,
-    Layer,
+    LazyTensor,
     Shape,
-    Tensor,
     TensorSet,
-    checked_shape,
+    WeightAndBias,
     parse_json,
     plain_tensor,
     unique_name,
 )
+from graphopt.storage.elements import ITEMSIZES, checked_shape
 from graphopt.storage.payload import FileRange, Memory, Zeros
 from graphopt.storage.publish import recover
 from graphopt.storage.source import SourceFile
@@ -30,12 +29,12 @@ VERSION = 1
 _FILE = re.compile(r"snoop_bin_(0|[1-9][0-9]*)\.bin")
 
 
-class Entry(NamedTuple):
+class RawFile(NamedTuple):
     """One file of the folder."""
 
     name: str
     shape: Shape  # before any packing
-    stored: Tensor
+    stored: LazyTensor
 
 
 def _file_name(number: int) -> str:
@@ -77,14 +76,14 @@ def _read_bare(folder: Path) -> TensorSet:
     return result
 
 
-def _paired(tensors: dict[str, Tensor], count: int) -> list[Layer]:
+def _paired(tensors: dict[str, LazyTensor], count: int) -> list[WeightAndBias]:
     names, layers = list(tensors), []
     for weight, bias in zip(names[: 2 * count : 2], names[1 : 2 * count : 2], strict=True):
         outputs, shape = tensors[bias].size, tensors[weight].shape
-        oddity = None if shape[:1] == (outputs,) else "its bias does not match its first axis"
+        special_case = None if shape[:1] == (outputs,) else "its bias does not match its first axis"
         if len(shape) < 2:
-            oddity = "a raw file does not say its shape; import the folder into a model, and export that"
-        layers.append(Layer(weight.removesuffix(".weight"), weight, bias, outputs, oddity))
+            special_case = "a raw file does not say its shape; import the folder into a model, and export that"
+        layers.append(WeightAndBias(weight.removesuffix(".weight"), weight, bias, outputs, special_case))
     return layers
 
 
@@ -129,7 +128,7 @@ def _read_listed(folder: Path) -> TensorSet:
     return result
 
 
-def layer_entries(source: TensorSet) -> list[Entry]:
+def layer_entries(source: TensorSet) -> list[RawFile]:
     """Two entries for each layer. One without a bias gets zeros, or all the later files would change their numbers."""
     entries, made_up = [], set[str]()
     for layer in source.layers:
@@ -141,7 +140,7 @@ def layer_entries(source: TensorSet) -> list[Entry]:
             name, bias = layer.bias, source.tensors[layer.bias]
         # Two layers of an ONNX model may share a tensor, and each needs its files.
         for wanted, tensor in ((layer.weight, weight), (name, bias)):
-            entries.append(Entry(wanted, tensor.shape, tensor))
+            entries.append(RawFile(wanted, tensor.shape, tensor))
     if made_up:
         source.notes.append(
             f"zeros were written for the layers without a bias: {len(made_up):,} of {len(source.layers):,}"
@@ -152,12 +151,12 @@ def layer_entries(source: TensorSet) -> list[Entry]:
 def write(source: TensorSet, folder: Path, progress: Progress | None) -> list[Path]:
     entries = layer_entries(source)
     in_layers = {entry.name for entry in entries}
-    entries += [Entry(name, tensor.shape, tensor) for name, tensor in source.tensors.items() if name not in in_layers]
+    entries += [RawFile(name, tensor.shape, tensor) for name, tensor in source.tensors.items() if name not in in_layers]
     return write_folder(source, "raw", entries, folder, progress)
 
 
 def write_folder(
-    source: TensorSet, kind: str, entries: list[Entry], folder: Path, progress: Progress | None
+    source: TensorSet, kind: str, entries: list[RawFile], folder: Path, progress: Progress | None
 ) -> list[Path]:
     listed, names = [], set[str]()
     for number, (name, shape, stored) in enumerate(entries):

@@ -10,8 +10,7 @@ from graphopt.errors import FormatError, UnsupportedError
 from graphopt.interchange.destination import destination
 from graphopt.interchange.reports import LeftOut
 from graphopt.interchange.tensors import (
-    ITEMSIZES,
-    Tensor,
+    LazyTensor,
     TensorSet,
     layers_by_name,
     natural_order,
@@ -19,6 +18,7 @@ from graphopt.interchange.tensors import (
     plain_tensor,
     unique_name,
 )
+from graphopt.storage.elements import ITEMSIZES
 from graphopt.storage.payload import FileRange, Memory, Payload
 from graphopt.storage.source import SourceFile
 from graphopt.storage.stream import Progress
@@ -51,7 +51,7 @@ def read(source: SourceFile) -> TensorSet:
     moved = parse_json(ours.encode("utf-8", "replace"), _NHWC) if isinstance(ours, str) else []
     nhwc = set(map(str, moved)) if isinstance(moved, list) else set()
     ranges = _ranges(header, whole.slice(8 + length, source.size - 8 - length))
-    tensors: dict[str, Tensor] = {}
+    tensors: dict[str, LazyTensor] = {}
     left_out = []
     # The safetensors library sorts names as text, which puts layer 10 before layer 2.
     for name in header if ours else sorted(header, key=natural_order):

@@ -6,9 +6,9 @@ import numpy as np
 
 from graphopt.errors import FormatError, UnsupportedError
 from graphopt.interchange.arrays import rearranged
-from graphopt.interchange.formats.raw import Entry, layer_entries, write_folder
+from graphopt.interchange.formats.raw import RawFile, layer_entries, write_folder
 from graphopt.interchange.reports import LeftOut
-from graphopt.interchange.tensors import Shape, Tensor, TensorSet
+from graphopt.interchange.tensors import LazyTensor, Shape, TensorSet
 from graphopt.mnn.values import Array
 from graphopt.storage.stream import Progress
 
@@ -27,7 +27,7 @@ def packed_shape(name: str, shape: Shape) -> Shape:
     return -(-outputs // 4), height, width, -(-inputs // 4), 4, 4
 
 
-def _packed(name: str, tensor: Tensor) -> Tensor:
+def _packed(name: str, tensor: LazyTensor) -> LazyTensor:
     shape = packed_shape(name, tensor.shape)
 
     def pack(array: Array) -> Array:
@@ -40,7 +40,7 @@ def _packed(name: str, tensor: Tensor) -> Tensor:
     return rearranged(tensor, shape, pack)
 
 
-def unpacked(tensor: Tensor, shape: Shape) -> Tensor:
+def unpacked(tensor: LazyTensor, shape: Shape) -> LazyTensor:
     def unpack(array: Array) -> Array:
         if array.ndim == 1:
             return array[: shape[0]]
@@ -57,9 +57,9 @@ def keep_what_fits(source: TensorSet, *, chosen: bool) -> None:
     for layer in source.layers:
         bias = source.tensors[layer.bias] if layer.bias else None
         if len(source.tensors[layer.weight].shape) > 4 or (bias and bias.shape != (layer.outputs,)):
-            layer = layer._replace(oddity="its shape is not that of a 2-D convolution")
-        if layer.oddity:
-            reasons |= {name: layer.oddity for name in (layer.weight, layer.bias) if name}
+            layer = layer._replace(special_case="its shape is not that of a 2-D convolution")
+        if layer.special_case:
+            reasons |= {name: layer.special_case for name in (layer.weight, layer.bias) if name}
         else:
             fitting.append(layer)
     kept = {name for layer in fitting for name in (layer.weight, layer.bias)}
@@ -72,5 +72,5 @@ def keep_what_fits(source: TensorSet, *, chosen: bool) -> None:
 
 
 def write(source: TensorSet, folder: Path, progress: Progress | None) -> list[Path]:
-    entries = [Entry(name, shape, _packed(name, tensor)) for name, shape, tensor in layer_entries(source)]
+    entries = [RawFile(name, shape, _packed(name, tensor)) for name, shape, tensor in layer_entries(source)]
     return write_folder(source, "vec4", entries, folder, progress)

@@ -1,14 +1,15 @@
 """Find the dense layers and GRUs of an MNN model, and the activation that follows each."""
 
-from collections import defaultdict
-
+import networkx as nx
 import numpy as np
 
 from graphopt.errors import UnsupportedError
+from graphopt.graph.op_graph import Graph
+from graphopt.graph.program import Program
 from graphopt.interchange.formats import mnn
 from graphopt.interchange.slots import find_slots
 from graphopt.interchange.stages import Stage, cannot_hold, dense_stage, floats
-from graphopt.interchange.tensors import Layer, TensorSet
+from graphopt.interchange.tensors import TensorSet, WeightAndBias
 from graphopt.mnn import tables as t
 from graphopt.mnn.scope import READ_ONLY_SHAPES, Scope
 from graphopt.mnn.tables import Op, OpType
@@ -45,13 +46,13 @@ def mnn_stages(source: TensorSet) -> list[Stage]:
         if name not in held and tensor.is_float:
             raise cannot_hold(name, "it is not part of a dense layer or a GRU")
     source.tensors = {name: tensor for name, tensor in source.tensors.items() if name in held}
-    _follow(scope, stages, source.notes)
+    _follow(Program(source.document).graphs[0], stages, source.notes)
     return list(stages.values())
 
 
-def _dense_stage(source: TensorSet, op: Op, layer: Layer) -> Stage:
-    if layer.oddity:
-        raise cannot_hold(layer.name, layer.oddity)
+def _dense_stage(source: TensorSet, op: Op, layer: WeightAndBias) -> Stage:
+    if layer.special_case:
+        raise cannot_hold(layer.name, layer.special_case)
     stage = dense_stage(source, layer.name, layer.weight, layer.bias)
     stage.activation = "none"
     if isinstance(op.main, t.Convolution2D) and (common := op.main.common):
@@ -89,22 +90,14 @@ def _gru_stage(source: TensorSet, op: Op, label: str, inputs: list[str | None]) 
     return Stage(label, rows - hidden, hidden, True, "tanh", parts)
 
 
-def _follow(scope: Scope, stages: dict[Op, Stage], notes: list[str]) -> None:
+def _follow(graph: Graph, stages: dict[Op, Stage], notes: list[str]) -> None:
     """Walk from each layer to the next, taking up its activation. Anything else on the way cannot be written."""
-    readers: defaultdict[int, list[Op]] = defaultdict(list)
-    for op in scope.ops:
-        for tensor in dict.fromkeys(op.inputIndexes or ()) if op.type not in READ_ONLY_SHAPES else ():
-            readers[tensor].append(op)
+    scope = graph.scope
 
     def after(op: Op, passing: set[OpType]) -> list[Op]:
         """The ops that compute something from `op`'s outputs."""
-        found, waiting, seen = list[Op](), [op], {op}
-        while waiting:
-            for reader in (reader for tensor in waiting.pop().outputIndexes or () for reader in readers[tensor]):
-                if reader not in seen:
-                    seen.add(reader)
-                    (waiting if reader.type in passing else found).append(reader)
-        return found
+        onward = nx.subgraph_view(graph, filter_edge=lambda source, *_: source is op or source.type in passing)
+        return [other for _, other in nx.bfs_edges(onward, op) if other.type not in passing | READ_ONLY_SHAPES]
 
     ops = list(stages)
     earlier = (op for start in scope.input_ops() for op in after(start, _MOVE_VALUES) if op not in stages)
@@ -132,7 +125,7 @@ def _joined(activation: str | None, layer: Op, op: Op) -> str | None:
         return None
     if function == "SOFTMAX":
         # Once the values have been moved, only shapes could tell which axis is the layer's outputs.
-        axis, is_direct = getattr(op.main, "axis", 0), op.inputIndexes == layer.outputIndexes
+        axis, is_direct = getattr(op.main, "axis", 0), op.inputs == layer.outputs
         if axis == 0 or (is_direct and axis not in (1, -1 if layer.type == OpType.InnerProduct else -3)):
             return None
     if activation == "none" and function in ("RELU", "TANH", "SIGMOID", "SOFTMAX"):

@@ -1,15 +1,13 @@
 """Activations. Those that are not here are lowered through the functions that ONNX defines them by."""
 
 import math
-from collections.abc import Sequence
 
 import numpy as np
 
-from graphopt.mnn import tables as t
-from graphopt.mnn.clipping import finite_bounds, survives_printing
-from graphopt.mnn.tables import OpType
-from graphopt.onnx_import.arrange import fill, positions, reshape, shape_of
-from graphopt.onnx_import.compute import (
+from graphopt.errors import Refusal
+from graphopt.graph.build.arrange import fill, positions, reshape, shape_of
+from graphopt.graph.build.builder import constant, emit
+from graphopt.graph.build.compute import (
     absolute,
     equal,
     exact_product,
@@ -24,44 +22,48 @@ from graphopt.onnx_import.compute import (
     to_float,
     unary,
 )
-from graphopt.onnx_import.node import Node, lowers
+from graphopt.graph.inference.base import INT_MAX, INT_MIN
+from graphopt.graph.tensor import Tensor
+from graphopt.mnn import tables as t
+from graphopt.mnn.clipping import finite_bounds, survives_printing
+from graphopt.mnn.tables import OpType
+from graphopt.onnx_import.node import Lowered, Node, lowers
 from graphopt.onnx_import.ops.reductions import position_of_extreme
 from graphopt.onnx_import.ops.shapes import flatten
-from graphopt.onnx_import.values import INT_MAX, INT_MIN, Refusal, Value, constant, emit
 
 
-def _leaky(x: Value, slope: float) -> Value:
-    return emit(OpType.ReLU, [x], t.Relu(slope=slope), x.shape)
+def _leaky(x: Tensor, slope: float) -> Tensor:
+    return emit(OpType.ReLU, [x], t.Relu(slope=slope))
 
 
-def _clipped(x: Value, low: float, high: float) -> Value:
+def _clipped(x: Tensor, low: float, high: float) -> Tensor:
     least, most = finite_bounds(low, high)
-    return emit(OpType.ReLU6, [x], t.Relu6(minValue=least, maxValue=most), x.shape, fold=lambda a: a.clip(low, high))
+    return emit(OpType.ReLU6, [x], t.Relu6(minValue=least, maxValue=most))
 
 
 @lowers("Relu")
-def relu(node: Node) -> Value:
+def relu(node: Node) -> Tensor:
     return _leaky(node[0], 0.0) if node[0].is_float else maximum(node[0], 0)
 
 
 @lowers("LeakyRelu")
-def leaky_relu(node: Node) -> Value:
+def leaky_relu(node: Node) -> Tensor:
     return _leaky(node[0], node.attribute("alpha", 0.01))
 
 
 @lowers("PRelu")
-def parametric_relu(node: Node) -> Value:
+def parametric_relu(node: Node) -> Tensor:
     x, slope = node[0], node[1]
     if x.is_float and slope.number is not None:
         return _leaky(x, slope.number)
     is_by_channel = slope.is_constant and slope.dims[-3:] == (slope.size, 1, 1)
     if x.is_float and is_by_channel and len(x.shape or ()) == 4:
-        return packed(OpType.PReLU, [x], t.PRelu(slopeCount=slope.fixed_dims()[-3], slope=slope.payload), x.dims)
+        return packed(OpType.PReLU, [x], t.PRelu(slopeCount=slope.fixed_dims()[-3], slope=slope.payload))
     return select(x < 0, x * slope if x.is_float else exact_product(x, slope), x)
 
 
 @lowers("Clip")
-def clip(node: Node) -> Value:
+def clip(node: Node) -> Tensor:
     x, low, high = node[0], node.optional(1), node.optional(2)
     floor, ceiling = -math.inf if low is None else low.number, math.inf if high is None else high.number
     is_fixed = floor is not None and ceiling is not None and floor <= ceiling
@@ -76,22 +78,22 @@ def clip(node: Node) -> Value:
 
 
 @lowers("HardSigmoid")
-def hard_sigmoid(node: Node) -> Value:
+def hard_sigmoid(node: Node) -> Tensor:
     return _clipped(node[0] * node.attribute("alpha", 0.2) + node.attribute("beta", 0.5), 0.0, 1.0)
 
 
 @lowers("HardSwish")
-def hard_swish(node: Node) -> Value:
+def hard_swish(node: Node) -> Tensor:
     return unary("HARDSWISH", node[0])
 
 
 @lowers("Softplus")
-def softplus(node: Node) -> Value:
+def softplus(node: Node) -> Tensor:
     return unary("BNLL", node[0])
 
 
 @lowers("Tanh")
-def tanh(node: Node) -> Value:
+def tanh(node: Node) -> Tensor:
     x = node[0]
     if node.context.readers(node.proto.output[0]) == {"Add"}:  # as in GELU; a sum keeps no more digits anyway
         return unary("TANH", x)
@@ -100,14 +102,14 @@ def tanh(node: Node) -> Value:
 
 
 @lowers("Gelu")
-def gelu(node: Node) -> Value | Sequence[Value | None]:
+def gelu(node: Node) -> Tensor | Lowered:
     # MNN's op for the tanh form only approximates the tanh.
     is_exact = node.choice("approximate", "none", "tanh") == "none"
     return unary("GELU_STANDARD", node[0]) if is_exact else node.context.expand(node)
 
 
 @lowers("Elu", "Selu")
-def exponential(node: Node) -> Value:
+def exponential(node: Node) -> Tensor:
     x, is_scaled = node[0], node.op == "Selu"
     alpha = node.attribute("alpha", float(np.float32(1.6732632423543772)) if is_scaled else 1.0)
     gamma = node.attribute("gamma", float(np.float32(1.0507009873554805)) if is_scaled else 1.0)
@@ -115,14 +117,14 @@ def exponential(node: Node) -> Value:
 
 
 @lowers("Softmax", "LogSoftmax", "Hardmax")
-def normalized_exponential(node: Node) -> Value:
+def normalized_exponential(node: Node) -> Tensor:
     x, axis = node[0], node.attribute("axis", -1 if node.opset >= 13 else 1)
     if node.opset >= 13 or axis == -1 or x.axis(axis) == x.rank - 1:
         return _along_axis(node.op, x, axis)
     return reshape(_along_axis(node.op, flatten(x, x.axis(axis)), 1), shape_of(x))
 
 
-def _along_axis(op: str, x: Value, axis: int) -> Value:
+def _along_axis(op: str, x: Tensor, axis: int) -> Tensor:
     if op == "Softmax":
         return softmax(x, axis)
     if op == "Hardmax":
@@ -135,12 +137,12 @@ def _along_axis(op: str, x: Value, axis: int) -> Value:
 
 
 @lowers("Identity")
-def identity(node: Node) -> Value:
-    return node[0]
+def identity(node: Node) -> Lowered:
+    return node.values
 
 
 @lowers("Dropout", limits="Not in training mode")
-def dropout(node: Node) -> Sequence[Value | None]:
+def dropout(node: Node) -> Lowered:
     node.ignore("ratio", "seed")
     ratio, training = node.optional(1), node.optional(2)
     if training is not None and training.number != 0 and (ratio is None or ratio.number != 0):

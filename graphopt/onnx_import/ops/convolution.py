@@ -2,28 +2,29 @@
 
 import numpy as np
 
+from graphopt.errors import Refusal
+from graphopt.graph.build.arrange import along, concat, split, squeeze, unsqueeze
+from graphopt.graph.build.builder import constant
+from graphopt.graph.build.compute import packed
+from graphopt.graph.tensor import Tensor
 from graphopt.mnn import tables as t
 from graphopt.mnn.padding import gpus_miss, set_pads
 from graphopt.mnn.tables import OpType
-from graphopt.onnx_import.arrange import along, concat, split, squeeze, unsqueeze
-from graphopt.onnx_import.compute import packed
 from graphopt.onnx_import.node import Node, lowers
 from graphopt.onnx_import.ops.padding import zero_padded
 from graphopt.onnx_import.ops.windows import Window, padded_first, pads_of, same_padding, windows_of
-from graphopt.onnx_import.values import Refusal, Value, constant
 from graphopt.storage.payload import Zeros
 
 
-def convolve(op_type: OpType, x: Value, weights: Value, bias: Value | None, common: t.Convolution2DCommon) -> Value:
+def convolve(op_type: OpType, x: Tensor, weights: Tensor, bias: Tensor | None, common: t.Convolution2DCommon) -> Tensor:
     """The one MNN op. Constant weights go into its table, where they can be quantised."""
-    shape = [x.dims[0], common.outputCount, None, None]
     if weights.is_constant:
         is_fixed = bias is not None and bias.is_constant
         offsets = bias.payload if bias and is_fixed else Zeros(4 * common.outputCount)
-        y = packed(op_type, [x], t.Convolution2D(common=common, weight=weights.payload, bias=offsets), shape)
+        y = packed(op_type, [x], t.Convolution2D(common=common, weight=weights.payload, bias=offsets))
         bias = None if is_fixed else bias
     else:
-        y = packed(op_type, [x, weights], t.Convolution2D(common=common), shape)
+        y = packed(op_type, [x, weights], t.Convolution2D(common=common))
     return y if bias is None else y + along(bias, 1, 4)
 
 
@@ -44,7 +45,7 @@ def _geometry(rows: Window, columns: Window, inputs: int, outputs: int, groups: 
 
 
 @lowers("Conv", "ConvTranspose", limits="1-D and 2-D, with weights of a fixed shape")
-def convolution(node: Node) -> Value:
+def convolution(node: Node) -> Tensor:
     x, weights, bias, groups = node[0], node[1], node.optional(2), node.attribute("group", 1)
     dims, is_transposed = weights.fixed_dims("weights"), node.op == "ConvTranspose"
     if len(dims) not in (3, 4):
@@ -73,7 +74,7 @@ def convolution(node: Node) -> Value:
         if gpus_miss(geometry, pads_of(windows[0], windows[1])):
             x, windows = padded_first(x, windows)
 
-    def one_op(x: Value, weights: Value, bias: Value | None, share: int) -> Value:
+    def one_op(x: Tensor, weights: Tensor, bias: Tensor | None, share: int) -> Tensor:
         common = _geometry(windows[0], windows[1], inputs // share, outputs // share, groups // share)
         if any(extra):
             common.outPads = extra
@@ -91,7 +92,7 @@ def convolution(node: Node) -> Value:
     return squeeze(y, [2]) if is_flat else y
 
 
-def _undilated(weights: Value, windows: list[Window]) -> tuple[Value, list[Window]]:
+def _undilated(weights: Tensor, windows: list[Window]) -> tuple[Tensor, list[Window]]:
     """The same kernel with zeros in its gaps. OpenCL ignores the dilation of a deconvolution."""
     rows, columns = windows
     spread = np.zeros((*weights.fixed_dims()[:2], rows.extent, columns.extent), np.float32)

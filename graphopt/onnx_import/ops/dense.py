@@ -1,19 +1,21 @@
 """Matrix products. One by constant weights becomes a 1x1 convolution, which is what MNN can quantise."""
 
 import functools
-from dataclasses import replace
 
+from graphopt.errors import Refusal
+from graphopt.graph.build.arrange import move_axis, permute, reshape, shape_of, squeeze, unsqueeze, vector
+from graphopt.graph.build.builder import emit
+from graphopt.graph.build.compute import floats_only, matmul, reduce
+from graphopt.graph.sizes import fresh
+from graphopt.graph.tensor import Tensor
 from graphopt.mnn import tables as t
 from graphopt.mnn.tables import OpType
-from graphopt.onnx_import.arrange import move_axis, permute, reshape, shape_of, squeeze, unsqueeze, vector
-from graphopt.onnx_import.compute import floats_only, matmul, reduce
 from graphopt.onnx_import.node import Node, lowers
 from graphopt.onnx_import.ops.convolution import convolve
 from graphopt.onnx_import.ops.shapes import product_of
-from graphopt.onnx_import.values import Refusal, Value
 
 
-def _dense(x: Value, weights: Value, bias: Value | None = None) -> Value:
+def _dense(x: Tensor, weights: Tensor, bias: Tensor | None = None) -> Tensor:
     """`weights` is a constant with a row for each output."""
     floats_only(x)
     outputs, inputs = weights.fixed_dims()
@@ -24,11 +26,11 @@ def _dense(x: Value, weights: Value, bias: Value | None = None) -> Value:
     if len(open_axes) > 1:
         return reshape(y, vector(shape_of(x, 0, -1), outputs))
     lengths = [dim if isinstance(dim, int) and axis not in open_axes else -1 for axis, dim in enumerate(leading)]
-    return replace(reshape(y, [*lengths, outputs]), shape=(*leading, outputs))
+    return reshape(y, [*lengths, outputs]).assume(dims=(*leading, outputs))
 
 
 @lowers("MatMul", limits="Floats")
-def product(node: Node) -> Value:
+def product(node: Node) -> Tensor:
     a, b = node[0], node[1]
     floats_only(a, b)
     if b.is_constant and b.rank == 2 and a.shape is not None:
@@ -40,14 +42,14 @@ def product(node: Node) -> Value:
 
 
 @lowers("Gemm", limits="Floats")
-def general_product(node: Node) -> Value:
+def general_product(node: Node) -> Tensor:
     a, b, c = node[0], node[1], node.optional(2)
     floats_only(a, b)
     transpose_a, transpose_b = (bool(node.attribute(name, 0)) for name in ("transA", "transB"))
     alpha, beta = float(node.attribute("alpha", 1)), float(node.attribute("beta", 1))
     c = c * beta if c and beta else None
     if a.shape is None and node.opset < 29:  # it was a matrix until then
-        a = replace(a, shape=(None, None))
+        a = emit(OpType.Identity, [a]).assume(dims=(fresh(), fresh()))
     if not b.is_constant and a.rank == 1:
         y = squeeze(matmul(unsqueeze(a, [0]), b, False, transpose_b), [0])
     elif not b.is_constant:
@@ -62,7 +64,7 @@ def general_product(node: Node) -> Value:
 
 
 @lowers("Einsum", limits="No letter twice in one operand")
-def einsum(node: Node) -> Value:
+def einsum(node: Node) -> Tensor:
     given, arrow, result = node.attribute("equation").replace(" ", "").partition("->")
     terms = [_labels(term, x.rank) for term, x in zip(given.split(","), node.operands, strict=True)]
     everything = [label for term in terms for label in term]
@@ -89,12 +91,12 @@ def _labels(term: str, rank: int) -> list[str]:
     return [*before, *(str(9 - count) for count in reversed(range(hidden))), *after]
 
 
-def _aligned(x: Value, labels: list[str], order: list[str]) -> Value:
+def _aligned(x: Tensor, labels: list[str], order: list[str]) -> Tensor:
     x = permute(x, [labels.index(label) for label in order if label in labels])
     return unsqueeze(x, [axis for axis, label in enumerate(order) if label not in labels])
 
 
-def _contract(a: Value, left: list[str], b: Value, right: list[str], kept: set[str]) -> tuple[Value, list[str]]:
+def _contract(a: Tensor, left: list[str], b: Tensor, right: list[str], kept: set[str]) -> tuple[Tensor, list[str]]:
     shared = [label for label in left if label in right]
     batch, summed = [label for label in shared if label in kept], [label for label in shared if label not in kept]
     rows, columns = [label for label in left if label not in shared], [label for label in right if label not in shared]
@@ -104,7 +106,7 @@ def _contract(a: Value, left: list[str], b: Value, right: list[str], kept: set[s
     a, b = _aligned(a, left, batch + rows + summed), _aligned(b, right, batch + summed + columns)
     first = len(batch)
 
-    def as_matrices(x: Value, middle: int) -> Value:
+    def as_matrices(x: Tensor, middle: int) -> Tensor:
         sizes = functools.partial(product_of, x)
         return reshape(x, vector(*[0] * first, sizes(first, middle), sizes(middle, None)))
 

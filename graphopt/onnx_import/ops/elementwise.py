@@ -7,8 +7,10 @@ from collections.abc import Callable
 import numpy as np
 from onnx import TensorProto
 
-from graphopt.onnx_import.arrange import fill, shape_of
-from graphopt.onnx_import.compute import (
+from graphopt.graph.build.arrange import fill, shape_of
+from graphopt.graph.build.builder import binary, constant
+from graphopt.graph.build.compute import (
+    EXACT_IN_FLOAT,
     absolute,
     equal,
     exact_product,
@@ -22,9 +24,10 @@ from graphopt.onnx_import.compute import (
     unary,
     unequal,
 )
-from graphopt.onnx_import.inference import FLOAT_TYPES
-from graphopt.onnx_import.node import Node, lowers
-from graphopt.onnx_import.values import EXACT_IN_FLOAT, SMALL, Value, binary, constant
+from graphopt.graph.inference.base import SMALL
+from graphopt.graph.tensor import Tensor
+from graphopt.onnx_import.model import FLOAT_TYPES
+from graphopt.onnx_import.node import Node, Value, lowers
 
 _UNARY = [
     *("Acos", "Acosh", "Asin", "Asinh", "Atan", "Atanh", "Cos", "Cosh", "Sin", "Sinh", "Tan"),
@@ -46,61 +49,65 @@ _BINARY = {
     "BitwiseXor": "BITWISE_XOR",
 }
 _FUNCTIONS = {"Abs": absolute, "Exp": exp, "Log1p": log1p}
-_PAIRWISE: dict[str, Callable[[Value, Value], Value]] = {
+_PAIRWISE: dict[str, Callable[[Tensor, Tensor], Tensor]] = {
     "Max": maximum,
     "Min": minimum,
     "Equal": equal,
-    "Less": Value.__lt__,
+    "Less": Tensor.__lt__,
 }
 
 
 @lowers(*_UNARY)
-def same_unary(node: Node) -> Value:
+def same_unary(node: Node) -> Tensor:
     return unary(node.op.upper(), node[0])
 
 
 @lowers(*_BINARY)
-def same_binary(node: Node) -> Value:
+def same_binary(node: Node) -> Tensor:
     return functools.reduce(functools.partial(binary, _BINARY[node.op]), node.operands)
 
 
 @lowers(*_FUNCTIONS)
-def function(node: Node) -> Value:
+def function(node: Node) -> Tensor:
     return _FUNCTIONS[node.op](node[0])
 
 
 @lowers(*_PAIRWISE)
-def pairwise(node: Node) -> Value:
+def pairwise(node: Node) -> Tensor:
     return functools.reduce(_PAIRWISE[node.op], node.operands)
 
 
 @lowers("Mul")
-def multiply(node: Node) -> Value:
-    return exact_product(node[0], node[1]) if any(map(_may_be_large, node.operands)) else node[0] * node[1]
+def multiply(node: Node) -> Tensor:
+    is_large = _may_be_large(node.value(0)) or _may_be_large(node.value(1))
+    return exact_product(node[0], node[1]) if is_large else node[0] * node[1]
 
 
-def _may_be_large(x: Value) -> bool:
+def _may_be_large(value: Value) -> bool:
     """Shapes and positions are multiplied plainly, so that the optimiser can follow them."""
-    return x.is_wide or (x.is_constant and not x.is_float and np.abs(x.array).max() > math.isqrt(EXACT_IN_FLOAT))
+    x = value.tensor
+    return value.is_wide or (
+        x.is_constant and not x.is_float and np.abs(x.array).max(initial=0) > math.isqrt(EXACT_IN_FLOAT)
+    )
 
 
 @lowers("Mean")
-def mean(node: Node) -> Value:
-    return functools.reduce(Value.__add__, node.operands) / len(node.operands)
+def mean(node: Node) -> Tensor:
+    return functools.reduce(Tensor.__add__, node.operands) / len(node.operands)
 
 
 @lowers("Not")
-def logical_not(node: Node) -> Value:
+def logical_not(node: Node) -> Tensor:
     return 1 - node[0]
 
 
 @lowers("BitwiseNot")
-def bitwise_not(node: Node) -> Value:
+def bitwise_not(node: Node) -> Tensor:
     return -1 - node[0]
 
 
 @lowers("Pow")
-def power(node: Node) -> Value:
+def power(node: Node) -> Tensor:
     base, exponent = node[0], node[1]
     # Products are cheaper, and Vulkan's POW is undefined for a negative base.
     if exponent.number in (2, 3, 4) and (exponent.rank == 0 or exponent.rank <= len(base.shape or ())):
@@ -115,7 +122,7 @@ def power(node: Node) -> Value:
 
 
 @lowers("Mod")
-def modulo(node: Node) -> Value:
+def modulo(node: Node) -> Tensor:
     a, b = node[0], node[1]
     truncates = node.choice("fmod", 0, 1)
     if not a.is_float:
@@ -126,43 +133,43 @@ def modulo(node: Node) -> Value:
 
 
 @lowers("Round")
-def round_to_even(node: Node) -> Value:
+def round_to_even(node: Node) -> Tensor:
     x = node[0]
     away = unary("ROUND", x)  # takes a half away from zero
     return select(equal(absolute(away - x), 0.5), unary("ROUND", x * 0.5) * 2, away)
 
 
 @lowers("Expm1")
-def expm1(node: Node) -> Value:
+def expm1(node: Node) -> Tensor:
     # MNN's own EXPM1 subtracts 1 last, which loses a small x. Below -40 the result is -1 anyway.
     half = select(node[0] < -40, -40, node[0]) * 0.5
     return unary("SINH", half) * unary("EXP", half) * 2
 
 
 @lowers("IsNaN")
-def is_nan(node: Node) -> Value:
+def is_nan(node: Node) -> Tensor:
     return unequal(node[0], node[0])
 
 
 @lowers("IsInf")
-def is_infinite(node: Node) -> Value:
+def is_infinite(node: Node) -> Tensor:
     x, largest = node[0], float(np.finfo(np.float32).max)
     found = [x > largest] if node.attribute("detect_positive", 1) else []
     found += [x < -largest] if node.attribute("detect_negative", 1) else []
-    return functools.reduce(Value.__add__, found) if found else fill(shape_of(x), constant(0))
+    return functools.reduce(Tensor.__add__, found) if found else fill(shape_of(x), constant(0))
 
 
 @lowers("Where")
-def where(node: Node) -> Value:
+def where(node: Node) -> Tensor:
     return select(node[0], node[1], node[2])
 
 
 @lowers("Cast", "CastLike", limits="To float, 32- and 64-bit integer and bool types")
-def cast(node: Node) -> Value:
+def cast(node: Node) -> Tensor:
     node.ignore("saturate", "round_mode")  # of 8-bit floats
-    x, to = node[0], node.attribute("to") if node.op == "Cast" else node[1].onnx_type
+    x, to = node[0], node.attribute("to") if node.op == "Cast" else node.value(1).onnx_type
     if to == TensorProto.BOOL:
-        return x if x.onnx_type == to else unequal(x, 0)
+        return x if node.value(0).onnx_type == to else unequal(x, 0)
     if x.is_constant and to == TensorProto.INT32 and not x.is_float and (x.size or math.inf) <= SMALL:
         return constant(x.array.astype(np.int32))  # wraps around, as ONNX says
     return to_float(x) if to in FLOAT_TYPES else to_int(x)

@@ -1,39 +1,38 @@
 """Ops that make a tensor from nothing but numbers."""
 
-from dataclasses import replace
-
 from onnx import TensorProto
 
+from graphopt.errors import Refusal
+from graphopt.graph.build.arrange import arange, fill, positions, reshape, shape_of
+from graphopt.graph.build.builder import constant, emit, integers
+from graphopt.graph.build.compute import equal, to_float, to_int, unary
+from graphopt.graph.tensor import Tensor
 from graphopt.mnn import tables as t
 from graphopt.mnn.tables import OpType
-from graphopt.onnx_import.arrange import arange, dims_in, fill, positions, reshape, shape_of
-from graphopt.onnx_import.compute import equal, to_float, to_int, unary
-from graphopt.onnx_import.inference import FLOAT_TYPES
-from graphopt.onnx_import.node import Node, lowers
-from graphopt.onnx_import.values import Refusal, Value, constant, emit, integers
+from graphopt.onnx_import.model import FLOAT_TYPES
+from graphopt.onnx_import.node import Lowered, Node, lowers
 
 
 @lowers("Constant", limits="Not sparse, and not text")
-def literal(node: Node) -> Value:
+def literal(node: Node) -> Tensor | Lowered:
     if isinstance(tensor := node.attribute("value"), TensorProto):
-        return node.context.tensor(tensor)
+        return [node.context.tensor(tensor)]
     for name in ("value_float", "value_floats", "value_int", "value_ints"):
         if (numbers := node.attribute(name)) is not None:
-            is_float = "float" in name
-            return replace(constant(numbers, is_float), onnx_type=TensorProto.FLOAT if is_float else TensorProto.INT64)
+            return constant(numbers, is_float="float" in name)
     raise Refusal("it is sparse, or text")
 
 
 @lowers("ConstantOfShape")
-def constant_of_shape(node: Node) -> Value:
+def constant_of_shape(node: Node) -> Tensor:
     tensor = node.attribute("value")
-    if any(isinstance(dim, int) and dim < 0 for dim in dims_in(node[0]) or ()):
+    if any(isinstance(dim, int) and dim < 0 for dim in node[0].elements or ()):
         raise Refusal("its shape has a negative dimension")
-    return fill(node[0], constant(0.0) if tensor is None else reshape(node.context.tensor(tensor), []))
+    return fill(node[0], constant(0.0) if tensor is None else reshape(node.context.tensor(tensor).tensor, []))
 
 
 @lowers("Range")
-def sequence(node: Node) -> Value:
+def sequence(node: Node) -> Tensor:
     node.ignore("stash_type")
     start, stop, stride = (value if value.shape == () else reshape(value, []) for value in node.operands)
     if not start.is_float:
@@ -43,10 +42,10 @@ def sequence(node: Node) -> Value:
 
 
 @lowers("EyeLike")
-def eye(node: Node) -> Value:
+def eye(node: Node) -> Tensor:
     x = node[0]
     ones = equal(positions(x, 1) - positions(x, 0), node.attribute("k", 0))
-    return to_float(ones) if node.attribute("dtype", x.onnx_type) in FLOAT_TYPES else ones
+    return to_float(ones) if node.attribute("dtype", node.value(0).onnx_type) in FLOAT_TYPES else ones
 
 
 @lowers(
@@ -56,7 +55,7 @@ def eye(node: Node) -> Value:
     "RandomUniformLike",
     limits="`seed` is ignored, and MNN draws the same numbers on every run",
 )
-def noise(node: Node) -> Value:
+def noise(node: Node) -> Tensor:
     node.ignore("seed", "dtype")
     shape = shape_of(node[0]) if node.op.endswith("Like") else integers(node.attribute("shape"))
     if "Normal" in node.op:
@@ -64,5 +63,5 @@ def noise(node: Node) -> Value:
     else:
         op_type, offset = OpType.RandomUniform, node.attribute("low", 0.0)
         scale = node.attribute("high", 1.0) - offset
-    drawn = emit(op_type, [shape], t.RandomUniform(low=0.0, high=1.0), dims_in(shape), is_float=True)
+    drawn = emit(op_type, [shape], t.RandomUniform(low=0.0, high=1.0))
     return drawn * float(scale) + float(offset)

@@ -1,11 +1,9 @@
 """Ops that pick elements by position, or write them there."""
 
 import math
-from dataclasses import replace
 
-from graphopt.mnn import tables as t
-from graphopt.mnn.tables import OpType
-from graphopt.onnx_import.arrange import (
+from graphopt.errors import Refusal
+from graphopt.graph.build.arrange import (
     along,
     arange,
     cut,
@@ -24,7 +22,9 @@ from graphopt.onnx_import.arrange import (
     unsqueeze,
     vector,
 )
-from graphopt.onnx_import.compute import (
+from graphopt.graph.build.builder import constant, emit
+from graphopt.graph.build.compute import (
+    EXACT_IN_FLOAT,
     clamp,
     equal,
     exact_product,
@@ -35,22 +35,26 @@ from graphopt.onnx_import.compute import (
     to_int,
     unequal,
 )
+from graphopt.graph.inference.base import INT_MAX, INT_MIN
+from graphopt.graph.sizes import is_positive
+from graphopt.graph.tensor import Tensor
+from graphopt.mnn import tables as t
+from graphopt.mnn.tables import OpType
 from graphopt.onnx_import.node import Node, lowers
-from graphopt.onnx_import.values import EXACT_IN_FLOAT, INT_MAX, INT_MIN, Refusal, Value, constant, emit
 
 _REDUCTIONS = {"add": "ADD", "mul": "MUL"}
 # A tensor whose fixed dimensions alone hold this many elements easily passes 2^24 through its open ones.
 _LARGE_WHEN_OPEN = 1024
 
 
-def _is_natural(x: Value) -> bool:
+def _is_natural(x: Tensor) -> bool:
     """Whether no element can be negative."""
     if x.is_constant:
         return bool((x.array >= 0).all())
-    return x.elements is not None and all(isinstance(e, str) or (e is not None and e >= 0) for e in x.elements.flat)
+    return x.elements is not None and all(size == 0 or is_positive(size) for size in x.elements)
 
 
-def _from_start(indices: Value, x: Value, axis: int) -> Value:
+def _from_start(indices: Tensor, x: Tensor, axis: int) -> Tensor:
     """ONNX counts a negative index from the end, and MNN does not."""
     size = x.shape[x.axis(axis)] if x.shape else None
     if indices.is_constant and isinstance(size, int) and ((indices.array < -size) | (indices.array >= size)).any():
@@ -59,7 +63,7 @@ def _from_start(indices: Value, x: Value, axis: int) -> Value:
 
 
 @lowers("Slice", limits="Constant `axes`, unless the input is a vector")
-def sliced(node: Node) -> Value:
+def sliced(node: Node) -> Tensor:
     x, steps = node[0], node.optional(4)
     axes = [0] if x.rank == 1 else node.ints("axes", 3)
     for position, axis in enumerate(range(node[1].fixed_dims("starts")[0]) if axes is None else axes):
@@ -68,15 +72,15 @@ def sliced(node: Node) -> Value:
     return x
 
 
-def _bound(value: Value) -> Value:
+def _bound(value: Tensor) -> Tensor:
     """No axis is longer than an int32 can count, so a sentinel beyond that means the same as the last one within."""
     return value if value.number is None else constant(min(max(value.number, INT_MIN + 1), INT_MAX))
 
 
-def _slice_axis(x: Value, axis: int, start: Value, stop: Value, stride: Value) -> Value:
+def _slice_axis(x: Tensor, axis: int, start: Tensor, stop: Tensor, stride: Tensor) -> Tensor:
     size = length(x, axis)
 
-    def from_start(bound: Value) -> Value:
+    def from_start(bound: Tensor) -> Tensor:
         if _is_natural(bound):
             return bound
         return bound + size if bound.is_constant else select(bound < 0, bound + size, bound)
@@ -93,13 +97,13 @@ def _slice_axis(x: Value, axis: int, start: Value, stop: Value, stride: Value) -
 
 
 @lowers("Gather")
-def gathered(node: Node) -> Value:
+def gathered(node: Node) -> Tensor:
     x, axis = node[0], node.attribute("axis", 0)
     return gather(x, _from_start(node[1], x, axis), axis)
 
 
 @lowers("GatherElements")
-def gathered_elements(node: Node) -> Value:
+def gathered_elements(node: Node) -> Tensor:
     x, axis = node[0], node.attribute("axis", 0)
     indices = _from_start(node[1], x, axis := x.axis(axis))
     if axis or _may_be_huge(x):  # along a later axis, MNN's op would need `x` transposed
@@ -107,13 +111,13 @@ def gathered_elements(node: Node) -> Value:
     return gather_elements(x, indices, axis)
 
 
-def _may_be_huge(x: Value) -> bool:
+def _may_be_huge(x: Tensor) -> bool:
     """MNN turns coordinates into offsets in float32, and so misses elements beyond 2^24."""
     fixed = math.prod(dim for dim in x.dims if isinstance(dim, int))
     return fixed > (_LARGE_WHEN_OPEN if x.size is None else EXACT_IN_FLOAT)
 
 
-def by_offsets(x: Value, coordinates: list[Value]) -> Value:
+def by_offsets(x: Tensor, coordinates: list[Tensor]) -> Tensor:
     """x[coordinates], with exact arithmetic."""
     offsets = coordinates[0]
     for axis, coordinate in enumerate(coordinates[1:], 1):
@@ -121,7 +125,7 @@ def by_offsets(x: Value, coordinates: list[Value]) -> Value:
     return gather(reshape(x, vector(-1, shape_of(x, len(coordinates)))), offsets, 0)
 
 
-def _coordinates(indices: Value, x: Value, first_axis: int = 0) -> tuple[Value, int]:
+def _coordinates(indices: Tensor, x: Tensor, first_axis: int = 0) -> tuple[Tensor, int]:
     """Rows of coordinates with none negative, and the length of a row."""
     width = indices.dims[-1]
     if not isinstance(width, int):
@@ -132,13 +136,13 @@ def _coordinates(indices: Value, x: Value, first_axis: int = 0) -> tuple[Value, 
 
 
 @lowers("GatherND")
-def gathered_nd(node: Node) -> Value:
+def gathered_nd(node: Node) -> Tensor:
     x, batch = node[0], node.attribute("batch_dims", 0)
     indices, width = _coordinates(node[1], x, batch)
     if batch or _may_be_huge(x):  # MNN's own `batch_dims` reads every item from the first
         columns = [gather(indices, constant(column), -1) for column in range(width)]
         return by_offsets(x, [*(positions(columns[0], axis) for axis in range(batch)), *columns])
-    return emit(OpType.GatherND, [x, indices], None, indices.dims[:-1] + x.dims[width:])
+    return emit(OpType.GatherND, [x, indices])
 
 
 def _reduction(node: Node) -> t.BinaryOp | None:
@@ -152,7 +156,7 @@ def _reduction(node: Node) -> t.BinaryOp | None:
 
 
 @lowers("ScatterND", limits="No `reduction` but `add` or `mul` of floats; at most 2^24 elements")
-def scattered_nd(node: Node) -> Value:
+def scattered_nd(node: Node) -> Tensor:
     x, updates, main = node[0], node[2], _reduction(node)
     if updates.size == 0:
         return x
@@ -160,42 +164,42 @@ def scattered_nd(node: Node) -> Value:
     if indices.rank - 1 != width:  # MNN takes the updates to have as many leading axes as a row has coordinates
         leading = [-1] + [1] * (width - 1)
         indices, updates = reshape(indices, [*leading, width]), reshape(updates, vector(*leading, shape_of(x, width)))
-    return emit(OpType.ScatterNd, [indices, updates, shape_of(x), x], main, x.shape, is_float=x.is_float)
+    return emit(OpType.ScatterNd, [indices, updates, shape_of(x), x], main)
 
 
 @lowers("ScatterElements", limits="No `reduction` but `add` or `mul` of floats; at most 2^24 elements")
-def scattered_elements(node: Node) -> Value:
+def scattered_elements(node: Node) -> Tensor:
     x, main = node[0], _reduction(node) or t.BinaryOp(opType=t.BinaryOpOperation(-1))
     axis = x.axis(node.attribute("axis", 0))
     if node[2].size == 0:
         return x
     # GPUs crash if the op is given an axis, so bring that one first.
     operands = [move_axis(operand, axis, 0) for operand in (x, _from_start(node[1], x, axis), node[2])]
-    return move_axis(emit(OpType.ScatterElements, operands, main, operands[0].shape), 0, axis)
+    return move_axis(emit(OpType.ScatterElements, operands, main), 0, axis)
 
 
 @lowers("NonZero", limits="Not of a scalar")
-def nonzero_positions(node: Node) -> Value:
+def nonzero_positions(node: Node) -> Tensor:
     if not node[0].rank:
         raise Refusal("its input is a scalar")
     return permute(nonzero(unequal(node[0], 0)), [1, 0])
 
 
 @lowers("Compress")
-def compress(node: Node) -> Value:
+def compress(node: Node) -> Tensor:
     axis, kept = node.attribute("axis"), squeeze(nonzero(node[1]), [1])
     return gather(reshape(node[0], [-1]), kept, 0) if axis is None else gather(node[0], kept, axis)
 
 
 @lowers("Trilu")
-def triangle(node: Node) -> Value:
+def triangle(node: Node) -> Tensor:
     x, k = node[0], node.optional(1)
     diagonals, offset = positions(x, -1) - positions(x, -2), reshape(k, []) if k else constant(0)
     return select(diagonals >= offset if node.attribute("upper", 1) else diagonals <= offset, x, 0)
 
 
 @lowers("OneHot")
-def one_hot(node: Node) -> Value:
+def one_hot(node: Node) -> Tensor:
     indices, depth, values = to_int(node[0]), to_int(reshape(node[1], [])), node[2]
     indices = unsqueeze(indices + (indices < 0) * depth, [axis := node.attribute("axis", -1)])
     classes = along(arange(0, depth), indices.axis(axis), indices.rank)
@@ -203,8 +207,8 @@ def one_hot(node: Node) -> Value:
 
 
 @lowers("ReverseSequence")
-def reverse_sequence(node: Node) -> Value:
+def reverse_sequence(node: Node) -> Tensor:
     x, time, batch = node[0], node.attribute("time_axis", 0), node.attribute("batch_axis", 1)
     at, lengths = positions(x, time), along(node[1], batch, x.rank)
     indices = expand(select(at < lengths, lengths - 1 - at, at), shape_of(x))
-    return replace(gather_elements(x, indices, time), shape=x.shape)
+    return gather_elements(x, indices, time).assume(dims=x.shape)

@@ -1,15 +1,14 @@
 """Normalisations."""
 
-from collections.abc import Sequence
-
 import numpy as np
 
+from graphopt.errors import Refusal
+from graphopt.graph.build.arrange import along, reshape, shape_of
+from graphopt.graph.build.compute import layer_norm, packed, unary
+from graphopt.graph.tensor import Tensor
 from graphopt.mnn import tables as t
 from graphopt.mnn.tables import OpType
-from graphopt.onnx_import.arrange import along, reshape, shape_of
-from graphopt.onnx_import.compute import layer_norm, packed, unary
-from graphopt.onnx_import.node import Node, lowers
-from graphopt.onnx_import.values import Refusal, Value
+from graphopt.onnx_import.node import Lowered, Node, lowers
 from graphopt.storage.payload import Zeros
 
 
@@ -18,7 +17,7 @@ def _epsilon(node: Node) -> float:
 
 
 @lowers("BatchNormalization", limits="Not in training mode")
-def batch_normalization(node: Node) -> Value:
+def batch_normalization(node: Node) -> Tensor:
     node.ignore("momentum")
     if node.attribute("training_mode", 0) or any(node.proto.output[1:]):
         raise Refusal("it is in training mode")
@@ -27,12 +26,12 @@ def batch_normalization(node: Node) -> Value:
     offset = beta - mean * scale
     if x.rank == 4 and offset.is_constant:
         main = t.Scale(channels=offset.fixed_dims()[0], scaleData=scale.payload, biasData=offset.payload)
-        return packed(OpType.Scale, [x], main, x.dims)
+        return packed(OpType.Scale, [x], main)
     return x * along(scale, 1, x.rank) + along(offset, 1, x.rank)
 
 
 @lowers("LayerNormalization", "RMSNormalization")
-def layer_normalization(node: Node) -> Value | Sequence[Value | None]:
+def layer_normalization(node: Node) -> Tensor | Lowered:
     if node.wants(1) or node.wants(2):
         return node.context.expand(node)
     node.ignore("stash_type")
@@ -48,7 +47,7 @@ def layer_normalization(node: Node) -> Value | Sequence[Value | None]:
 
 
 @lowers("InstanceNormalization", "GroupNormalization")
-def group_normalization(node: Node) -> Value | Sequence[Value | None]:
+def group_normalization(node: Node) -> Tensor | Lowered:
     if node.op == "GroupNormalization" and node.opset < 21:  # it then had a scale for each group
         return node.context.expand(node)
     node.ignore("stash_type")

@@ -1,17 +1,18 @@
 """Pad."""
 
+from graphopt.graph.build.arrange import arange, concat, cut, gather, item, length, reshape, vector
+from graphopt.graph.build.builder import constant, emit
+from graphopt.graph.build.compute import clamp, maximum
+from graphopt.graph.tensor import Tensor
 from graphopt.mnn import tables as t
 from graphopt.mnn.tables import OpType
-from graphopt.onnx_import.arrange import arange, concat, cut, gather, item, length, reshape, vector
-from graphopt.onnx_import.compute import clamp, maximum
 from graphopt.onnx_import.node import Node, lowers
-from graphopt.onnx_import.values import Dim, Value, constant, emit
 
-Amounts = dict[int, tuple[Value, Value]]  # before and after, by axis
+Amounts = dict[int, tuple[Tensor, Tensor]]  # before and after, by axis
 
 
 @lowers("Pad", limits="Constant `axes`")
-def pad(node: Node) -> Value:
+def pad(node: Node) -> Tensor:
     x, pads, filler = node[0], node[1], node.optional(2)
     mode = node.choice("mode", "constant", "reflect", "edge", "wrap")
     axes = [x.axis(axis) for axis in node.ints("axes", 3) or range(x.rank)]
@@ -28,13 +29,13 @@ def pad(node: Node) -> Value:
     return _grown(_cropped(x, crops), amounts, mode, filler)
 
 
-def _cropped(x: Value, crops: Amounts) -> Value:
+def _cropped(x: Tensor, crops: Amounts) -> Tensor:
     for axis, (before, after) in crops.items():
         x = cut(x, axis, before, maximum(length(x, axis) - after, 0))
     return x
 
 
-def _grown(x: Value, amounts: Amounts, mode: str, filler: Value | None) -> Value:
+def _grown(x: Tensor, amounts: Amounts, mode: str, filler: Tensor | None) -> Tensor:
     if mode == "constant" and (filler is None or filler.size == 0 or filler.number == 0):
         return zero_padded(x, amounts)
     # Anything but zeros goes wrong in MNN's op when it pads many axes at once.
@@ -46,27 +47,24 @@ def _grown(x: Value, amounts: Amounts, mode: str, filler: Value | None) -> Value
     return x
 
 
-def zero_padded(x: Value, amounts: Amounts) -> Value:
+def zero_padded(x: Tensor, amounts: Amounts) -> Tensor:
     return _padded(x, amounts, t.PadValueMode.CONSTANT) if amounts else x
 
 
-def _padded(x: Value, amounts: Amounts, mode: t.PadValueMode, *filler: Value) -> Value:
+def _padded(x: Tensor, amounts: Amounts, mode: t.PadValueMode, *filler: Tensor) -> Tensor:
     pairs = [amounts.get(axis, (constant(0), constant(0))) for axis in range(x.rank)]
-    shape: list[Dim] = list(x.dims)
-    for axis, (before, after) in amounts.items():
-        shape[axis] = (length(x, axis) + before + after).number
     flat = vector(*(amount for pair in pairs for amount in pair))
-    return emit(OpType.Padding, [x, flat, *filler], t.PadParam(mode=mode), shape)
+    return emit(OpType.Padding, [x, flat, *filler], t.PadParam(mode=mode))
 
 
-def _with_own_elements(x: Value, axis: int, before: Value, after: Value, mode: str) -> Value:
+def _with_own_elements(x: Tensor, axis: int, before: Tensor, after: Tensor, mode: str) -> Tensor:
     size = length(x, axis)
     if mode == "edge":
         return _padded(x, {axis: (before, after)}, t.PadValueMode.EDGE)
     if mode == "reflect" and (maximum(before, after) < size).number:  # MNN's op reflects only once
         return _padded(x, {axis: (before, after)}, t.PadValueMode.REFLECT)
 
-    def border(at: Value) -> Value:
+    def border(at: Tensor) -> Tensor:
         if mode == "wrap":
             return gather(x, at % size, axis)
         period = maximum(size * 2 - 2, 1)

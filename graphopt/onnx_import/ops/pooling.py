@@ -4,29 +4,32 @@ import math
 
 import numpy as np
 
+from graphopt.errors import Refusal
+from graphopt.graph.build.arrange import along, arange, gather, length, squeeze, unsqueeze
+from graphopt.graph.build.builder import binary, constant
+from graphopt.graph.build.compute import absolute, clamp, floats_only, minimum, packed, reduce, select, to_float, unary
+from graphopt.graph.sizes import Size
+from graphopt.graph.tensor import Tensor
 from graphopt.mnn import tables as t
 from graphopt.mnn.padding import set_pads
 from graphopt.mnn.tables import OpType
-from graphopt.onnx_import.arrange import along, arange, gather, length, squeeze, unsqueeze
-from graphopt.onnx_import.compute import absolute, clamp, floats_only, minimum, packed, reduce, select, to_float, unary
 from graphopt.onnx_import.node import Node, lowers
 from graphopt.onnx_import.ops.windows import Window, padded_first, pads_of, same_padding, windows_of
-from graphopt.onnx_import.values import Dim, Refusal, Value, binary, constant
 
 
 @lowers("GlobalAveragePool", "GlobalMaxPool")
-def global_pool(node: Node) -> Value:
+def global_pool(node: Node) -> Tensor:
     x, is_max = node[0], node.op == "GlobalMaxPool"
     if x.dims[2:] == (1, 1):  # which OpenCL crashes on
         return x
     if x.rank != 4:
         return reduce("MAXIMUM" if is_max else "MEAN", x, range(2, x.rank))
     main = t.Pool(isGlobal=True, type=t.PoolType.MAXPOOL if is_max else t.PoolType.AVEPOOL)
-    return packed(OpType.Pooling, [x], main, [*x.dims[:2], 1, 1])
+    return packed(OpType.Pooling, [x], main)
 
 
 @lowers("GlobalLpPool")
-def global_lp_pool(node: Node) -> Value:
+def global_lp_pool(node: Node) -> Tensor:
     x, p = node[0], node.attribute("p", 2)
     return binary("POW", reduce("SUM", binary("POW", absolute(x), p), range(2, x.rank)), 1 / p)
 
@@ -40,7 +43,7 @@ def _windows(node: Node) -> tuple[list[Window], bool]:
 
 
 @lowers("MaxPool", "AveragePool", limits="Without the output of indices")
-def pool(node: Node) -> Value:
+def pool(node: Node) -> Tensor:
     node.ignore("storage_order")  # of the indices
     x, (windows, rounds_up) = node[0], _windows(node)
     floats_only(x)
@@ -58,7 +61,7 @@ def pool(node: Node) -> Value:
 
 
 @lowers("LpPool")
-def lp_pool(node: Node) -> Value:
+def lp_pool(node: Node) -> Tensor:
     p, (windows, rounds_up) = node.attribute("p", 2), _windows(node)
     x = binary("POW", absolute(node[0]), p)
     for axis, window in enumerate(windows, 2):
@@ -67,14 +70,14 @@ def lp_pool(node: Node) -> Value:
 
 
 @lowers("LRN")
-def local_response_normalization(node: Node) -> Value:
+def local_response_normalization(node: Node) -> Tensor:
     x, size = node[0], node.attribute("size")
     sums = _by_gathering(unary("SQUARE", x), 1, Window(size).padded(size - 1, "SAME_UPPER"), False, "SUM")
     base = sums * float(node.attribute("alpha", 1e-4) / size) + float(node.attribute("bias", 1.0))
     return x / binary("POW", base, node.attribute("beta", 0.75))
 
 
-def _suits_mnn(window: Window, size: Dim, rounds_up: bool, counts_padding: bool) -> bool:
+def _suits_mnn(window: Window, size: Size, rounds_up: bool, counts_padding: bool) -> bool:
     return (
         window.dilation == 1
         and window.same is None
@@ -86,7 +89,7 @@ def _suits_mnn(window: Window, size: Dim, rounds_up: bool, counts_padding: bool)
     )
 
 
-def _by_mnn(x: Value, windows: list[Window], rounds_up: bool, is_max: bool) -> Value:
+def _by_mnn(x: Tensor, windows: list[Window], rounds_up: bool, is_max: bool) -> Tensor:
     if len(windows) == 1:
         return squeeze(_by_mnn(unsqueeze(x, [2]), [Window(), *windows], rounds_up, is_max), [2])
     rows, columns = windows
@@ -100,12 +103,12 @@ def _by_mnn(x: Value, windows: list[Window], rounds_up: bool, is_max: bool) -> V
         countType=t.AvgPoolCountType.EXCLUDE_PADDING,
     )
     set_pads(main, pads_of(rows, columns))
-    return packed(OpType.Pooling, [x], main, [*x.dims[:2], None, None])
+    return packed(OpType.Pooling, [x], main)
 
 
 def _by_gathering(
-    x: Value, axis: int, window: Window, rounds_up: bool, operation: str, counts_padding: bool = False
-) -> Value:
+    x: Tensor, axis: int, window: Window, rounds_up: bool, operation: str, counts_padding: bool = False
+) -> Tensor:
     size, stride = length(x, axis), window.stride
     before, after = same_padding(x, axis, window) if window.same else (constant(window.before), constant(window.after))
     count = (size + before + after + (stride - 1 if rounds_up else 0) - window.extent) / stride + 1

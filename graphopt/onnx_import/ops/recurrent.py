@@ -1,15 +1,10 @@
 """LSTM, GRU and RNN."""
 
-from collections.abc import Sequence
-
-from graphopt.mnn import tables as t
-from graphopt.mnn.releases import GRU_RESET_FIRST
-from graphopt.mnn.tables import OpType
-from graphopt.onnx_import.arrange import (
+from graphopt.errors import Refusal
+from graphopt.graph.build.arrange import (
     arange,
     concat,
     cut,
-    dims_in,
     fill,
     gather,
     item,
@@ -19,15 +14,19 @@ from graphopt.onnx_import.arrange import (
     unsqueeze,
     vector,
 )
-from graphopt.onnx_import.node import Node, lowers
-from graphopt.onnx_import.values import Refusal, Result, Value, constant, integers, step
+from graphopt.graph.build.builder import constant, emit, emit_several, integers
+from graphopt.graph.tensor import Tensor
+from graphopt.mnn import tables as t
+from graphopt.mnn.releases import GRU_RESET_FIRST
+from graphopt.mnn.tables import OpType
+from graphopt.onnx_import.node import Lowered, Node, lowers
 
 _ACTIVATIONS = {"LSTM": ["Sigmoid", "Tanh", "Tanh"], "GRU": ["Sigmoid", "Tanh"], "RNN": ["Tanh"]}
 _LIMITS = "Default activations; no `clip`, peepholes or `input_forget`; `sequence_lens` only if all are the full length"
 
 
 @lowers(*_ACTIVATIONS, limits=_LIMITS)
-def recurrent(node: Node) -> Sequence[Value]:
+def recurrent(node: Node) -> Lowered:
     direction = node.choice("direction", "forward", "reverse", "bidirectional")
     batch_first = node.choice("layout", 0, 1)
     x, w, r = permute(node[0], [1, 0, 2]) if batch_first else node[0], node[1], node[2]
@@ -42,40 +41,35 @@ def recurrent(node: Node) -> Sequence[Value]:
 
     if direction == "reverse":
         x = _reversed(x)
-    shape = (x.dims[0], directions, x.dims[1], hidden)
     if node.op == "GRU":
-        y, last = _gru(node, x, w, r, bias, states[0], shape)
+        y, last = _gru(node, x, w, r, bias, states[0])
         finals = [last]
     else:
         inputs = [x, w, r, cut(bias, 1, 0, rows) + cut(bias, 1, rows, 2 * rows), *states]
-        made = step(OpType[node.op], inputs, t.LSTM(outputCount=hidden), 1 + len(states))
-        y = Value(Result(made, 0), True, shape)
-        finals = [Value(Result(made, position + 1), True, shape[1:]) for position in range(len(states))]
+        y, *finals = emit_several(OpType[node.op], inputs, t.LSTM(outputCount=hidden), 1 + len(states))
     if direction == "reverse":
         y = _reversed(y)
     return [permute(y, [2, 0, 1, 3]), *(permute(final, [1, 0, 2]) for final in finals)] if batch_first else [y, *finals]
 
 
-def _refuse_variants(node: Node, x: Value, directions: int, hidden: int) -> None:
+def _refuse_variants(node: Node, x: Tensor, directions: int, hidden: int) -> None:
     node.choice("activations", _ACTIVATIONS[node.op] * directions)
     node.choice("hidden_size", hidden)
     node.choice("input_forget", 0)
     if (peepholes := node.optional(7)) and not (peepholes.is_constant and not peepholes.array.any()):
         raise Refusal("it has peepholes")
-    if (lengths := node.optional(4)) and (x.dims[0] is None or set(dims_in(lengths) or [None]) != {x.dims[0]}):
+    if (lengths := node.optional(4)) and set(lengths.elements or ()) != {x.dims[0]}:
         raise Refusal("its sequences may differ in length")
     if not any(x.is_data for x in node.operands):  # MNN then runs the layer while it works out shapes, and crashes
         raise Refusal("none of its inputs depends on the model's data")
 
 
-def _reversed(x: Value) -> Value:
+def _reversed(x: Tensor) -> Tensor:
     size = length(x, 0)
     return gather(x, size - 1 - arange(0, size), 0)
 
 
-def _gru(
-    node: Node, x: Value, w: Value, r: Value, bias: Value, state: Value, shape: tuple[int | str | None, ...]
-) -> tuple[Value, Value]:
+def _gru(node: Node, x: Tensor, w: Tensor, r: Tensor, bias: Tensor, state: Tensor) -> tuple[Tensor, Tensor]:
     directions, _, hidden = r.fixed_dims()
     resets_last, inputs = bool(node.attribute("linear_before_reset", 0)), [x]
     for direction in range(directions):
@@ -92,7 +86,7 @@ def _gru(
         linearBeforeReset=resets_last,
         keepAllOutputs=True,
     )
-    y = Value(Result(step(OpType.RNNSequenceGRU, [*inputs, state], main), 0), True, shape)
+    y = emit(OpType.RNNSequenceGRU, [*inputs, state], main)
     # The op's own last state is wrong for the backward direction.
     ends = [length(y, 0) - 1, constant(0)][:directions]
     return y, concat([unsqueeze(item(gather(y, end, 0), direction), [0]) for direction, end in enumerate(ends)], 0)

@@ -1,11 +1,10 @@
 """Reductions, running sums and the search for extremes."""
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 
-from graphopt.mnn import tables as t
-from graphopt.mnn.tables import OpType
-from graphopt.onnx_import.arrange import (
+from graphopt.errors import Refusal
+from graphopt.graph.build.arrange import (
     arange,
     gather,
     gather_elements,
@@ -15,7 +14,8 @@ from graphopt.onnx_import.arrange import (
     reshape,
     unsqueeze,
 )
-from graphopt.onnx_import.compute import (
+from graphopt.graph.build.builder import emit, emit_several
+from graphopt.graph.build.compute import (
     absolute,
     equal,
     exact_product,
@@ -27,8 +27,11 @@ from graphopt.onnx_import.compute import (
     unary,
     unequal,
 )
-from graphopt.onnx_import.node import Node, lowers
-from graphopt.onnx_import.values import INT_MAX, Refusal, Result, Value, emit, step
+from graphopt.graph.inference.base import INT_MAX
+from graphopt.graph.tensor import Tensor
+from graphopt.mnn import tables as t
+from graphopt.mnn.tables import OpType
+from graphopt.onnx_import.node import Lowered, Node, lowers
 
 _PLAIN = {
     "ReduceSum": "SUM",
@@ -41,23 +44,23 @@ _PLAIN = {
 _MAX_K = math.isqrt(INT_MAX)
 
 
-def _reducer(node: Node) -> Callable[[str, Value, bool], Value]:
+def _reducer(node: Node) -> Callable[[str, Tensor, bool], Tensor]:
     """A function that reduces over the node's axes."""
     given, skips = node.optional(1), node.attribute("noop_with_empty_axes", 0)
     if given is None or given.is_constant:
         axes = node.ints("axes", 1) or ([] if skips else range(node[0].rank))
         return lambda operation, x, keep: reduce(operation, x, axes, keep)
-    (count,) = given.fixed_dims("axes")
+    given.fixed_dims("axes")
 
-    def at_run_time(operation: str, x: Value, keep: bool) -> Value:
+    def at_run_time(operation: str, x: Tensor, keep: bool) -> Tensor:
         main = t.ReductionParam(operation=t.ReductionType[operation], keepDims=keep)
-        return emit(OpType.Reduction, [x, given], main, [None] * (x.rank if keep else x.rank - count))
+        return emit(OpType.Reduction, [x, given], main)
 
     return at_run_time
 
 
 @lowers(*_PLAIN, "ReduceL1", "ReduceL2", "ReduceSumSquare", "ReduceLogSum", "ReduceLogSumExp")
-def reduction(node: Node) -> Value:
+def reduction(node: Node) -> Tensor:
     x, over, keep = node[0], _reducer(node), bool(node.attribute("keepdims", 1))
     if node.op in _PLAIN:
         return over(_PLAIN[node.op], x, keep)
@@ -73,7 +76,7 @@ def reduction(node: Node) -> Value:
     return unary("SQRT", squares) if node.op == "ReduceL2" else squares
 
 
-def _exceeds(a: Value, b: Value) -> Value:
+def _exceeds(a: Tensor, b: Tensor) -> Tensor:
     """a > b, where one was picked from the other.
 
     In float16 on ARM a comparison runs in float32, and would see one rounded and the other not. A difference sees both.
@@ -81,13 +84,10 @@ def _exceeds(a: Value, b: Value) -> Value:
     return a - b > 0 if a.is_float else a > b
 
 
-def position_of_extreme(x: Value, axis: int, *, largest: bool, keep: bool, last: bool = False) -> Value:
+def position_of_extreme(x: Tensor, axis: int, *, largest: bool, keep: bool, last: bool = False) -> Tensor:
     axis = x.axis(axis)
     if x.is_float and not last:  # all that MNN's own op can do
-        shape = x.dims[:axis] + x.dims[axis + 1 :]
-        found = emit(
-            OpType.ArgMax if largest else OpType.ArgMin, [x], t.ArgMax(axis=axis, topK=1), shape, is_float=False
-        )
+        found = emit(OpType.ArgMax if largest else OpType.ArgMin, [x], t.ArgMax(axis=axis, topK=1))
         return unsqueeze(found, [axis]) if keep else found
     extreme = reduce("MAXIMUM" if largest else "MINIMUM", x, [axis])
     is_extreme = 1 - (_exceeds(extreme, x) if largest else _exceeds(x, extreme))
@@ -96,25 +96,24 @@ def position_of_extreme(x: Value, axis: int, *, largest: bool, keep: bool, last:
 
 
 @lowers("ArgMax", "ArgMin")
-def arg_extreme(node: Node) -> Value:
+def arg_extreme(node: Node) -> Tensor:
     keep, last = bool(node.attribute("keepdims", 1)), bool(node.attribute("select_last_index", 0))
     return position_of_extreme(node[0], node.attribute("axis", 0), largest=node.op == "ArgMax", keep=keep, last=last)
 
 
 @lowers("CumSum", limits="Constant `axis`, unless the input is a vector")
-def cumulative_sum(node: Node) -> Value:
+def cumulative_sum(node: Node) -> Tensor:
     axis = 0 if node[0].rank == 1 else node[1].ints("axis")[0]
     return running_sum(node[0], axis, bool(node.attribute("exclusive", 0)), bool(node.attribute("reverse", 0)))
 
 
-def _top(x: Value, k: Value, largest: bool) -> tuple[Value, Value]:
+def _top(x: Tensor, k: Tensor, largest: bool) -> list[Tensor]:
     """Along the last axis. Equal values come in no particular order."""
-    made, shape = step(OpType.TopKV2, [x, k], t.TopKV2(largest=largest, sorted=True), 2), (*x.dims[:-1], k.number)
-    return Value(Result(made, 0), x.is_float, shape), Value(Result(made, 1), False, shape)
+    return emit_several(OpType.TopKV2, [x, k], t.TopKV2(largest=largest, sorted=True), 2)
 
 
 @lowers("TopK", limits=f"The indices only for `k` up to {_MAX_K:,}")
-def top_k(node: Node) -> Sequence[Value | None]:
+def top_k(node: Node) -> Lowered:
     node.ignore("sorted")
     axis, largest = node.attribute("axis", -1), bool(node.attribute("largest", 1))
     x, k = move_axis(node[0], axis, -1), reshape(node[1], [])
@@ -123,7 +122,7 @@ def top_k(node: Node) -> Sequence[Value | None]:
     return [move_axis(values, -1, axis), indices]
 
 
-def _stable_indices(x: Value, values: Value, k: Value, largest: bool) -> Value:
+def _stable_indices(x: Tensor, values: Tensor, k: Tensor, largest: bool) -> Tensor:
     """ONNX puts the lower index first among equal values. So rank twice more, by keys that have no ties."""
     if (k.number or 0) > _MAX_K:
         raise Refusal(f"its k is above {_MAX_K:,}")
@@ -138,7 +137,7 @@ def _stable_indices(x: Value, values: Value, k: Value, largest: bool) -> Value:
 
 
 @lowers("LpNormalization")
-def lp_normalization(node: Node) -> Value:
+def lp_normalization(node: Node) -> Tensor:
     x, axes = node[0], [node.attribute("axis", -1)]
     floats_only(x)
     if node.choice("p", 2, 1) == 1:

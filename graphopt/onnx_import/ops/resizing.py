@@ -9,10 +9,10 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from graphopt.mnn import tables as t
-from graphopt.mnn.tables import OpType
-from graphopt.onnx_import.arrange import along, arange, dims_in, gather, item, length, permute, unsqueeze, vector
-from graphopt.onnx_import.compute import (
+from graphopt.errors import Refusal
+from graphopt.graph.build.arrange import along, arange, gather, item, length, permute, unsqueeze, vector
+from graphopt.graph.build.builder import constant
+from graphopt.graph.build.compute import (
     absolute,
     clamp,
     floats_only,
@@ -24,9 +24,11 @@ from graphopt.onnx_import.compute import (
     to_int,
     unary,
 )
+from graphopt.graph.tensor import Tensor
+from graphopt.mnn import tables as t
+from graphopt.mnn.tables import OpType
 from graphopt.onnx_import.node import Node, lowers
 from graphopt.onnx_import.ops.indexing import by_offsets
-from graphopt.onnx_import.values import Refusal, Value, constant
 
 _MODES = t.CoordinateTransformationMode
 _LINEAR_MODES = {"half_pixel": _MODES.HalfPixels, "align_corners": _MODES.AlignCorners, "asymmetric": _MODES.Asymmetric}
@@ -37,9 +39,9 @@ _COMPARED_OUTPUTS = 1 << 14
 
 @dataclass(frozen=True)
 class _Axis:
-    size: Value
-    new_size: Value
-    scale: Value
+    size: Tensor
+    new_size: Tensor
+    scale: Tensor
     is_by_scale: bool
 
     @property
@@ -58,7 +60,7 @@ class _Method:
     cubic: float
     excludes_outside: bool
 
-    def sources(self, axis: _Axis, count: Value) -> Value:
+    def sources(self, axis: _Axis, count: Tensor) -> Tensor:
         """Where in the input each of the first `count` outputs lies."""
         at, size, new_size = to_float(arange(0, count)), to_float(axis.size), to_float(axis.new_size)
         if self.coordinates == "asymmetric":
@@ -72,13 +74,13 @@ class _Method:
             return size * 0.5 * (1 - new_size / (size * axis.scale)) + centred
         return select(new_size > 1, centred, 0) if self.coordinates == "pytorch_half_pixel" else centred
 
-    def nearest(self, sources: Value) -> Value:
+    def nearest(self, sources: Tensor) -> Tensor:
         if self.rounding.startswith("round"):
             down = self.rounding == "round_prefer_floor"
             return to_int(unary("CEIL", sources - 0.5) if down else unary("FLOOR", sources + 0.5))
         return to_int(unary(self.rounding.upper(), sources))
 
-    def weights(self, fraction: Value) -> dict[int, Value]:
+    def weights(self, fraction: Tensor) -> dict[int, Tensor]:
         """By the distance of a tap from the pixel at or before the source."""
         if self.mode == "linear":
             return {0: 1 - fraction, 1: fraction}
@@ -88,7 +90,7 @@ class _Method:
 
 
 @lowers("Resize", limits="No `antialias`, `tf_crop_and_resize` or `keep_aspect_ratio_policy`")
-def resize(node: Node) -> Value:
+def resize(node: Node) -> Tensor:
     node.ignore("extrapolation_value")  # of tf_crop_and_resize
     node.choice("antialias", 0)
     node.choice("keep_aspect_ratio_policy", "stretch")
@@ -118,13 +120,13 @@ def _changed_axes(node: Node) -> dict[int, _Axis]:
             scale = item(node[2], position)
             if scale.number != 1:
                 axes[number] = _Axis(size, to_int(to_float(size) * scale), scale, True)
-        elif x.dims[number] is None or dims_in(item(sizes, position)) != [x.dims[number]]:
+        elif item(sizes, position).elements != [x.dims[number]]:
             new_size = item(sizes, position)
             axes[number] = _Axis(size, new_size, to_float(new_size) / to_float(size), False)
     return axes
 
 
-def _by_mnn(x: Value, axes: dict[int, _Axis], method: _Method) -> Value | None:
+def _by_mnn(x: Tensor, axes: dict[int, _Axis], method: _Method) -> Tensor | None:
     if not all(axis.is_exact for axis in axes.values()):
         return None
     if method.mode == "nearest" and all(_picks_as_mnn(axis, method) for axis in axes.values()):
@@ -136,15 +138,14 @@ def _by_mnn(x: Value, axes: dict[int, _Axis], method: _Method) -> Value | None:
     else:
         return None
     height, width = (axes[number].new_size if number in axes else length(x, number) for number in (2, 3))
-    shape = [*x.dims[:2], height.number, width.number]
     scales = [axes[number].scale.number if number in axes else 1.0 for number in (2, 3)]
     if all(axis.is_by_scale for axis in axes.values()) and all(scale and scale % 1 == 0 for scale in scales):
         main.heightScale, main.widthScale = scales
     elif height.number and width.number:
         main.outputHeight, main.outputWidth = height.number, width.number
     else:
-        return packed(OpType.Interp, [x, vector(height, width)], main, shape)
-    return packed(OpType.Interp, [x], main, shape)
+        return packed(OpType.Interp, [x, vector(height, width)], main)
+    return packed(OpType.Interp, [x], main)
 
 
 def _grows(axis: _Axis) -> bool:
@@ -166,7 +167,7 @@ def _picks_as_mnn(axis: _Axis, method: _Method) -> bool:
     return theirs.is_constant and np.array_equal(theirs.array.clip(0, size - 1), ours.clip(0, size - 1))
 
 
-def _by_gathering(x: Value, number: int, axis: _Axis, method: _Method) -> Value:
+def _by_gathering(x: Tensor, number: int, axis: _Axis, method: _Method) -> Tensor:
     sources, last = method.sources(axis, axis.new_size), axis.size - 1
     if method.mode == "nearest":
         return gather(x, clamp(method.nearest(sources), 0, last), number)
@@ -175,14 +176,14 @@ def _by_gathering(x: Value, number: int, axis: _Axis, method: _Method) -> Value:
     base, weights = to_int(floor), method.weights(sources - floor)
     if method.excludes_outside:
         weights = {tap: select((base >= -tap) * (base + tap <= last), weight, 0) for tap, weight in weights.items()}
-        total = functools.reduce(Value.__add__, weights.values())
+        total = functools.reduce(Tensor.__add__, weights.values())
         weights = {tap: weight / total for tap, weight in weights.items()}
     terms = (gather(x, clamp(base + tap, 0, last), number) * along(w, number, x.rank) for tap, w in weights.items())
-    return functools.reduce(Value.__add__, terms)
+    return functools.reduce(Tensor.__add__, terms)
 
 
 @lowers("GridSample", limits="2-D and linear, with `zeros` or `border` padding")
-def grid_sample(node: Node) -> Value:
+def grid_sample(node: Node) -> Tensor:
     node.choice("mode", "linear", "bilinear")
     is_zero_padded = node.choice("padding_mode", "zeros", "border") == "zeros"
     x, grid = node[0], node[1]
@@ -191,7 +192,7 @@ def grid_sample(node: Node) -> Value:
     # MNN's own op takes `align_corners` from a stray register in float16 on ARM, so gather the four neighbours.
     aligns_corners = bool(node.attribute("align_corners", 0))
 
-    def neighbours(coordinate: int, axis: int) -> list[tuple[Value, Value]]:
+    def neighbours(coordinate: int, axis: int) -> list[tuple[Tensor, Tensor]]:
         """The position and the weight of each of the two along an axis."""
         size, at = to_float(length(x, axis)), gather(grid, constant(coordinate), 3)
         at = at * ((size - 1 if aligns_corners else size) * 0.5) + (size - 1) * 0.5
@@ -208,4 +209,4 @@ def grid_sample(node: Node) -> Value:
         by_offsets(pixels, [items, row, column]) * unsqueeze(row_weight * column_weight, [3])
         for (row, row_weight), (column, column_weight) in itertools.product(neighbours(1, 2), neighbours(0, 3))
     )
-    return permute(functools.reduce(Value.__add__, terms), [0, 3, 1, 2])
+    return permute(functools.reduce(Tensor.__add__, terms), [0, 3, 1, 2])

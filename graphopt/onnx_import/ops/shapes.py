@@ -1,44 +1,44 @@
 """Ops that measure tensors or rearrange them whole."""
 
-from collections.abc import Sequence
-from dataclasses import replace
-
 import numpy as np
 
+from graphopt.errors import Refusal
+from graphopt.graph.build import arrange
+from graphopt.graph.build.arrange import cut, item, length, permute, reshape, shape_of, vector
+from graphopt.graph.build.builder import constant, emit
+from graphopt.graph.build.compute import reduce
+from graphopt.graph.inference.base import INT_MAX, INT_MIN, fits_int32
+from graphopt.graph.tensor import Tensor
 from graphopt.mnn import tables as t
 from graphopt.mnn.tables import OpType
-from graphopt.onnx_import import arrange
-from graphopt.onnx_import.arrange import cut, dims_in, item, length, permute, reshape, shape_of, vector
-from graphopt.onnx_import.compute import reduce
-from graphopt.onnx_import.node import Node, lowers
-from graphopt.onnx_import.values import INT_MAX, INT_MIN, SMALL, Refusal, Value, constant, emit
+from graphopt.onnx_import.node import Lowered, Node, Value, lowers
 
 
 @lowers("Shape")
-def shape(node: Node) -> Value:
+def shape(node: Node) -> Tensor:
     return shape_of(node[0], node.attribute("start", 0), node.attribute("end"))
 
 
 @lowers("Size")
-def size(node: Node) -> Value:
+def size(node: Node) -> Tensor:
     return product_of(node[0], 0, None)
 
 
-def product_of(x: Value, start: int, stop: int | None) -> Value:
+def product_of(x: Tensor, start: int, stop: int | None) -> Tensor:
     """The number of elements in a run of axes."""
     return reduce("PROD", shape_of(x, start, stop), [0], keep=False)
 
 
 @lowers("Reshape")
-def reshaped(node: Node) -> Value:
+def reshaped(node: Node) -> Tensor:
     x, wanted = node[0], node[1]
     # `allowzero` makes a difference only to an empty tensor.
-    if node.attribute("allowzero", 0) and 0 in (dims_in(wanted) or ()):
+    if node.attribute("allowzero", 0) and 0 in (wanted.elements or ()):
         return constant(np.zeros(wanted.ints("shape")), x.is_float)
     return reshape(x, wanted)
 
 
-def flatten(x: Value, axis: int) -> Value:
+def flatten(x: Tensor, axis: int) -> Tensor:
     if axis <= 1:
         return reshape(x, [0 if axis else 1, -1])
     inner = product_of(x, axis, None)
@@ -46,17 +46,16 @@ def flatten(x: Value, axis: int) -> Value:
 
 
 @lowers("Flatten")
-def flattened(node: Node) -> Value:
+def flattened(node: Node) -> Tensor:
     axis = node.attribute("axis", 1)
     return flatten(node[0], node[0].axis(axis) if axis < 0 else axis)
 
 
 @lowers("Squeeze", "Unsqueeze")
-def squeezed(node: Node) -> Value:
+def squeezed(node: Node) -> Tensor:
     x, given, adds = node[0], node.optional(1), node.op == "Unsqueeze"
     if given is not None and not given.is_constant:
-        rank = x.rank + (given.size or 0) * (1 if adds else -1)
-        return emit(OpType[node.op], [x, given], t.SqueezeParam(), [None] * rank if given.size else None)
+        return emit(OpType[node.op], [x, given], t.SqueezeParam())
     axes = node.ints("axes", 1)
     if adds:
         return arrange.unsqueeze(x, axes or [])
@@ -66,27 +65,29 @@ def squeezed(node: Node) -> Value:
 
 
 @lowers("Transpose")
-def transpose(node: Node) -> Value:
+def transpose(node: Node) -> Tensor:
     return permute(node[0], node.attribute("perm") or range(node[0].rank)[::-1])
 
 
 @lowers("Concat")
-def concatenated(node: Node) -> Value:
-    given = node.operands
-    # The bounds of a slice are often put together from dimensions and a sentinel for "to the end".
-    parts = given if all(part.is_constant for part in given) else [_clamped(part) for part in given]
-    return replace(arrange.concat(parts, node.attribute("axis")), is_clamped=any(part.is_clamped for part in parts))
+def concatenated(node: Node) -> Lowered:
+    parts = [value for value in node.values if value]
+    if not all(part.tensor.is_constant for part in parts):
+        # The bounds of a slice are often put together from dimensions and a sentinel for "to the end".
+        parts = [_clamped(part) for part in parts]
+    joined = arrange.concat([part.tensor for part in parts], node.attribute("axis"))
+    return [Value(joined, is_clamped=any(part.is_clamped for part in parts))]
 
 
 def _clamped(part: Value) -> Value:
-    if part.is_float or not part.is_constant or (part.size or 0) > SMALL:
+    x = part.tensor
+    if x.is_float or x.fact.constant is None or fits_int32(x.array):
         return part
-    within = part.array.clip(INT_MIN, INT_MAX)
-    return part if np.array_equal(within, part.array) else replace(constant(within), is_clamped=True)
+    return Value(constant(x.array.clip(INT_MIN, INT_MAX)), is_clamped=True)
 
 
 @lowers("Split")
-def split(node: Node) -> Sequence[Value]:
+def split(node: Node) -> Lowered:
     x, count, given = node[0], len(node.proto.output), node.optional(1)
     axis = x.axis(node.attribute("axis", 0))
     node.ignore("num_outputs")
@@ -108,22 +109,17 @@ def split(node: Node) -> Sequence[Value]:
 
 
 @lowers("Expand")
-def expanded(node: Node) -> Value:
+def expanded(node: Node) -> Tensor:
     return arrange.expand(node[0], node[1])
 
 
 @lowers("Tile")
-def tile(node: Node) -> Value:
-    x, repeats = node[0], node[1]
-    if not x.rank:
-        return x
-    pairs = zip(x.dims, dims_in(repeats) or [None] * x.rank, strict=True)
-    dims = [d * n if isinstance(d, int) and isinstance(n, int) else d if n == 1 else None for d, n in pairs]
-    return emit(OpType.Tile, [x, repeats], None, dims, fold=np.tile)
+def tile(node: Node) -> Tensor:
+    return emit(OpType.Tile, node.operands) if node[0].rank else node[0]
 
 
 @lowers("DepthToSpace", "SpaceToDepth")
-def move_blocks(node: Node) -> Value:
+def move_blocks(node: Node) -> Tensor:
     x, block = node[0], node.attribute("blocksize")
     blocks_first = node.choice("mode", "DCR", "CRD") == "DCR"
     if x.rank != 4:

@@ -3,11 +3,14 @@
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from graphopt.onnx_import.arrange import length
-from graphopt.onnx_import.compute import maximum
+from graphopt.errors import Refusal
+from graphopt.graph.build.arrange import length
+from graphopt.graph.build.builder import constant
+from graphopt.graph.build.compute import maximum
+from graphopt.graph.sizes import Size
+from graphopt.graph.tensor import Tensor
 from graphopt.onnx_import.node import Node
 from graphopt.onnx_import.ops.padding import zero_padded
-from graphopt.onnx_import.values import Dim, Refusal, Value, constant
 
 
 class Window(NamedTuple):
@@ -30,7 +33,7 @@ class Window(NamedTuple):
         before = total // 2 if mode == "SAME_UPPER" else total - total // 2
         return self._replace(before=before, after=total - before, same=None)
 
-    def settled(self, size: Dim) -> "Window":
+    def settled(self, size: Size) -> "Window":
         """With explicit padding, if that can be known."""
         if self.same is None or not (isinstance(size, int) or self.stride == 1):
             return self
@@ -53,7 +56,7 @@ def windows_of(node: Node, kernel: Sequence[int]) -> list[Window]:
     return [Window(*row, same) for row in zip(kernel, strides, dilations, pads, pads[count:], strict=False)]
 
 
-def same_padding(x: Value, axis: int, window: Window) -> tuple[Value, Value]:
+def same_padding(x: Tensor, axis: int, window: Window) -> tuple[Tensor, Tensor]:
     """The padding that `Window.settled` could not know, computed at run time."""
     total = maximum(window.extent - 1 - (length(x, axis) - 1) % window.stride, 0)
     half = total / 2
@@ -64,7 +67,7 @@ def pads_of(rows: Window, columns: Window) -> list[int]:
     return [rows.before, columns.before, rows.after, columns.after]
 
 
-def padded_first(x: Value, windows: Sequence[Window]) -> tuple[Value, list[Window]]:
+def padded_first(x: Tensor, windows: Sequence[Window]) -> tuple[Tensor, list[Window]]:
     """`x` with the windows' padding as zeros, and the windows without it."""
     padded = {axis: window for axis, window in enumerate(windows, 2) if window.before or window.after}
     amounts = {axis: (constant(window.before), constant(window.after)) for axis, window in padded.items()}

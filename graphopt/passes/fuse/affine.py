@@ -4,8 +4,10 @@ from typing import NamedTuple
 
 import numpy as np
 
+from graphopt.graph.build.builder import builder, constant
 from graphopt.graph.inference import Fact
-from graphopt.graph.op_graph import Graph, inputs_of, output_of
+from graphopt.graph.op_graph import Graph
+from graphopt.graph.tensor import Tensor
 from graphopt.mnn.records import size_of
 from graphopt.mnn.tables import MNN_DATA_FORMAT as Layout
 from graphopt.mnn.tables import BatchNorm, BinaryOp, Op, OpType, Scale
@@ -21,7 +23,7 @@ AFFINE_OPS = (OpType.BinaryOp, OpType.Scale, OpType.BatchNorm)
 class Affine(NamedTuple):
     """`scale` and `shift` are float64 vectors of one length: 1, or the length of `source` along `axis`."""
 
-    source: int
+    source: Tensor
     scale: Array
     shift: Array
     axis: int | None = None
@@ -32,30 +34,35 @@ class Affine(NamedTuple):
         return self.axis is not None
 
     @property
+    def is_scalar(self) -> bool:
+        return self.axis is None and not self.relu
+
+    @property
     def survives_float16(self) -> bool:
         """A shift need only fit: one that sinks loses no more than the sum does."""
         return float16.survives(self.scale) and float16.fits(self.shift)
 
 
-def affine_of(graph: Graph, op: Op, *, any_axis: bool = False) -> Affine | None:
-    """The op as an affine map, scalar or along the channels, that keeps its input's shape and layout."""
-    if op.type not in AFFINE_OPS or not graph.is_editable(op) or not op.inputIndexes:
+def affine_of(y: Tensor, *, any_axis: bool = False) -> Affine | None:
+    """`y` as an affine map, scalar or along the channels, that keeps its input's shape and layout."""
+    op = y.definition
+    if op is None or op.type not in AFFINE_OPS or not op.inputs:
         return None
-    affine = _binary(graph, op, op.main) if isinstance(op.main, BinaryOp) else _stored(graph, op)
+    affine = _binary(y, op.main) if isinstance(op.main, BinaryOp) else _stored(y, op)
     if affine is None or not (np.isfinite(affine.scale).all() and np.isfinite(affine.shift).all()):
         return None
-    return affine if any_axis or affine.axis in (None, graph.fact(affine.source).channel_axis) else None
+    return affine if any_axis or affine.axis in (None, affine.source.fact.channel_axis) else None
 
 
-def _binary(graph: Graph, op: Op, main: BinaryOp) -> Affine | None:
-    inputs = inputs_of(op)
-    if len(inputs) != 2 or main.activationType not in (0, 1):
+def _binary(y: Tensor, main: BinaryOp) -> Affine | None:
+    operands = y.operands
+    if len(operands) != 2 or main.activationType not in (0, 1):
         return None
-    side = 1 if graph.constant(inputs[1]) is not None else 0
-    value, source = graph.constant(inputs[side]), inputs[1 - side]
-    if value is None or value.dtype != np.float32 or not value.size or graph.constant(source) is not None:
+    side = int(operands[1].is_constant)
+    value, source = operands[side].constant, operands[1 - side]
+    if value is None or value.dtype != np.float32 or not value.size or source.is_constant:
         return None
-    fits, axis = _broadcast_axis(graph, source, graph.fact(inputs[side]), graph.fact(output_of(op)), side)
+    fits, axis = _broadcast_axis(source, operands[side].fact, y.fact, side)
     numbers = value.astype(np.float64).ravel()
     one, zero = np.ones_like(numbers), np.zeros_like(numbers)
     forms = {
@@ -70,9 +77,9 @@ def _binary(graph: Graph, op: Op, main: BinaryOp) -> Affine | None:
     )
 
 
-def _broadcast_axis(graph: Graph, source: int, constant: Fact, result: Fact, side: int) -> tuple[bool, int | None]:
+def _broadcast_axis(source: Tensor, operand: Fact, result: Fact, side: int) -> tuple[bool, int | None]:
     """Whether the constant leaves the source's shape and layout as they are, and the one axis along which it varies."""
-    x, shape = graph.fact(source), constant.fixed_dims or ()
+    x, shape = source.fact, operand.fixed_dims or ()
     if not shape and side:
         return True, None
     if x.dims is None or len(shape) > len(x.dims) or x.layout is None or x.layout != result.layout:
@@ -80,20 +87,19 @@ def _broadcast_axis(graph: Graph, source: int, constant: Fact, result: Fact, sid
     long = [axis for axis, size in enumerate(shape, len(x.dims) - len(shape)) if size != 1]
     if not long:
         return True, None
-    if len(long) > 1 or (x.layout == Layout.NC4HW4 and constant.layout == Layout.NHWC):
+    if len(long) > 1 or (x.layout == Layout.NC4HW4 and operand.layout == Layout.NHWC):
         return False, None
-    return _has_length(graph, source, long[0], max(shape)), long[0]
+    return _has_length(source, long[0], max(shape)), long[0]
 
 
-def _has_length(graph: Graph, tensor: int, axis: int, length: int) -> bool:
+def _has_length(x: Tensor, axis: int, length: int) -> bool:
     """An open length could be 1, and be broadcast. But nobody resizes the channels that an input declares."""
-    fact = graph.fact(tensor)
-    size = (fact.dims or ())[axis]
-    return size == length or graph.facts.declared_channels.get(size) == length
+    return length in (x.dims[axis], x.graph.facts.declared_channels.get(x.dims[axis]))
 
 
-def _stored(graph: Graph, op: Op) -> Affine | None:
-    x, main = graph.fact(inputs_of(op)[0]), op.main
+def _stored(y: Tensor, op: Op) -> Affine | None:
+    source = y.operands[0]
+    x, main = source.fact, op.main
     if isinstance(main, Scale) and main.scaleData and size_of(main.biasData) in (0, main.scaleData.nbytes):
         scale = main.scaleData.array(np.float32).astype(np.float64)
         shift = main.biasData.array(np.float32) if main.biasData and main.biasData.nbytes else np.zeros_like(scale)
@@ -111,12 +117,12 @@ def _stored(graph: Graph, op: Op) -> Affine | None:
     else:
         return None
     # The runtime's Scale reads any tensor as if it were packed.
-    if len(inputs_of(op)) != 1 or x.layout != Layout.NC4HW4 or x.dims is None or len(x.dims) < 2 or not scale.size:
+    if len(op.inputs) != 1 or x.layout != Layout.NC4HW4 or x.dims is None or len(x.dims) < 2 or not scale.size:
         return None
     fits = x.dims[1] == scale.size or not isinstance(x.dims[1], int)
     if fits and (scale == scale[0]).all() and (shift == shift[0]).all():
-        return Affine(inputs_of(op)[0], scale[:1], shift[:1].astype(np.float64))
-    return Affine(inputs_of(op)[0], scale, shift.astype(np.float64), axis=1) if fits else None
+        return Affine(source, scale[:1], shift[:1].astype(np.float64))
+    return Affine(source, scale, shift.astype(np.float64), axis=1) if fits else None
 
 
 def scale_table(affine: Affine) -> Scale:
@@ -124,19 +130,18 @@ def scale_table(affine: Affine) -> Scale:
     return Scale(channels=affine.scale.size, scaleData=scale, biasData=shift)
 
 
-def rewrite_as(graph: Graph, op: Op, operation: Binary, source: int, number: float, relu: bool = False) -> None:
+def rewrite_as(op: Op, operation: Binary, source: Tensor, number: float, relu: bool = False) -> None:
     main = BinaryOp(opType=operation, activationType=int(relu))
-    graph.rewrite(op, OpType.BinaryOp, [source, graph.add_constant(float(number), near=op)], main)
+    builder().rewrite(op, OpType.BinaryOp, [source, constant(float(number))], main)
 
 
 @rule(*AFFINE_OPS)
 def merge_affine_ops(graph: Graph, op: Op) -> bool:
     """Join constant multiplications and additions in a row; on a packed tensor, into one Scale."""
-    second = affine_of(graph, op)
+    second = affine_of(graph.output(op))
     if second is None:
         return False
-    before = graph.sole_producer(op, inputs_of(op).index(second.source))
-    first = affine_of(graph, before) if before else None
+    first = affine_of(second.source) if second.source.sole_producer else None
     whole = second
     if first and not first.relu:
         scale, shift = np.broadcast_arrays(first.scale * second.scale, first.shift * second.scale + second.shift)
@@ -145,14 +150,14 @@ def merge_affine_ops(graph: Graph, op: Op) -> bool:
         return False
     if whole.is_per_channel:
         is_done = whole is second and op.type == OpType.Scale
-        if is_done or whole.relu or graph.fact(whole.source).layout != Layout.NC4HW4:
+        if is_done or whole.relu or whole.source.layout != Layout.NC4HW4:
             return False
         graph.rewrite(op, OpType.Scale, [whole.source], scale_table(whole))
     elif whole is not second and whole.shift[0] == 0:
-        rewrite_as(graph, op, Binary.MUL, whole.source, whole.scale[0], whole.relu)
+        rewrite_as(op, Binary.MUL, whole.source, whole.scale[0], whole.relu)
     elif whole is not second and whole.scale[0] == 1:
-        rewrite_as(graph, op, Binary.ADD, whole.source, whole.shift[0], whole.relu)
-    elif whole is not second and not whole.relu and (channels := _packed_channels(graph.fact(whole.source))):
+        rewrite_as(op, Binary.ADD, whole.source, whole.shift[0], whole.relu)
+    elif whole is not second and not whole.relu and (channels := _packed_channels(whole.source.fact)):
         spread = Affine(whole.source, whole.scale.repeat(channels), whole.shift.repeat(channels))
         graph.rewrite(op, OpType.Scale, [whole.source], scale_table(spread))  # one pass over the data, not two
     else:

@@ -5,8 +5,8 @@ import math
 import numpy as np
 from numpy.polynomial import polynomial as series
 
-from graphopt.graph.op_graph import Graph, inputs_of
-from graphopt.mnn.tables import BinaryOp, Eltwise, EltwiseType, Op, OpType, UnaryOp
+from graphopt.graph.tensor import Tensor
+from graphopt.mnn.tables import BinaryOp, Eltwise, EltwiseType, OpType, Relu, Relu6, UnaryOp
 from graphopt.mnn.tables import BinaryOpOperation as Binary
 from graphopt.mnn.tables import UnaryOpOperation as Unary
 from graphopt.passes.fuse.affine import affine_of
@@ -25,66 +25,74 @@ def close(value: float, expected: float) -> bool:
     return math.isclose(value, expected, rel_tol=2e-5)
 
 
-def scalar(graph: Graph, tensor: int) -> float | None:
-    value = graph.constant(tensor)
-    return float(value.flat[0]) if value is not None and value.size == 1 and value.dtype == np.float32 else None
+def scalar(x: Tensor) -> float | None:
+    return x.number if x.is_float else None
 
 
-def binary_inputs(op: Op | None, *operations: Binary) -> tuple[int, int] | None:
-    """The operands, if the op is one of these operations and no more."""
-    if op is None or len(inputs := inputs_of(op)) != 2:
+def as_binary(y: Tensor, *operations: Binary) -> tuple[Tensor, Tensor] | None:
+    """The operands, if `y` is the result of one of these operations and no more."""
+    op = y.definition
+    if op is None or len(op.inputs) != 2:
         return None
     if isinstance(op.main, Eltwise):
         matches = not op.main.coeff and ELTWISE_OPERATIONS.get(op.main.type) in operations
     else:
         matches = isinstance(op.main, BinaryOp) and op.main.opType in operations and not op.main.activationType
-    return (inputs[0], inputs[1]) if matches else None
+    return (y.graph.input(op, 0), y.graph.input(op, 1)) if matches else None
 
 
-def unary_of(op: Op | None) -> Unary | None:
-    if op is None or len(inputs_of(op)) != 1:
+def either_way(y: Tensor, *operations: Binary) -> list[tuple[Tensor, Tensor]]:
+    """The operands of a commutative operation, in both orders."""
+    operands = as_binary(y, *operations)
+    return [operands, operands[::-1]] if operands else []
+
+
+def unary_of(y: Tensor) -> Unary | None:
+    op = y.definition
+    if op is None or len(op.inputs) != 1:
         return None
-    return (
-        op.main.opType
-        if isinstance(op.main, UnaryOp)
-        else {OpType.Sigmoid: Unary.SIGMOID, OpType.TanH: Unary.TANH}.get(op.type)
-    )
+    if isinstance(op.main, UnaryOp):
+        return op.main.opType
+    return {OpType.Sigmoid: Unary.SIGMOID, OpType.TanH: Unary.TANH}.get(op.type)
 
 
-def linear_in(graph: Graph, reader: Op, tensor: int) -> tuple[int, float, float]:
-    """`tensor` as `x * factor + offset`, back through the scalar arithmetic that only `reader` needs."""
+def clip_range(y: Tensor) -> tuple[float, float] | None:
+    op = y.definition
+    if op is None or len(op.inputs) != 1:
+        return None
+    if op.type == OpType.ReLU:
+        return None if isinstance(op.main, Relu) and op.main.slope else (0.0, np.inf)
+    main = op.main if isinstance(op.main, Relu6) else Relu6()
+    return (main.minValue, np.inf if main.maxValue > 3e38 else main.maxValue) if op.type == OpType.ReLU6 else None
+
+
+def linear_in(y: Tensor) -> tuple[Tensor, float, float]:
+    """`y` as `x * factor + offset`, back through the scalar arithmetic that nothing else needs."""
     factor, offset = 1.0, 0.0
-    while (op := graph.sole_producer(reader, inputs_of(reader).index(tensor))) and (affine := affine_of(graph, op)):
-        if affine.is_per_channel or affine.relu:
-            break
-        factor, offset = factor * affine.scale[0], offset + factor * affine.shift[0]
-        reader, tensor = op, affine.source
-    return tensor, float(factor), float(offset)
+    while y.sole_producer and (affine := affine_of(y)) and affine.is_scalar:
+        y, factor, offset = affine.source, factor * affine.scale[0], offset + factor * affine.shift[0]
+    return y, float(factor), float(offset)
 
 
-def polynomial(graph: Graph, tensor: int, x: int, depth: int = _DEEPEST_FORMULA) -> list[float] | None:
-    """`tensor` as a polynomial in `x`, of at most the third degree: its coefficients, the constant first."""
-    if tensor == x:
+def polynomial(y: Tensor, x: Tensor, depth: int = _DEEPEST_FORMULA) -> list[float] | None:
+    """`y` as a polynomial in `x`, of at most the third degree: its coefficients, the constant first."""
+    if y is x:
         return [0.0, 1.0]
-    op = graph.producer(tensor)
-    if op is None or not depth or not graph.is_editable(op):
+    if not depth:
         return None
-    if (affine := affine_of(graph, op)) and not affine.is_per_channel and not affine.relu:
-        inner = polynomial(graph, affine.source, x, depth - 1)
+    if (affine := affine_of(y)) and affine.is_scalar:
+        inner = polynomial(affine.source, x, depth - 1)
         return inner and list(series.polyadd(np.multiply(inner, affine.scale[0]), affine.shift))
-    power = 2.0 if unary_of(op) == Unary.SQUARE else None
-    if (operands := binary_inputs(op, Binary.POW)) and graph.fact(operands[0])[:3] == graph.fact(tensor)[:3]:
-        power = scalar(graph, operands[1])
+    power = 2.0 if unary_of(y) == Unary.SQUARE else None
+    if (operands := as_binary(y, Binary.POW)) and operands[0].fact.has_type_of(y.fact):
+        power = scalar(operands[1])
     result = None
     if power in (2, 3):
-        base = polynomial(graph, inputs_of(op)[0], x, depth - 1)
+        base = polynomial(y.operands[0], x, depth - 1)
         result = base and list(series.polypow(base, int(power)))
-    for operation, combine in (
-        (Binary.ADD, series.polyadd),
-        (Binary.SUB, series.polysub),
-        (Binary.MUL, series.polymul),
-    ):
-        if (operands := binary_inputs(op, operation)) and (a := polynomial(graph, operands[0], x, depth - 1)):
-            b = polynomial(graph, operands[1], x, depth - 1)
+    combinations = {Binary.ADD: series.polyadd, Binary.SUB: series.polysub, Binary.MUL: series.polymul}
+    for operation, combine in combinations.items():
+        if (operands := as_binary(y, operation)) and (a := polynomial(operands[0], x, depth - 1)):
+            b = polynomial(operands[1], x, depth - 1)
             result = b and list(combine(a, b))
     return result if result and len(result) <= 4 else None

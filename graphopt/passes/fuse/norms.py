@@ -1,159 +1,137 @@
 """Recognise LayerNorm and RMSNorm that are spelt out in arithmetic."""
 
 import math
+from collections.abc import Iterator
 
 import numpy as np
 
 from graphopt.graph.inference.elementwise import reduced_axes
-from graphopt.graph.op_graph import Graph, inputs_of, output_of
+from graphopt.graph.op_graph import Graph
+from graphopt.graph.tensor import Tensor
 from graphopt.mnn.tables import MNN_DATA_FORMAT as Layout
 from graphopt.mnn.tables import BinaryOpOperation as Binary
 from graphopt.mnn.tables import LayerNorm, Op, OpType, ReductionParam, ReductionType
 from graphopt.mnn.tables import UnaryOpOperation as Unary
-from graphopt.passes.fuse.algebra import binary_inputs, linear_in, scalar, unary_of
+from graphopt.mnn.values import Array
+from graphopt.passes.fuse.algebra import as_binary, either_way, linear_in, scalar, unary_of
 from graphopt.passes.rules import rule
 from graphopt.quant import float16
 from graphopt.storage.payload import Payload
+
+_EXPONENTS = {Unary.SQRT: 0.5, Unary.RSQRT: -0.5, Unary.SQUARE: 2.0, None: None}
 
 
 @rule(OpType.BinaryOp)
 def fuse_norms(graph: Graph, op: Op) -> bool:
     """Make one op of a LayerNorm or an RMSNorm over the last axes."""
-    for centred, root in _quotients(graph, op):
-        variance, factor, epsilon = linear_in(graph, root, inputs_of(root)[0])
-        mean = _mean_over_last_axes(graph, graph.producer(variance))
-        if mean is None or factor != 1 or epsilon < 0 or not graph.sole_reader(variance):
+    y = graph.output(op)
+    for centred, under_root in _quotients(y):
+        variance, factor, epsilon = linear_in(under_root)
+        mean = _mean_over_last_axes(variance)
+        if mean is None or factor != 1 or epsilon < 0 or not variance.sole_reader:
             continue
-        squares, axes = graph.producer(mean[0]), mean[1]
-        operands = _centring(graph, centred, axes)
-        squares_the_difference = operands and binary_inputs(squares, Binary.SquaredDifference) in (
-            operands,
-            operands[::-1],
-        )
-        if _squared(graph, squares) != centred and not squares_the_difference:
+        squares, axes = mean
+        operands = _centring(centred, axes)
+        if _squared(squares) is not centred and operands not in either_way(squares, Binary.SquaredDifference):
             continue
         # If something else needs the centred tensor, it stays, and what remains is its RMSNorm.
-        whole = (
-            operands is not None
-            and all(reader in (op, squares) for reader in graph.readers(centred))
-            and not graph.is_exposed(centred)
-        )
-        x = operands[0] if operands and whole else centred
-        before, after = graph.fact(x), graph.fact(output_of(op))
-        if before.layout not in (Layout.NCHW, Layout.NHWC) or before.dtype != "float32" or before[:3] != after[:3]:
+        is_private = set(centred.uses) <= {op, squares.producer} and not centred.is_exposed
+        x = operands[0] if operands and is_private else centred
+        if x.layout not in (Layout.NCHW, Layout.NHWC) or not x.is_float or not x.fact.has_type_of(y.fact):
             continue
-        norm = LayerNorm(axis=list(range(-axes, 0)), epsilon=epsilon, useRMSNorm=not whole)
+        norm = LayerNorm(axis=list(range(-axes, 0)), epsilon=epsilon, useRMSNorm=x is centred)
         op.defaultDimentionFormat = Layout.NHWC  # NC4HW4 here would select the LLM form
         graph.rewrite(op, OpType.LayerNorm, [x], norm)
         return True
     return False
 
 
-def _quotients(graph: Graph, op: Op) -> list[tuple[int, Op]]:
-    """Each way to read the op as `a / sqrt(b)`: a, and the op whose input is b."""
-    if operands := binary_inputs(op, Binary.REALDIV):
-        root = graph.sole_producer(op, 1)
-        return [(operands[0], root)] if root and _exponent(graph, root) == 0.5 else []
-    found = []
-    for side in (0, 1) if binary_inputs(op, Binary.MUL) else ():
-        root, wanted = graph.sole_producer(op, side), -0.5
-        if root and (unary_of(root) == Unary.RECIPROCAL or _is_one_over(graph, root)):
-            root, wanted = graph.sole_producer(root, len(inputs_of(root)) - 1), 0.5
-        if root and _exponent(graph, root) == wanted:
-            found.append((inputs_of(op)[1 - side], root))
-    return found
+def _quotients(y: Tensor) -> Iterator[tuple[Tensor, Tensor]]:
+    """Each way to read `y` as `a / sqrt(b)`: a and b."""
+    if (quotient := as_binary(y, Binary.REALDIV)) and quotient[1].sole_producer and _exponent(quotient[1]) == 0.5:
+        yield quotient[0], quotient[1].operands[0]
+    for root, a in either_way(y, Binary.MUL):
+        wanted, quotient = -0.5, as_binary(root, Binary.REALDIV)
+        if root.sole_producer and (unary_of(root) == Unary.RECIPROCAL or (quotient and scalar(quotient[0]) == 1)):
+            root, wanted = root.operands[-1], 0.5
+        if root.sole_producer and _exponent(root) == wanted:
+            yield a, root.operands[0]
 
 
-def _is_one_over(graph: Graph, op: Op) -> bool:
-    operands = binary_inputs(op, Binary.REALDIV)
-    return operands is not None and scalar(graph, operands[0]) == 1
+def _exponent(y: Tensor) -> float | None:
+    power = as_binary(y, Binary.POW)
+    return scalar(power[1]) if power else _EXPONENTS.get(unary_of(y))
 
 
-def _exponent(graph: Graph, op: Op | None) -> float | None:
-    if operands := binary_inputs(op, Binary.POW):
-        return scalar(graph, operands[1])
-    return {Unary.SQRT: 0.5, Unary.RSQRT: -0.5, Unary.SQUARE: 2.0, None: None}.get(unary_of(op))
+def _squared(y: Tensor) -> Tensor | None:
+    factors = as_binary(y, Binary.MUL)
+    return y.operands[0] if (factors and factors[0] is factors[1]) or _exponent(y) == 2 else None
 
 
-def _squared(graph: Graph, op: Op | None) -> int | None:
-    if (operands := binary_inputs(op, Binary.MUL)) and operands[0] == operands[1]:
-        return operands[0]
-    return inputs_of(op)[0] if op and _exponent(graph, op) == 2 else None
+def _are_last(axes: list[int], rank: int) -> bool:
+    return bool(axes and rank) and [axis % rank for axis in axes] == list(range(rank - len(axes), rank))
 
 
-def _mean_over_last_axes(graph: Graph, op: Op | None) -> tuple[int, int] | None:
+def _mean_over_last_axes(y: Tensor) -> tuple[Tensor, int] | None:
     """The tensor that is averaged, and over how many axes."""
-    if op is None or not isinstance(op.main, ReductionParam) or not graph.is_editable(op) or not op.inputIndexes:
+    op = y.definition
+    if op is None or not isinstance(op.main, ReductionParam) or not op.inputs:
         return None
-    facts = [graph.fact(tensor) for tensor in op.inputIndexes]
-    axes, rank = reduced_axes(op.main, facts), facts[0].rank
-    if op.main.operation != ReductionType.MEAN or not op.main.keepDims or not axes or not rank:
+    x, axes = y.operands[0], reduced_axes(op.main, [operand.fact for operand in y.operands])
+    if op.main.operation != ReductionType.MEAN or not op.main.keepDims or not axes or not x.shape:
         return None
-    return (
-        (op.inputIndexes[0], len(axes))
-        if sorted(axis % rank for axis in axes) == list(range(rank - len(axes), rank))
-        else None
-    )
+    return (x, len(axes)) if _are_last(sorted(axis % x.rank for axis in axes), x.rank) else None
 
 
-def _centring(graph: Graph, tensor: int, axes: int) -> tuple[int, int] | None:
-    """x and its mean, if `tensor` is their difference."""
-    op = graph.producer(tensor)
-    operands = binary_inputs(op, Binary.SUB) if op and graph.is_editable(op) else None
-    return (
-        operands
-        if operands and _mean_over_last_axes(graph, graph.producer(operands[1])) == (operands[0], axes)
-        else None
-    )
+def _centring(y: Tensor, axes: int) -> tuple[Tensor, Tensor] | None:
+    """x and its mean, if `y` is their difference."""
+    operands = as_binary(y, Binary.SUB)
+    return operands if operands and _mean_over_last_axes(operands[1]) == (operands[0], axes) else None
+
+
+def plain_norm(y: Tensor) -> LayerNorm | None:
+    """The parameters of the LayerNorm over the last axes that gives `y`."""
+    op = y.definition
+    if op is None or op.type != OpType.LayerNorm or len(op.inputs) != 1 or not isinstance(norm := op.main, LayerNorm):
+        return None
+    is_plain = y.layout in (Layout.NCHW, Layout.NHWC) and norm.group == 1
+    return norm if is_plain and _are_last(norm.axis or [], y.fact.rank or 0) else None
 
 
 @rule(OpType.BinaryOp)
 def fuse_affine_into_norm(graph: Graph, op: Op) -> bool:
     """Fold a constant Mul or Add into the gamma and beta of the LayerNorm before it."""
-    operands = binary_inputs(op, Binary.MUL, Binary.ADD)
-    for side in (0, 1) if operands else ():
-        source, value = graph.sole_producer(op, side), graph.constant(inputs_of(op)[1 - side])
-        norm = source.main if source and source.type == OpType.LayerNorm and len(inputs_of(source)) == 1 else None
-        if source is None or not isinstance(norm, LayerNorm) or value is None or value.dtype != np.float32:
+    y = graph.output(op)
+    for x, operand in either_way(y, Binary.MUL, Binary.ADD):
+        source, norm = x.sole_producer, plain_norm(x)
+        if source is None or norm is None or (numbers := _along_normalised_axes(operand, x, y, norm)) is None:
             continue
-        before, after, axes = graph.fact(output_of(source)), graph.fact(output_of(op)), norm.axis or []
-        if (
-            not before.dims
-            or before.layout not in (Layout.NCHW, Layout.NHWC)
-            or (before.rank, before.layout) != (after.rank, after.layout)
-        ):
-            continue
-        rank, inner = len(before.dims), (after.dims or ())[-len(axes) :]
-        shape = tuple(size for size in inner if isinstance(size, int))
-        if (
-            norm.group != 1
-            or not axes
-            or [axis % rank for axis in axes] != list(range(rank - len(axes), rank))
-            or len(shape) != len(axes)
-        ):
-            continue
-        # An open length that the constant fixes is taken at its word: nobody normalises a single element.
-        grows = any(
-            isinstance(old, int) and old != new for old, new in zip(before.dims[-len(axes) :], shape, strict=True)
-        )
-        if grows or math.prod(value.shape[: -len(axes)]) != 1 or not np.isfinite(value).all():
-            continue
-        numbers = np.broadcast_to(value.reshape(value.shape[-len(axes) :]), shape).ravel()
         gamma, beta = np.ones_like(numbers), np.zeros_like(numbers)
         if norm.gamma and norm.beta:  # either one alone is ignored
             gamma, beta = norm.gamma.array(np.float32), norm.beta.array(np.float32)
         if not gamma.size == beta.size == numbers.size:
             continue
-        was_safe = not (norm.gamma and norm.beta) or (gamma == 1).all()  # the constant itself becomes gamma
-        if binary_inputs(op, Binary.MUL):
-            gamma, beta = gamma * numbers, beta * numbers
-            if not was_safe and not float16.survives(gamma):
-                continue
-        else:
+        if as_binary(y, Binary.ADD):
             beta = beta + numbers
-        if not float16.fits(beta):
+        elif (gamma == 1).all() or float16.survives(gamma * numbers):  # in the first case the constant is only moved
+            gamma, beta = gamma * numbers, beta * numbers
+        else:
             continue
-        norm.gamma, norm.beta = Payload.of(gamma, np.float32), Payload.of(beta, np.float32)
-        graph.absorb(op, into=source)
-        return True
+        if float16.fits(beta):
+            norm.gamma, norm.beta = Payload.of(gamma, np.float32), Payload.of(beta, np.float32)
+            graph.absorb(op, into=source)
+            return True
     return False
+
+
+def _along_normalised_axes(operand: Tensor, x: Tensor, y: Tensor, norm: LayerNorm) -> Array | None:
+    """The constant that turns `x` into `y`, with a value for each element that is normalised together."""
+    value, count = operand.constant, len(norm.axis or ())
+    if value is None or value.dtype != np.float32 or (x.rank, x.layout) != (y.fact.rank, y.layout):
+        return None
+    shape = tuple(size for size in y.dims[-count:] if isinstance(size, int))
+    if len(shape) != count or math.prod(value.shape[:-count]) != 1 or not np.isfinite(value).all():
+        return None
+    # An open length that the constant fixes is taken at its word: nobody normalises a single element.
+    grows = any(isinstance(old, int) and old != new for old, new in zip(x.dims[-count:], shape, strict=True))
+    return None if grows else np.broadcast_to(value.reshape(value.shape[-count:]), shape).ravel()

@@ -1,6 +1,6 @@
 """Find the convolution before or after an op, looking through ops that only move values about."""
 
-from typing import NamedTuple
+import itertools
 
 from graphopt.graph.inference.reshaping import (
     PERMUTES,
@@ -10,83 +10,70 @@ from graphopt.graph.inference.reshaping import (
     layout_order,
     permutation,
 )
-from graphopt.graph.op_graph import Graph, inputs_of, output_of
+from graphopt.graph.op_graph import Graph
 from graphopt.graph.sizes import product
-from graphopt.mnn.encodings import CONVOLUTIONS, DECONVOLUTIONS, weight_shape
-from graphopt.mnn.placement import weights_are_inputs
-from graphopt.mnn.records import size_of
-from graphopt.mnn.tables import Convolution2D, Convolution2DCommon, Op, OpType
-from graphopt.quant.reencode import computes_in_int8
+from graphopt.graph.tensor import Tensor
+from graphopt.mnn.tables import MNN_DATA_FORMAT as Layout
+from graphopt.mnn.tables import Op, OpType
+from graphopt.mnn.weights import CONVOLUTIONS, DECONVOLUTIONS, Weights
 
 MOVERS = frozenset({OpType.ConvertTensor, *RESHAPES, *PERMUTES})
+_FLOAT_CONVOLUTIONS = CONVOLUTIONS | DECONVOLUTIONS
 _LONGEST_PATH = 8
 
 
-class Layer(NamedTuple):
-    """A convolution or deconvolution with stored weights and float activations."""
-
-    op: Op
-    conv: Convolution2D
-    common: Convolution2DCommon
-    shape: tuple[int, int, int, int]
-
-    @property
-    def is_activated(self) -> bool:
-        return self.common.relu or self.common.relu6
-
-
-def layer_of(graph: Graph, op: Op | None) -> Layer | None:
-    if op is None or op.type not in CONVOLUTIONS | DECONVOLUTIONS or not graph.is_editable(op):
+def weights_of(graph: Graph, op: Op | None) -> Weights | None:
+    """If the op is a convolution or a deconvolution with stored weights and float activations."""
+    weights = Weights.of(op) if op and op.type in _FLOAT_CONVOLUTIONS and graph.is_editable(op) else None
+    if weights is None or weights.are_inputs or weights.are_for_int8_activations or not weights.are_whole:
         return None
-    conv = op.main
-    if (
-        not isinstance(conv, Convolution2D)
-        or conv.common is None
-        or weights_are_inputs(op, conv)
-        or computes_in_int8(conv)
-    ):
-        return None
-    shape = weight_shape(op.type, conv)
-    has_bias = size_of(conv.bias) == 4 * conv.common.outputCount
-    is_sound = has_bias and op.inputIndexes and not (op.type == OpType.Deconvolution and conv.common.group > 1)
-    return Layer(op, conv, conv.common, shape) if shape and is_sound else None
+    return None if weights.op.type == OpType.Deconvolution and weights.is_grouped() else weights
 
 
-def path_before(graph: Graph, op: Op, tensor: int) -> tuple[Op | None, list[Op]]:
-    """The op that `tensor` comes from, and the movers in between, first to last. Nothing else reads any of them."""
-    movers: list[Op] = []
-    source = graph.sole_producer(op, inputs_of(op).index(tensor))
-    while source and source.type in MOVERS and len(movers) < _LONGEST_PATH:
-        movers.insert(0, source)
-        source = graph.sole_producer(source)
-    return source, movers
+def packed_source(x: Tensor) -> Tensor | None:
+    """The NC4HW4 tensor that `x` was converted from."""
+    op = x.definition
+    source = x.operands[0] if op and op.type == OpType.ConvertTensor and op.inputs else None
+    return source if source and source.layout == Layout.NC4HW4 else None
 
 
-def axis_through(graph: Graph, movers: list[Op], axis: int | None) -> int | None:
-    """Where an axis of the first mover's input is in the last one's output, if it stays whole."""
-    for op in movers:
-        facts = [graph.fact(tensor) for tensor in inputs_of(op)]
-        before, after = facts[0], graph.fact(output_of(op))
-        if axis is None or before.dims is None or after.dims is None or before.layout is None or after.layout is None:
+def path_to(x: Tensor) -> list[Tensor]:
+    """The tensors that lead to `x` through movers, first to last. Nothing else uses any but perhaps the first."""
+    path = [x]
+    while (op := path[0].sole_producer) and op.type in MOVERS and op.inputs and len(path) <= _LONGEST_PATH:
+        path.insert(0, x.graph.input(op))
+    return path
+
+
+def axis_through(path: list[Tensor], axis: int | None) -> int | None:
+    """Where an axis of the first tensor is in the last, if it stays whole."""
+    for before, after in itertools.pairwise(path):
+        op = after.producer
+        if axis is None or op is None or None in (before.shape, after.shape):
+            return None
+        if before.layout is None or after.layout is None:
             return None
         if op.type == OpType.ConvertTensor and converts_faithfully(before.rank, before.layout, after.layout):
-            axis = layout_order(len(before.dims), before.layout, after.layout).index(axis)
+            axis = layout_order(before.rank, before.layout, after.layout).index(axis)
         elif op.type in PERMUTES:
-            order = permutation(op, facts)
+            order = permutation(op, [x.fact for x in after.operands])
             axis = order.index(axis) if order else None
         elif keeps_element_order(op, before.layout):
-            size, stride = before.dims[axis], product(before.dims[axis + 1 :])
-            same = (
-                at for at, other in enumerate(after.dims) if other == size and product(after.dims[at + 1 :]) == stride
-            )
-            axis = next(same, None)
+            size, stride, dims = before.dims[axis], product(before.dims[axis + 1 :]), after.dims
+            axis = next((at for at in range(len(dims)) if (dims[at], product(dims[at + 1 :])) == (size, stride)), None)
         else:
             return None
     return axis
 
 
-def take_over(graph: Graph, op: Op, source: Op, movers: list[Op]) -> None:
-    """Remove `op`, whose work `source` now does. The tensors in between hold other values, so they get other names."""
-    for step in [source, *movers][:-1]:
-        graph.renew_output(step)
-    graph.absorb(op, into=movers[-1] if movers else source)
+def mark_changed(tensors: list[Tensor]) -> None:
+    """They hold other values now, so they get other names."""
+    for x in tensors:
+        x.graph.rename(x, x.graph.name_after(x))
+
+
+def take_over(graph: Graph, op: Op, path: list[Tensor]) -> None:
+    """Remove `op`, which reads the end of the path, and whose work the op at its start now does."""
+    mark_changed(path[:-1])
+    assert path[-1].producer is not None
+    graph.absorb(op, into=path[-1].producer)

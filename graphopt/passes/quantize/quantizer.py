@@ -1,109 +1,54 @@
 """From the options to the report. Every layer is encoded before the first is replaced, so a refusal changes nothing."""
 
-import itertools
 import math
-import os
 from collections import Counter
-from collections.abc import Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
-from typing import Literal
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
 
 from graphopt.analysis.options import FLOAT16_ERROR, INTEGER_ERROR
 from graphopt.errors import OptionError, UnsupportedError
 from graphopt.graph.program import Program
+from graphopt.mnn.encodings import FLOAT16, FLOAT32, Packed, Writable
 from graphopt.mnn.interface import interface_of
-from graphopt.mnn.releases import HALF_SCALES, Release, refuse_newer_forms
+from graphopt.mnn.releases import HALF_SCALES, refuse_newer_forms
 from graphopt.mnn.tables import Usage
-from graphopt.passes.quantize.formats import Choice, block_of, choose
-from graphopt.passes.quantize.layers import Layer, encoding_of, find_layers, put_weights
-from graphopt.passes.quantize.recipe import WIDTHS, Rule, Setting, assign, read_recipe, write_recipe
+from graphopt.passes.quantize.choosing import Choice, block_of, choose
+from graphopt.passes.quantize.layers import Layer, find_layers, put_weights
+from graphopt.passes.quantize.recipe import RecipeRule, Setting, assign, read_recipe, write_recipe
+from graphopt.passes.quantize.request import SEARCHED_WIDTHS, Request
 from graphopt.passes.quantize.rounding import Results, Rounder
-from graphopt.passes.quantize.search import Search, Target
+from graphopt.passes.quantize.search import Found, Search
+from graphopt.passes.quantize.trials import Trials
 from graphopt.passes.reports import QuantizedLayer, QuantizeReport, UntouchedLayer
 from graphopt.quant.compensated import Rounded
-from graphopt.quant.grid import Format
-from graphopt.runtime.process import Arrays
+from graphopt.runtime.runnable import snapshot
 from graphopt.runtime.samples import Samples, SampleSet
 from graphopt.storage.stream import Progress
 
-# A search holds out a third of the samples, up to these many: some to rank the layers, some to confirm the result.
-_MAX_STEERING, _MAX_CONFIRMING = 8, 16
-# Held-out samples vary, so a model that meets its target there may be this much worse on others.
-_TARGET_MARGIN = 1.3
+# A search holds out a third of the samples, up to this many. Two in three of those choose, and the rest measure.
+_MAX_HELD_OUT = 24
+# Samples vary, so a model that meets its goal on some may be this much worse on others.
+_GOAL_MARGIN = 1.3
 _FLOAT16_NOTE = (
     "--fp16 changes storage only, not arithmetic: the runtime's precision setting chooses that, "
     "and `graphopt verify --precision low` tries it"
 )
-_SEARCHED_WIDTHS = (*range(2, 9), 16)
-
-
-@dataclass(frozen=True)
-class Request:
-    """The arguments of `Model.quantize`."""
-
-    setting: Setting
-    embedding_bits: int | Literal["keep"] | None
-    skip: Sequence[str]
-    recipe: str | os.PathLike[str] | None
-    calibration: Samples | None
-    target: Target
-    widths: Sequence[int] = ()  # that a search may choose; by default all
-    floor: Release | None = None  # if one was asked for
-
-    @property
-    def searches(self) -> bool:
-        return self.target.max_error is not None or self.target.max_size is not None
-
-    def __post_init__(self) -> None:
-        bits, (max_error, max_size, _) = self.setting.bits, self.target
-        goals = sum(goal is not None for goal in (bits, max_error, max_size))
-        shapes_integers = (
-            self.setting.block or self.setting.symmetric or self.setting.fp16_scales or self.calibration is not None
-        )
-        for wrong, message in [
-            (goals > 1, "give only one of --bits, --fp16, --fp32, --max-error and --max-size"),
-            (
-                not goals and self.recipe is None,
-                "give one of --bits, --fp16, --fp32, --max-error, --max-size or --recipe",
-            ),
-            (bits not in (None, *WIDTHS), f"--bits must be from 2 to 8, not {bits}"),
-            (self.setting.block < 0, "--block cannot be negative"),
-            (self.embedding_bits not in (None, "keep", 4, 8, 16, 32), "--embedding-bits must be 4, 8, 16, 32 or keep"),
-            (self.searches and self.calibration is None, "--max-error and --max-size need --calibration"),
-            (self.widths and not self.searches, "--widths limits what --max-error and --max-size may choose"),
-            (not set(self.widths) <= set(_SEARCHED_WIDTHS), "--widths takes widths from 2 to 8, and 16 for float16"),
-            (max_error is not None and not 0 < max_error < math.inf, "--max-error must be a positive number"),
-            (
-                bits in (16, 32) and shapes_integers and self.recipe is None,
-                "--block, --symmetric, --fp16-scales and --calibration are for integer weights",
-            ),
-        ]:
-            if wrong:
-                raise OptionError(message)
-
-
-class _Slice:
-    """The first samples of a set, which can be gone through again."""
-
-    def __init__(self, samples: SampleSet, count: int) -> None:
-        self._samples, self._count = samples, count
-
-    def __iter__(self) -> Iterator[Arrays]:
-        return itertools.islice(self._samples, self._count)
 
 
 class Quantizer:
     def __init__(self, program: Program, request: Request, progress: Progress | None) -> None:
         if program.document.net.usage == Usage.INFERENCE_STATIC:
             raise UnsupportedError(f"{program.document.name} is a static model; quantise the model it came from")
-        program.commit()
-        self._program, self._request, self._progress = program, request, progress
+        program.tables_may_change()
+        self._program, self._request = program, request
+        self._progress = progress or (lambda label, done, total: None)
         self._layers, self._untouched = find_layers(program)
-        self._rounder = Rounder(program, progress)
+        self._rounder = Rounder(program, self._progress)
+        self._remarks = [_FLOAT16_NOTE] if request.setting.bits == 16 else []
         self._notes: dict[Layer, str | None] = {}
         self._followers: dict[Layer, Layer] = {}  # output layers that take their table's weights
         self._open: dict[Layer, Setting] = {}  # layers whose width the search chooses
-        self._fixed: dict[Layer, Format | int] = {}
+        self._fixed: dict[Layer, Writable] = {}
         self._floor = request.floor or program.floor
         self._decide()
         if request.floor:
@@ -116,7 +61,7 @@ class Quantizer:
         others = [layer.name for layer in self._untouched]
         rules = assign(read_recipe(request.recipe), names, others) if request.recipe is not None else {}
         for pattern in request.skip:
-            rules |= assign([Rule("--skip", [pattern], {"bits": None})], names, others)
+            rules |= assign([RecipeRule("--skip", [pattern], {"bits": None})], names, others)
         for layer in sorted(self._layers, key=lambda layer: layer.role != "embedding"):
             rule, setting = rules.get(layer.name), self._default_setting(layer)
             has_width = bool(rule and "bits" in rule.changes)
@@ -126,13 +71,13 @@ class Quantizer:
                 raise OptionError(f"{who} needs MNN {HALF_SCALES.first}, and --min-runtime is {request.floor}")
             table = layer.tied_to
             if table and (table in self._open or table in self._fixed):
-                same_as_table = table in self._fixed and choose(table, setting, self._floor).form == self._fixed[table]
+                same_as_table = (
+                    table in self._fixed and choose(table, setting, self._floor).encoding == self._fixed[table]
+                )
                 if not has_width or same_as_table:
                     self._followers[layer], self._notes[layer] = table, f"it shares the weights of '{table.name}'"
                     continue
-            is_given = has_width or (
-                request.embedding_bits is not None and (layer.role == "embedding" or layer.feeds_the_llm_engine)
-            )
+            is_given = has_width or (request.embedding_bits is not None and (layer.is_a_table))
             if request.searches and not is_given and layer.role != "constant":
                 self._open[layer] = setting
                 continue
@@ -141,59 +86,79 @@ class Quantizer:
                 choice = Choice(
                     None, f"{rule.label} says so" if has_width and rule else "no option or rule asks for it"
                 )
-            elif choice.form == layer.form:
+            elif choice.encoding == layer.encoding:
                 choice = Choice(None, choice.note or "it has that encoding already")
             self._notes[layer] = choice.note
-            if choice.form is not None:
-                self._fixed[layer] = choice.form
+            if choice.encoding is not None:
+                self._fixed[layer] = choice.encoding
 
     def _default_setting(self, layer: Layer) -> Setting:
         setting, bits = self._request.setting, self._request.embedding_bits
-        if bits is not None and (layer.role == "embedding" or layer.feeds_the_llm_engine):
+        if bits is not None and (layer.is_a_table):
             return setting._replace(bits=None if bits == "keep" else bits)
         if self._request.searches and layer.role == "constant":
             return setting._replace(bits=8)  # which says why it cannot
         return setting._replace(bits=max(8, setting.bits)) if setting.bits and layer.role == "embedding" else setting
 
-    def run(self) -> QuantizeReport:
-        request = self._request
-        samples = (
-            None
-            if request.calibration is None
-            else SampleSet(request.calibration, interface_of(self._program.document.net).inputs)
-        )
-        count = len(samples) if samples else 0
-        held_out = min(max(2, count // 3), _MAX_STEERING + _MAX_CONFIRMING) if request.searches else 0
+    def run(self) -> tuple[QuantizeReport, float]:
+        """The report, and the error that the result can be expected to stay within."""
+        wanted = {layer: [encoding] for layer, encoding in self._fixed.items()}
+        wanted |= {layer: self._widths(layer) for layer in self._open}
+        found, unseen = None, 0
+        if self._request.calibration is None:
+            results = self._of_fixed_layers(self._rounder.round_plainly(wanted))
+        else:
+            results, found, unseen = self._calibrated(wanted, self._request.calibration)
+        results = self._with_followers(results)
+        report = self._report(results, found.unseen_error if found else None, unseen)
+        put_weights(self._program, results)
+        if found:
+            return report, _GOAL_MARGIN * (
+                self._request.goal.max_error or max(found.choosing_error, found.unseen_error)
+            )
+        encodings = {result.encoded.encoding for result in results.values()}
+        return report, INTEGER_ERROR if encodings - {FLOAT16, FLOAT32} else FLOAT16_ERROR if FLOAT16 in encodings else 0
+
+    def _calibrated(
+        self, wanted: Mapping[Layer, Sequence[Writable]], calibration: Samples
+    ) -> tuple[dict[Layer, Rounded], Found | None, int]:
+        """The results; and of a search, what it found and how many samples it never saw."""
+        request, document = self._request, self._program.document
+        samples = SampleSet(calibration, interface_of(document.net).inputs)
+        count = len(samples)
         if request.searches and count < 3:
             raise OptionError(f"a search needs at least 3 calibration samples, to hold some out; there are {count}")
-        for _ in samples or ():  # a bad sample should not show only after minutes of work
+        for _ in samples:  # a bad sample should not show only after minutes of work
             pass
-        wanted = {layer: [form] for layer, form in self._fixed.items()} | {
-            layer: self._widths(layer) for layer in self._open
-        }
-        rounded = self._rounder.round_all(wanted, samples and _Slice(samples, count - held_out), count - held_out)
-        results = {layer: result for layer in self._fixed if (result := self._within_range(layer, rounded))}
-        error, confirming = None, 0
-        if samples and request.searches:
-            spare = list(itertools.islice(samples, count - held_out, None))
-            confirming = held_out - min(_MAX_STEERING, held_out // 2)
+        held_out = min(max(2, count // 3), _MAX_HELD_OUT) if request.searches else 0
+        with snapshot(document) as original:
+            rounded = self._rounder.round_for(wanted, original, samples[: count - held_out])
+            self._remarks += [
+                f"{samples.names[number]} is far larger than the other samples, reaching {outlier.peak:.3g} in "
+                f"'{outlier.tensor}'; it was scaled down to count as one of them"
+                for number, outlier in self._rounder.outliers.items()
+            ]
+            results = self._of_fixed_layers(rounded)
+            if not request.searches:
+                return results, None, 0
             candidates = {layer: versions for layer in self._open if (versions := self._usable(layer, rounded))}
-            fixed = dict(results)
-            search = Search(
-                self._program, candidates, lambda chosen: {**fixed, **chosen}, self._with_followers, self._progress
+            search = Search(Trials(self._program, original), candidates, results, self._with_followers, self._progress)
+            spare, unseen = list(samples[count - held_out :]), math.ceil(held_out / 3)
+            found = search.run(request.goal, spare[:-unseen], spare[-unseen:])
+        if found.unseen_error > (request.goal.max_error or math.inf):
+            self._remarks.append(
+                f"the error is {found.choosing_error:.3g} on the samples that chose the widths, but above --max-error "
+                "on those that did not; more samples would narrow the gap"
             )
-            chosen, error = search.run(request.target, spare[:-confirming], spare[-confirming:])
-            results |= chosen
-        results = self._with_followers(results)
-        report = self._report(results, error, confirming)
-        put_weights(self._program, results)
-        self._raise_expected_error(results.values(), error)
-        return report
+        return results | found.chosen, found, unseen
 
-    def _widths(self, layer: Layer) -> list[Format | int]:
-        widths = sorted(self._request.widths or _SEARCHED_WIDTHS)
-        forms = (choose(layer, self._open[layer]._replace(bits=bits), self._floor).form for bits in widths)
-        return [form for form in dict.fromkeys(forms) if form is not None]
+    def _widths(self, layer: Layer) -> list[Writable]:
+        settings = (self._open[layer]._replace(bits=bits) for bits in sorted(self._request.widths or SEARCHED_WIDTHS))
+        encodings = (choose(layer, setting, self._floor).encoding for setting in settings)
+        return [encoding for encoding in dict.fromkeys(encodings) if encoding is not None]
+
+    def _of_fixed_layers(self, rounded: Results) -> dict[Layer, Rounded]:
+        return {layer: result for layer in self._fixed if (result := self._within_range(layer, rounded))}
 
     def _usable(self, layer: Layer, rounded: Results) -> list[Rounded]:
         versions = [version for version in rounded[layer].values() if isinstance(version, Rounded)]
@@ -202,22 +167,15 @@ class Quantizer:
 
     def _within_range(self, layer: Layer, rounded: Results) -> Rounded | None:
         """Where float16 overflows, scales fall back to float32, and weights stay as they are."""
-        ((form, result),) = rounded[layer].items()
+        ((encoding, result),) = rounded[layer].items()
         if not isinstance(result, Rounded):
             self._notes[layer] = str(result)
-            if isinstance(form, Format) and form.half_scales:
-                result = self._rounder.nearest(layer, form._replace(half_scales=False))
+            if isinstance(encoding, Packed) and encoding.half_scales:
+                result = self._rounder.nearest(layer, replace(encoding, half_scales=False))
         return result if isinstance(result, Rounded) else None
 
     def _with_followers(self, results: Mapping[Layer, Rounded]) -> dict[Layer, Rounded]:
         return {**results, **{layer: results[table] for layer, table in self._followers.items() if table in results}}
-
-    def _raise_expected_error(self, results: Iterable[Rounded], measured: float | None) -> None:
-        forms = {result.encoded.form for result in results}
-        expected = INTEGER_ERROR if forms - {16, 32} else FLOAT16_ERROR if 16 in forms else 0
-        if measured is not None:
-            expected = _TARGET_MARGIN * (self._request.target.max_error or measured)
-        self._program.expected_error = max(self._program.expected_error, expected)
 
     def _report(self, results: Mapping[Layer, Rounded], error: float | None, held_out: int) -> QuantizeReport:
         changed, untouched, settings = [], list(self._untouched), {}
@@ -226,20 +184,20 @@ class Quantizer:
             if layer not in results:
                 untouched.append(
                     UntouchedLayer(
-                        layer.name, layer.kind, layer.encoding, layer.nbytes, note or "its table was left alone"
+                        layer.name, layer.kind, layer.encoding.name, layer.nbytes, note or "its table was left alone"
                     )
                 )
                 settings[layer.name] = Setting()
                 continue
             encoded, bias_change, _ = results[layer]
-            form, block = encoded.form, block_of(layer, encoded.form)
+            encoding, block = encoded.encoding, block_of(layer, encoded.encoding)
             changed.append(
                 QuantizedLayer(
                     name=layer.name,
                     kind=layer.kind,
                     shape=list(layer.shape),
-                    encoding_before=layer.encoding,
-                    encoding_after=encoding_of(form),
+                    encoding_before=layer.encoding.name,
+                    encoding_after=encoding.name,
                     bytes_before=layer.nbytes,
                     bytes_after=encoded.nbytes,
                     block=block,
@@ -250,9 +208,9 @@ class Quantizer:
             )
             whole_row = layer.shape[1] if layer.role == "embedding" or layer in self._followers else 0
             settings[layer.name] = (
-                Setting(form.bits, block or whole_row, form.symmetric, form.half_scales)
-                if isinstance(form, Format)
-                else Setting(form)
+                Setting(encoding.bits, block or whole_row, encoding.symmetric, encoding.half_scales)
+                if isinstance(encoding, Packed)
+                else Setting(encoding.bits)
             )
         before: Counter[str] = Counter()
         after: Counter[str] = Counter()
@@ -270,5 +228,5 @@ class Quantizer:
             error,
             held_out,
             write_recipe(settings),
-            [_FLOAT16_NOTE] if self._request.setting.bits == 16 else [],
+            self._remarks,
         )

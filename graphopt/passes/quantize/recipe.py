@@ -28,13 +28,13 @@ class Setting(NamedTuple):
     fp16_scales: bool = False
 
 
-class Rule(NamedTuple):
+class RecipeRule(NamedTuple):
     label: str  # for messages
     patterns: list[str]
     changes: dict[str, Any]  # to the Setting that the options give
 
 
-def read_recipe(path: str | os.PathLike[str]) -> list[Rule]:
+def read_recipe(path: str | os.PathLike[str]) -> list[RecipeRule]:
     with file_errors("read", path), Path(path).open("rb") as file:
         data = file.read(_MAX_BYTES + 1)
     if len(data) > _MAX_BYTES:
@@ -56,7 +56,7 @@ def read_recipe(path: str | os.PathLike[str]) -> list[Rule]:
     return [_rule(f"rule {number} of {path}", rule) for number, rule in enumerate(rules, 1)]
 
 
-def _rule(label: str, table: dict[str, Any]) -> Rule:
+def _rule(label: str, table: dict[str, Any]) -> RecipeRule:
     patterns = table.pop("layers", None)
     patterns = [patterns] if isinstance(patterns, str) else patterns
     if not patterns or not isinstance(patterns, list) or not all(isinstance(pattern, str) for pattern in patterns):
@@ -72,12 +72,12 @@ def _rule(label: str, table: dict[str, Any]) -> Rule:
         if table:
             raise FormatError(f"{label} skips its layers, so it cannot also set `{next(iter(table))}`")
         table["bits"] = None
-    return Rule(label, patterns, table)
+    return RecipeRule(label, patterns, table)
 
 
-def assign(rules: Sequence[Rule], names: Sequence[str], others: Sequence[str] = ()) -> dict[str, Rule]:
+def assign(rules: Sequence[RecipeRule], names: Sequence[str], others: Sequence[str] = ()) -> dict[str, RecipeRule]:
     """The first rule that matches each name. A pattern that would do nothing is an error; `others` may excuse it."""
-    assigned: dict[str, Rule] = {}
+    assigned: dict[str, RecipeRule] = {}
     known = {*names, *others}
     for rule in rules:
         found = set()
@@ -89,11 +89,11 @@ def assign(rules: Sequence[Rule], names: Sequence[str], others: Sequence[str] = 
                     f"{rule.label}: '{pattern}' matches no layer; the nearest names are {nearest or 'none'}"
                 )
             found |= own
-        if found <= assigned.keys():
+        if all(name in assigned for name in found):
             raise OptionError(
                 f"{rule.label} does nothing: the first rule that matches wins, and earlier ones take all its layers"
             )
-        assigned = dict.fromkeys(found, rule) | assigned
+        assigned |= {name: rule for name in found if name not in assigned}
     return assigned
 
 

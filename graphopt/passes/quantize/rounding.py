@@ -1,26 +1,21 @@
 """Encode layers: to the nearest value, or with error compensation where the runtime can show a layer's inputs."""
 
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 
 from graphopt.errors import UnsupportedError
-from graphopt.graph.op_graph import inputs_of
 from graphopt.graph.program import Program
-from graphopt.mnn.encodings import CONVOLUTIONS, DEPTHWISE
-from graphopt.mnn.padding import explicit_pads
-from graphopt.mnn.tables import Convolution2D, PadMode
-from graphopt.passes.quantize.formats import rows_of
+from graphopt.mnn.encodings import Packed, Writable
+from graphopt.mnn.weights import CONVOLUTIONS, Weights
 from graphopt.passes.quantize.layers import Layer
-from graphopt.passes.quantize.trials import trial
 from graphopt.quant.compensated import Compensation, Rounded
-from graphopt.quant.encoding import OutOfRange, encode
-from graphopt.quant.grid import Format
-from graphopt.quant.moments import Moments, Window
-from graphopt.runtime.process import Arrays, Runtime
-from graphopt.runtime.target import Target
-from graphopt.storage.spill import Spill
+from graphopt.quant.moments import Moments, ReceptiveField
+from graphopt.quant.nearest import Infinite, OutOfRange, encode
+from graphopt.quant.statistics import CalibrationStatistics, Outlier, Tap, gather_statistics
+from graphopt.runtime.runnable import Runnable
+from graphopt.runtime.samples import SampleSet
 from graphopt.storage.stream import Progress
 
 # Covariances are gathered for as many layers at a time as fit in this. Each such group runs all the samples again.
@@ -29,111 +24,100 @@ _MAX_INPUTS_PER_GROUP = 48
 # Factorising takes six times the covariance, which at this many weights to a row is 3.6 GB.
 _LONGEST_ROW = 12288
 
-Tap = tuple[str, Window]  # a tensor, and how some layers look at it
-Results = dict[Layer, dict[Format | int, Rounded | OutOfRange]]
+Results = dict[Layer, dict[Writable, Rounded | OutOfRange]]
 
 
 class Rounder:
-    def __init__(self, program: Program, progress: Progress | None) -> None:
-        self._program = program
-        self._progress = progress or (lambda label, done, total: None)
-        self._spill = Spill()
+    def __init__(self, program: Program, progress: Progress) -> None:
+        self._program, self._progress = program, progress
         self._done = self._total = 0
+        self.outliers: dict[int, Outlier] = {}  # among the samples
 
-    def round_all(
-        self, wanted: Mapping[Layer, Sequence[Format | int]], samples: Iterable[Arrays] | None, count: int = 0
-    ) -> Results:
-        """Each layer in each of its formats. `samples` can be gone through several times, and has `count` entries."""
-        self._done, self._total = 0, sum(layer.values.size for layer in wanted)
+    def round_plainly(self, wanted: Mapping[Layer, Sequence[Writable]]) -> Results:
+        """Each layer in each of its encodings."""
+        self._total = sum(layer.values.size for layer in wanted)
+        return {layer: self._round(layer, encodings, None, may_clip=False) for layer, encodings in wanted.items()}
+
+    def round_for(self, wanted: Mapping[Layer, Sequence[Writable]], model: Runnable, samples: SampleSet) -> Results:
+        """The same, so as to do the least harm on these samples."""
+        self._total = sum(layer.values.size for layer in wanted)
         results: Results = {}
         taps: dict[Tap, list[Layer]] = {}
-        for layer, forms in wanted.items():
-            if samples is not None and any(isinstance(form, Format) for form in forms) and (tap := self._tap(layer)):
+        for layer, encodings in wanted.items():
+            if any(isinstance(encoding, Packed) for encoding in encodings) and (tap := self._tap(layer)):
                 taps.setdefault(tap, []).append(layer)
             else:
-                results[layer] = self._round(layer, forms, None, search=samples is not None)
-        if samples is not None and taps:
-            for tap, compensation in self._compensations(taps, samples, count):
-                results |= {layer: self._round(layer, wanted[layer], compensation, search=True) for layer in taps[tap]}
+                results[layer] = self._round(layer, encodings, None, may_clip=True)
+        groups = _in_groups(taps) if taps else []
+        for number, group in enumerate(groups, 1):
+            moments = self._moments(model, group, samples, f"Calibrating, part {number} of {len(groups)}")
+            for tap, compensation in _factorised(moments):
+                results |= {
+                    layer: self._round(layer, wanted[layer], compensation, may_clip=True) for layer in taps[tap]
+                }
         return {layer: results[layer] for layer in wanted}
 
-    def nearest(self, layer: Layer, form: Format | int, *, search: bool = False) -> Rounded | OutOfRange:
+    def nearest(self, layer: Layer, encoding: Writable, *, may_clip: bool = False) -> Rounded | OutOfRange:
         try:
-            encoded = encode(layer.values, rows_of(layer), form, self._spill, search=search)
+            encoded = encode(layer.values, layer.rows, encoding, self._program.spill, may_clip=may_clip)
         except OutOfRange as error:
             return error
         except UnsupportedError as error:
-            if layer.role != "convolution" and "infinity" in str(error):  # as an attention mask does
+            if isinstance(error, Infinite) and layer.role != "convolution":  # as an attention mask is
                 return OutOfRange(str(error))
-            raise UnsupportedError(f"{self._program.document.name}: cannot quantise '{layer.name}': {error}") from error
+            raise UnsupportedError(f"{self._program.name}: cannot quantise '{layer.name}': {error}") from error
         return Rounded(encoded, None, encoded.error**2)
 
     def _round(
-        self, layer: Layer, forms: Sequence[Format | int], compensation: Compensation | None, search: bool
-    ) -> dict[Format | int, Rounded | OutOfRange]:
-        results: dict[Format | int, Rounded | OutOfRange] = {}
-        packed = [form for form in forms if isinstance(form, Format)]
+        self, layer: Layer, encodings: Sequence[Writable], compensation: Compensation | None, may_clip: bool
+    ) -> dict[Writable, Rounded | OutOfRange]:
+        results: dict[Writable, Rounded | OutOfRange] = {}
+        packed = [encoding for encoding in encodings if isinstance(encoding, Packed)]
         if compensation:
             try:
-                results |= zip(
-                    packed, compensation.round(layer.values, rows_of(layer), packed, self._spill), strict=True
-                )
+                rounded = compensation.round(layer.values, layer.rows, packed, self._program.spill)
+                results |= zip(packed, rounded, strict=True)
             except UnsupportedError:
-                search = False  # the plain way meets the same weights, and says what is wrong with them
-        # A table's rare rows count as much as its common ones, so at 8 bits none of them is clipped.
-        results |= {
-            form: self.nearest(layer, form, search=search and isinstance(form, Format) and form.bits < 8)
-            for form in forms
-            if form not in results
-        }
+                may_clip = False  # the plain way meets the same weights, and says what is wrong with them
+        for encoding in encodings:
+            if encoding not in results:
+                # A table's rare rows count as much as its common ones, so at 8 bits none of them is clipped.
+                results[encoding] = self.nearest(layer, encoding, may_clip=may_clip and encoding.bits < 8)
         self._done += layer.values.size
         self._progress("Quantising", self._done, self._total)
         return results
 
     def _tap(self, layer: Layer) -> Tap | None:
         """A subgraph's tensors cannot be read, and rounding for one use would harm weights that are also a table."""
-        conv = layer.op.main
-        if layer.place[0] or layer.op.type not in CONVOLUTIONS or layer.feeds_the_llm_engine:
+        weights = Weights.of(layer.op)
+        if weights is None or layer.place.graph or layer.op.type not in CONVOLUTIONS or layer.feeds_the_llm_engine:
             return None
-        assert isinstance(conv, Convolution2D) and conv.common
-        common, pads = conv.common, explicit_pads(conv.common)
-        if layer.values.size // layer.shape[0] > _LONGEST_ROW or (pads is None and common.padMode != PadMode.SAME):
-            return None
-        geometry = (common.kernelY, common.kernelX), (common.strideY, common.strideX), (common.dilateY, common.dilateX)
-        window = Window(*geometry, tuple(pads) if pads else None, layer.op.type in DEPTHWISE)
-        return self._program.graphs[0].tensor_name(inputs_of(layer.op)[0]), window
+        field = ReceptiveField.of(weights) if layer.values.size // layer.shape[0] <= _LONGEST_ROW else None
+        return field and Tap(self._program.graphs[0].input(layer.op).name, field)
 
-    def _compensations(
-        self, taps: Mapping[Tap, list[Layer]], samples: Iterable[Arrays], count: int
-    ) -> Iterator[tuple[Tap, Compensation | None]]:
-        groups = _in_groups(taps)
-        with trial(self._program, {}) as (job, _):
-            for number, group in enumerate(groups):
-                moments = {tap: Moments(tap[1]) for tap in group}
-                given = {port.name: port.layout for port in job.inputs}
-                inner = list(dict.fromkeys(name for name, _ in group if name not in given))
-                with Runtime() as runtime:  # closed before the factorising, which needs the memory
-                    runtime.load(job.giving(inner or job.outputs).on(Target(threads=2)))
-                    for done, sample in enumerate(samples, 1):
-                        outputs = runtime.run(sample)
-                        seen, layouts = outputs | sample, outputs.layouts | given
-                        for (name, _), accumulator in moments.items():
-                            x, layout = seen[name], layouts[name]
-                            if not np.isfinite(x).all():
-                                raise UnsupportedError(
-                                    f"{job.name}: on sample {done}, the tensor '{name}' holds NaN or infinity"
-                                )
-                            accumulator.add(np.moveaxis(x, -1, 1) if layout == "NHWC" else x)
-                        self._progress(f"Calibrating, part {number + 1} of {len(groups)}", done, count)
-                yield from _factorised(moments)
+    def _moments(self, model: Runnable, taps: list[Tap], samples: SampleSet, label: str) -> dict[Tap, Moments]:
+        def statistics() -> CalibrationStatistics:
+            return gather_statistics(
+                model, taps, samples, self.outliers, lambda done: self._progress(label, done, len(samples))
+            )
+
+        found = statistics()
+        # Only all the samples together show which stand out. That is rare, so they are then simply run again.
+        known = self.outliers
+        if new := {n: o for n, o in found.outliers().items() if n not in known or 10 * o.weight < known[n].weight}:
+            found.moments.clear()
+            self.outliers |= new
+            found = statistics()
+        return found.moments
 
 
 def _factorised(moments: dict[Tap, Moments]) -> Iterator[tuple[Tap, Compensation | None]]:
     """Each is made while the one before it is used, since rounding column by column keeps only one core busy."""
 
     def factorise(tap: Tap) -> tuple[Tap, Compensation | None]:
+        own = moments.pop(tap)
         try:
-            return tap, Compensation(moments.pop(tap))
+            return tap, None if own.is_empty else Compensation(own)
         except np.linalg.LinAlgError:  # inputs so large that their squares overflow
             return tap, None
 
@@ -151,7 +135,7 @@ def _in_groups(taps: Mapping[Tap, list[Layer]]) -> list[list[Tap]]:
     used = 0
     for tap, (layer, *_) in taps.items():
         row = layer.values.size // layer.shape[0]
-        nbytes = 4 * row * (row + 1024) * (layer.shape[0] if tap[1].depthwise else 1)
+        nbytes = 4 * row * (row + 1024) * (layer.shape[0] if tap.field.depthwise else 1)
         if groups[-1] and (used + nbytes > COVARIANCE_BYTES or len(groups[-1]) == _MAX_INPUTS_PER_GROUP):
             groups.append([])
             used = 0

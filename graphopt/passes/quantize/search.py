@@ -9,16 +9,15 @@ import queue
 from bisect import bisect_left
 from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
 from functools import cache
 from typing import NamedTuple
 
 from graphopt.errors import UnsupportedError
-from graphopt.graph.program import Program
 from graphopt.passes.quantize.layers import Layer
-from graphopt.passes.quantize.trials import TWO_THREADS, Judge, trial
+from graphopt.passes.quantize.trials import TWO_THREADS, Reference, Trials
 from graphopt.quant.allocation import Allocation, Option, filled, frontier, size_of
 from graphopt.quant.compensated import Rounded
-from graphopt.quant.grid import Format
 from graphopt.runtime.process import Arrays, Runtime
 from graphopt.storage.stream import Progress
 
@@ -28,65 +27,75 @@ _PROBE_BITS = 4
 _PROBE_SAMPLES = 3
 
 Candidates = Mapping[Layer, Sequence[Rounded]]
-# A mixture's size, its error on the steering samples, and its error on the confirming ones.
-Measure = Callable[[Allocation], tuple[int, float, float]]
 
 
-class Target(NamedTuple):
+class Goal(NamedTuple):
     max_error: float | None
     max_size: int | None
     external: bool
 
 
+class Trial(NamedTuple):
+    nbytes: int
+    error: float
+
+
+class Found(NamedTuple):
+    chosen: dict[Layer, Rounded]
+    choosing_error: float  # on the samples that it was chosen by
+    unseen_error: float  # on those that had no part in anything
+
+
+Measure = Callable[[Allocation], Trial]
+
+
 def _bits(rounded: Rounded) -> int:
-    form = rounded.encoded.form
-    return form.bits if isinstance(form, Format) else form
+    return rounded.encoded.encoding.bits
 
 
+@dataclass
 class Search:
-    def __init__(
-        self,
-        program: Program,
-        candidates: Candidates,
-        with_the_rest: Callable[[Mapping[Layer, Rounded]], Mapping[Layer, Rounded]],
-        tie: Callable[[Mapping[Layer, Rounded]], Mapping[Layer, Rounded]],
-        progress: Progress | None,
-    ) -> None:
-        """`tie` adds the layers that follow a table, and `with_the_rest` those whose width is given."""
-        self._program, self._candidates = program, candidates
-        self._with_the_rest, self._tie = with_the_rest, tie
-        self._progress = progress or (lambda label, done, total: None)
+    trials: Trials
+    candidates: Candidates
+    fixed: Mapping[Layer, Rounded]  # the layers whose width is given
+    with_followers: Callable[[Mapping[Layer, Rounded]], Mapping[Layer, Rounded]]  # adds those that are tied to a table
+    progress: Progress
 
-    def run(
-        self, target: Target, steering: Sequence[Arrays], confirming: Sequence[Arrays]
-    ) -> tuple[dict[Layer, Rounded], float]:
-        """The choice, and its error on `confirming`, which had no part in the rounding or in the ranking."""
+    def run(self, goal: Goal, choosing: Sequence[Arrays], unseen: Sequence[Arrays]) -> Found:
+        original, half = self.trials.original, (len(choosing) + 1) // 2
         with Runtime() as runtime:
-            with trial(self._program, {}) as (original, _):
-                steer, confirm = Judge(runtime, original, steering), Judge(runtime, original, confirming)
-            options = self._options(runtime, steer, target.external)
+            runtime.load(original.on(TWO_THREADS))
+            # Each half must meet the goal, which leaves a margin for the samples to come.
+            halves = [Reference(runtime, original.name, part) for part in (choosing[:half], choosing[half:]) if part]
+            last = Reference(runtime, original.name, unseen)
+            options = self._options(runtime, halves[0], goal.external)
             ranked = frontier(options)
 
-            @cache
-            def measured(allocation: Allocation) -> tuple[int, float, float]:
-                with trial(
-                    self._program, self._tie(self._with_the_rest(self._chosen(allocation))), external=target.external
-                ) as (job, size):
-                    runtime.load(job.on(TWO_THREADS))
-                    self._progress("Trying mixtures", min(measured.cache_info().currsize, 11), 12)
-                    error = steer.error(runtime)
-                    return size, error, error if error > (target.max_error or math.inf) else confirm.error(runtime)
+            def attempt(allocation: Allocation, references: Sequence[Reference]) -> Trial:
+                results = self.with_followers({**self.fixed, **self._chosen(allocation)})
+                with self.trials.whole(results, external=goal.external) as model:
+                    runtime.load(model.on(TWO_THREADS))
+                    error = 0.0
+                    for reference in references:
+                        if error <= (goal.max_error or math.inf):
+                            error = max(error, reference.error(runtime))
+                    return Trial(model.nbytes, error)
 
-            if target.max_error is not None:
-                best = self._smallest_within(target.max_error, options, ranked, measured)
+            @cache
+            def measured(allocation: Allocation) -> Trial:
+                self.progress("Trying mixtures", min(measured.cache_info().currsize, 11), 12)
+                return attempt(allocation, halves)
+
+            if goal.max_error is not None:
+                best = self._smallest_within(goal.max_error, options, ranked, measured)
             else:
-                best = self._best_that_fits(target.max_size or 0, options, ranked, measured)
-            return self._chosen(best), measured(best)[2]
+                best = self._best_that_fits(goal.max_size or 0, options, ranked, measured)
+            return Found(self._chosen(best), measured(best).error, attempt(best, [last]).error)
 
     def _chosen(self, allocation: Allocation) -> dict[Layer, Rounded]:
         return {
             layer: versions[choice]
-            for (layer, versions), choice in zip(self._candidates.items(), allocation, strict=True)
+            for (layer, versions), choice in zip(self.candidates.items(), allocation, strict=True)
         }
 
     def _single_widths(self) -> list[Allocation]:
@@ -100,22 +109,22 @@ class Search:
         return [
             tuple(
                 nearest(versions, max(bits, 8) if layer.role == "embedding" else bits)
-                for layer, versions in self._candidates.items()
+                for layer, versions in self.candidates.items()
             )
             for bits in (*range(2, 9), 16)
         ]
 
-    def _options(self, runtime: Runtime, judge: Judge, external: bool) -> list[list[Option]]:
+    def _options(self, runtime: Runtime, reference: Reference, external: bool) -> list[list[Option]]:
         idle: queue.SimpleQueue[Runtime] = queue.SimpleQueue()
 
         def options_of(layer: Layer) -> list[Option]:
-            versions = self._candidates[layer]
+            versions = self.candidates[layer]
             probe = min(versions, key=lambda version: abs(_bits(version) - _PROBE_BITS))
-            alone, own = self._tie({layer: probe}), idle.get()
+            alone, own = self.with_followers({layer: probe}), idle.get()
             try:
-                with trial(self._program, alone) as (job, _):
-                    own.load(job)
-                    damage = min(judge.error(own, _PROBE_SAMPLES), 1e3) ** 2 + 1e-14
+                with self.trials.patched(alone) as model:
+                    own.load(model)
+                    damage = min(reference.error(own, _PROBE_SAMPLES), 1e3) ** 2 + 1e-14
             finally:
                 idle.put(own)
             copies = 1 if external else len(alone)
@@ -132,9 +141,9 @@ class Search:
             idle.put(runtime)
             idle.put(second)
             options = []
-            for found in pool.map(options_of, self._candidates):
+            for found in pool.map(options_of, self.candidates):
                 options.append(found)
-                self._progress("Trying each layer", len(options), len(self._candidates))
+                self.progress("Trying each layer", len(options), len(self.candidates))
             return options
 
     def _smallest_within(
@@ -145,13 +154,13 @@ class Search:
         measured: Measure,
     ) -> Allocation:
         def passes(allocation: Allocation) -> bool:
-            return max(measured(allocation)[1:]) <= limit
+            return measured(allocation).error <= limit
 
         at = bisect_left(ranked, True, key=passes)
         if at == len(ranked):
             raise UnsupportedError(
-                f"{self._program.document.name}: an error of {limit:g} cannot be met: "
-                f"the most accurate choice has {max(measured(ranked[-1])[1:]):.3g}"
+                f"{self.trials.original.name}: an error of {limit:g} cannot be met: "
+                f"the most accurate choice has {measured(ranked[-1]).error:.3g}"
             )
         best = ranked[at]
         for single in reversed([s for s in self._single_widths() if size_of(options, s) < size_of(options, best)]):
@@ -167,14 +176,14 @@ class Search:
         ranked: list[Allocation],
         measured: Measure,
     ) -> Allocation:
-        smallest = measured(ranked[0])[0]
+        smallest = measured(ranked[0]).nbytes
         if smallest > limit:
             raise UnsupportedError(
-                f"{self._program.document.name}: {limit:,} bytes cannot be met: the least is {smallest:,}"
+                f"{self.trials.original.name}: {limit:,} bytes cannot be met: the least is {smallest:,}"
             )
         # Tables and padding vary a little with the choice, so the real size has the last word.
         budget = limit - (smallest - size_of(options, ranked[0]))
-        while (best := filled(options, ranked, budget) or ranked[0]) and (excess := measured(best)[0] - limit) > 0:
+        while (best := filled(options, ranked, budget) or ranked[0]) and (excess := measured(best).nbytes - limit) > 0:
             budget = min(budget, size_of(options, best)) - excess
         singles = [single for single in self._single_widths() if size_of(options, single) <= budget][-1:]
-        return min((a for a in (best, *singles) if measured(a)[0] <= limit), key=lambda a: measured(a)[1])
+        return min((a for a in (best, *singles) if measured(a).nbytes <= limit), key=lambda a: measured(a).error)

@@ -1,73 +1,85 @@
 """Run versions of the model that is being quantised."""
 
-import itertools
 import math
-import shutil
-import tempfile
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager
-from pathlib import Path
+from contextlib import contextmanager, suppress
+from dataclasses import replace
 
 import numpy as np
 
-from graphopt.errors import RunError
+from graphopt.errors import RunError, file_errors
+from graphopt.flatbuf.table import Table, changed
+from graphopt.flatbuf.writer import encode
 from graphopt.graph.program import Program
-from graphopt.mnn.records import records
-from graphopt.mnn.saving import save_document
-from graphopt.passes.externalize import Externalize
-from graphopt.passes.quantize.layers import Layer, put_weights
+from graphopt.mnn.model_file import read_net
+from graphopt.mnn.scope import scopes
+from graphopt.mnn.weights import Weights
+from graphopt.passes.quantize.layers import Layer, put_convolution, put_weights
 from graphopt.quant.compensated import Rounded
+from graphopt.runtime.metrics import RelativeError
 from graphopt.runtime.process import Arrays, Runtime
-from graphopt.runtime.runnable import Runnable
+from graphopt.runtime.runnable import Runnable, snapshot
 from graphopt.runtime.target import Target
+from graphopt.storage.source import SourceFile
+from graphopt.storage.stream import write_payloads
 
-# The runtime holds an inline model twice while it loads it.
-_LARGEST_INLINE = 128 << 20
 TWO_THREADS = Target(threads=2)
 
 
-@contextmanager
-def trial(
-    program: Program, results: Mapping[Layer, Rounded], *, external: bool | None = None
-) -> Iterator[tuple[Runnable, int]]:
-    """A temporary copy of the model with these layers replaced, and the size of its files."""
-    version = program.copy()
-    net = version.document.net
-    put_weights(version, results)
-    if external or (external is None and sum(record.nbytes for record in records(net)) > _LARGEST_INLINE):
-        Externalize().run(version)
-    folder = Path(tempfile.mkdtemp(prefix="graphopt-"))
-    try:
-        written = save_document(version.document, folder / "trial.mnn")
-        job = Runnable.of(folder / "trial.mnn", program.document.name, net=net)
-        yield job, written.model_bytes + (written.weight_bytes or 0)
-    finally:
-        shutil.rmtree(folder, ignore_errors=True)  # on Windows the runtime may still hold it
+class Trials:
+    def __init__(self, program: Program, original: Runnable) -> None:
+        """`original` is a snapshot of the program."""
+        self._program, self.original = program, original
+        self._stored = read_net(SourceFile(original.path))
+
+    @contextmanager
+    def whole(self, results: Mapping[Layer, Rounded], *, external: bool) -> Iterator[Runnable]:
+        """The model as it would be saved with these layers replaced."""
+        version = self._program.copy()
+        put_weights(version, results)
+        with snapshot(version.document, external=external) as model:
+            yield model
+
+    @contextmanager
+    def patched(self, results: Mapping[Layer, Rounded]) -> Iterator[Runnable]:
+        """For a few layers: a model file that holds those, and takes the rest from the original's weight file."""
+        if any(layer.role != "convolution" for layer in results):  # which takes other ops
+            with self.whole(results, external=True) as model:
+                yield model
+            return
+        substitutes: dict[Table, Table] = {}
+        for layer, rounded in results.items():
+            stored_op = scopes(self._stored)[layer.place.graph].ops[layer.place.op]
+            old = Weights.of(layer.op)
+            assert old is not None
+            weights = Weights(layer.op, changed(old.table, common=changed(old.common)))
+            put_convolution(replace(self._program.document, llm=None), layer, weights, rounded)
+            substitutes[stored_op] = changed(stored_op, main=weights.table)
+        path = self.original.path.with_name("{}-{}.mnn".format(*next(iter(results)).place))
+        with file_errors("write to", "the temporary folder"):
+            write_payloads(path, encode(self._stored, substitutes), None, None)
+        yield replace(self.original, path=path)
+        with suppress(OSError):  # on Windows the runtime may still hold it
+            path.unlink()
 
 
-class Judge:
-    """Measures a version's outputs against the original's, on samples that it keeps in memory."""
+class Reference:
+    """The original's outputs on some samples, which are kept in memory."""
 
-    def __init__(self, runtime: Runtime, original: Runnable, samples: Sequence[Arrays]) -> None:
-        runtime.load(original.on(TWO_THREADS))
+    def __init__(self, loaded: Runtime, name: str, samples: Sequence[Arrays]) -> None:
         self._samples = samples
-        self._expected = [runtime.run(sample) for sample in samples]
-        if not all(np.isfinite(array).all() for array in itertools.chain(*(e.values() for e in self._expected))):
-            raise RunError(
-                f"{original.name} gives NaN or infinity on a calibration sample, so no error can be measured"
-            )
-
-    def __len__(self) -> int:
-        return len(self._samples)
+        self._expected = [loaded.run(sample) for sample in samples]
+        if not all(np.isfinite(array).all() for outputs in self._expected for array in outputs.values()):
+            raise RunError(f"{name} gives NaN or infinity on a calibration sample, so no error can be measured")
 
     def error(self, loaded: Runtime, at_most: int | None = None) -> float:
         """The relative L2 error of the worst output, over all the samples together, or `at_most` of them."""
-        errors, norms = dict.fromkeys(self._expected[0], 0.0), dict.fromkeys(self._expected[0], 0.0)
-        step = math.ceil(len(self) / (at_most or len(self)))
+        errors = dict.fromkeys(self._expected[0], RelativeError())
+        step = math.ceil(len(self._samples) / (at_most or len(self._samples)))
         for sample, expected in zip(self._samples[::step], self._expected[::step], strict=True):
             for name, array in loaded.run(sample).items():
                 wanted = expected[name].astype(np.float64)
-                is_comparable = array.shape == wanted.shape and np.isfinite(array).all()
-                errors[name] += float(np.square(array - wanted).sum()) if is_comparable else math.inf
-                norms[name] += float(np.square(wanted).sum())
-        return max(math.sqrt(errors[name] / max(norms[name], 1e-300)) for name in errors)
+                if array.shape != wanted.shape or not np.isfinite(array).all():
+                    return math.inf
+                errors[name] += RelativeError.of(array - wanted, wanted)
+        return max(error.l2 for error in errors.values())

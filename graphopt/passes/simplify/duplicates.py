@@ -5,7 +5,7 @@ from typing import Any
 
 from graphopt.flatbuf.compare import differences
 from graphopt.flatbuf.table import Table
-from graphopt.graph.op_graph import Graph, inputs_of
+from graphopt.graph.op_graph import Graph
 from graphopt.mnn.tables import Op, OpType
 from graphopt.passes.rules import sweep
 from graphopt.storage.content import sample
@@ -21,28 +21,28 @@ def merge_equal_constants(graph: Graph, ops: list[Op]) -> int:
 @sweep
 def merge_common_subexpressions(graph: Graph, ops: list[Op]) -> int:
     """Keep one of each set of equal ops that have the same inputs."""
-    return _merge(graph, [op for op in ops if op.inputIndexes])
+    return _merge(graph, [op for op in ops if op.inputs])
 
 
 def _merge(graph: Graph, ops: list[Op]) -> int:
     first: dict[Hashable, Op] = {}
-    alike: dict[Hashable, list[Op]] = {}
+    by_outline: dict[Hashable, list[Op]] = {}
     changes = 0
     for op in ops:
         if op not in graph or not graph.is_editable(op):
             continue
-        wiring = op.type, op.defaultDimentionFormat, len(op.outputIndexes or ()), *inputs_of(op)
+        wiring = op.type, op.defaultDimentionFormat, len(op.outputs), *op.inputs
         # Most ops are alone on their inputs, and their parameters need not be looked at.
         earlier = first.setdefault(wiring, op)
         if earlier is op:
             continue
-        if (wiring, None) not in alike:
-            alike[wiring, None] = []
-            alike[wiring, _outline(earlier.main), None] = [earlier]
-        twins = alike.setdefault((wiring, _outline(op.main), None), [])
+        if (wiring, None) not in by_outline:
+            by_outline[wiring, None] = []
+            by_outline[wiring, _outline(earlier.main), None] = [earlier]
+        twins = by_outline.setdefault((wiring, _outline(op.main), None), [])
         twin = next((other for other in twins if other in graph and not any(differences(other.main, op.main))), None)
-        if twin and not any(map(graph.is_exposed, op.outputIndexes or ())):
-            changes += graph.bypass(op, twin.outputIndexes or [])
+        if twin and not any(y.is_exposed for y in graph.outputs(op)):
+            changes += graph.bypass(op, twin.outputs)
         else:
             twins.append(op)
     return changes

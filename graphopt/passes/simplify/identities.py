@@ -1,12 +1,12 @@
 """Remove ops that change nothing."""
 
-from graphopt.graph.inference.base import Call, CannotTell
 from graphopt.graph.inference.reshaping import PERMUTES, RESHAPES, keeps_element_order, permutation
-from graphopt.graph.inference.selecting import strided_spans
-from graphopt.graph.op_graph import Graph, inputs_of, output_of
+from graphopt.graph.op_graph import Graph
+from graphopt.graph.tensor import Tensor
 from graphopt.mnn.tables import BinaryOp, CastParam, DataType, Op, OpType
 from graphopt.mnn.tables import BinaryOpOperation as Binary
 from graphopt.passes.rules import rule
+from graphopt.passes.simplify.shapes import spans_of
 
 # If these keep the shape, the type and the layout, they keep the values.
 _ONLY_RESIZE = {OpType.BroadcastTo, OpType.Tile, OpType.SliceTf, OpType.Slice, OpType.ConvertTensor}
@@ -25,64 +25,56 @@ _NEUTRAL = {Binary.ADD: (0, (0, 1)), Binary.MUL: (1, (0, 1)), Binary.SUB: (0, (1
 @rule(*_ONLY_RESIZE, *_OTHERS, *RESHAPES, *PERMUTES)
 def remove_identities(graph: Graph, op: Op) -> bool:
     """Remove Identity, Dropout, `x * 1`, `x + 0`, and any cast, slice or reshape that leaves its input as it is."""
-    inputs = inputs_of(op)
-    if op.type == OpType.Identity and len(inputs) == len(op.outputIndexes or ()):
+    inputs = graph.inputs(op)
+    if op.type == OpType.Identity and len(inputs) == len(op.outputs):
         return graph.bypass(op, inputs)
-    if not inputs or len(op.outputIndexes or ()) != 1:
+    if not inputs or len(op.outputs) != 1:
         return False
     if op.type == OpType.Concat and len(inputs) > 1:
         return _drop_empty_inputs(graph, op)
-    source = _unchanged_input(graph, op, inputs)
-    return source is not None and graph.bypass(op, [source])
+    x = _unchanged_input(op, inputs, graph.output(op))
+    return x is not None and graph.bypass(op, [x])
 
 
-def _unchanged_input(graph: Graph, op: Op, inputs: list[int]) -> int | None:
+def _unchanged_input(op: Op, inputs: list[Tensor], y: Tensor) -> Tensor | None:
+    x = inputs[0]
     if op.type in (OpType.Dropout, OpType.Concat):
-        return inputs[0]
-    source = inputs[0]
+        return x
     if isinstance(op.main, BinaryOp):
         neutral, sides = _NEUTRAL.get(op.main.opType, (0, ()))
-        found = [
-            side for side in sides if (value := graph.constant(inputs[side])) is not None and (value == neutral).all()
-        ]
-        if not found or op.main.activationType or len(inputs) != 2:
+        if op.main.activationType or len(inputs) != 2:
             return None
-        source = inputs[1 - found[0]]
-        if graph.fact(inputs[found[0]]).dims == () and found == [1]:
-            return source
-    before, after = graph.fact(source), graph.fact(output_of(op))
+        found = [side for side in sides if (value := inputs[side].constant) is not None and (value == neutral).all()]
+        if not found:
+            return None
+        x = inputs[1 - found[0]]
+        if found == [1] and inputs[1].shape == ():
+            return x
+    keeps_layout = x.layout is not None and x.layout == y.layout
     if op.type == OpType.ConvertTensor:
-        return source if before.layout is not None and before.layout == after.layout else None
+        return x if keeps_layout else None
     if isinstance(op.main, CastParam):
-        return source if before.dtype and before.dtype == after.dtype and op.main.dstT != DataType.DT_BOOL else None
-    if (
-        before.dims is None
-        or before.dims != after.dims
-        or (op.type == OpType.BinaryOp and (before.layout is None or before.layout != after.layout))
-    ):
+        return x if x.dtype and x.dtype == y.dtype and op.main.dstT != DataType.DT_BOOL else None
+    if x.shape is None or x.shape != y.shape:
         return None
-    return source if _keeps_values(graph, op, inputs) else None
+    return x if (keeps_layout if op.type == OpType.BinaryOp else _keeps_values(op, inputs)) else None
 
 
-def _keeps_values(graph: Graph, op: Op, inputs: list[int]) -> bool:
-    facts = [graph.fact(tensor) for tensor in inputs]
+def _keeps_values(op: Op, inputs: list[Tensor]) -> bool:
     if op.type in PERMUTES:
-        return permutation(op, facts) == list(range(facts[0].rank or 0))
+        return permutation(op, [x.fact for x in inputs]) == list(range(inputs[0].rank))
     if op.type == OpType.Padding:
-        return facts[1].constant is not None and not facts[1].constant.any()
+        return inputs[1].is_constant and not inputs[1].array.any()
     if op.type == OpType.StridedSlice:
-        try:
-            forwards = all(span.step == 1 for span in strided_spans(Call(op, facts, graph.facts.symbols, limit=0)))
-        except (CannotTell, IndexError, ValueError):
-            return False
-        return forwards and (len(inputs) < 5 or getattr(op.main, "fromType", 0) == 1)
-    return op.type in _ONLY_RESIZE or op.type == OpType.BinaryOp or keeps_element_order(op, facts[0].layout)
+        spans = spans_of(op, inputs)
+        return spans is not None and all(span.step == 1 for span in spans)
+    return op.type in _ONLY_RESIZE or keeps_element_order(op, inputs[0].layout)
 
 
 def _drop_empty_inputs(graph: Graph, op: Op) -> bool:
-    inputs = inputs_of(op)
-    kept = [tensor for tensor in inputs if graph.fact(tensor).dims != (0,)]
-    if not 0 < len(kept) < len(inputs) or graph.fact(kept[0]).layout != graph.fact(inputs[0]).layout:
+    inputs = graph.inputs(op)
+    kept = [x for x in inputs if x.shape != (0,)]
+    if not 0 < len(kept) < len(inputs) or kept[0].layout != inputs[0].layout:
         return False
     graph.set_inputs(op, kept)
     return True

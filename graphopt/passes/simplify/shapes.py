@@ -2,13 +2,13 @@
 
 from collections.abc import Hashable, Sequence
 
-import numpy as np
-
+from graphopt.graph.build.builder import builder, integers
 from graphopt.graph.inference.base import Call, CannotTell
 from graphopt.graph.inference.reshaping import keeps_element_order
-from graphopt.graph.inference.selecting import strided_spans
-from graphopt.graph.op_graph import Graph, inputs_of, output_of
+from graphopt.graph.inference.selecting import Span, strided_spans
+from graphopt.graph.op_graph import Graph
 from graphopt.graph.sizes import Size, is_positive
+from graphopt.graph.tensor import Tensor
 from graphopt.mnn.tables import MNN_DATA_FORMAT as Layout
 from graphopt.mnn.tables import Op, OpType, Reshape, StridedSliceParam
 from graphopt.passes.rules import rule, sweep
@@ -17,19 +17,17 @@ from graphopt.passes.rules import rule, sweep
 @sweep
 def share_shapes(graph: Graph, ops: list[Op]) -> int:
     """Compute each shape once, however differently its copies are spelt."""
-    first: dict[Hashable, int] = {}
+    first: dict[Hashable, Tensor] = {}
     changes = 0
     for op in ops:
-        if op in graph and graph.is_editable(op) and len(op.outputIndexes or ()) == 1:
-            tensor = output_of(op)
-            fact = graph.fact(tensor)
-            if fact.value is not None and fact.constant is None and fact.layout is not None:
-                key = fact.dims, fact.layout, tuple(fact.value.flat)
-                earlier = first.setdefault(key, tensor)
-                if earlier == tensor or graph.producer(earlier) is None:
-                    first[key] = tensor
-                elif not graph.is_exposed(tensor):
-                    changes += graph.bypass(op, [earlier])
+        y = graph.output(op) if op in graph and len(op.outputs) == 1 else None
+        if y and (sizes := y.elements) and not y.is_constant and y.layout is not None and y.definition:
+            key = y.shape, y.layout, tuple(sizes)
+            earlier = first.setdefault(key, y)
+            if earlier is y or earlier.producer is None:
+                first[key] = y
+            elif not y.is_exposed:
+                changes += graph.bypass(op, [earlier])
     return changes
 
 
@@ -46,50 +44,50 @@ def constant_target(source: Sequence[Size] | None, dims: Sequence[Size]) -> list
     return target if target.count(-1) <= 1 else None
 
 
-def make_reshape(graph: Graph, op: Op, source: int, target: list[int]) -> None:
+def make_reshape(op: Op, x: Tensor, target: list[int]) -> None:
     # An empty `dims` would be dropped when the runtime repacks a subgraph, so a scalar's goes in as an input.
-    inputs = [source] if target else [source, graph.add_constant(np.zeros(0, np.int32), near=op)]
-    graph.rewrite(op, OpType.Reshape, inputs, Reshape(dims=target or None, dimType=Layout.NCHW))
+    inputs = [x] if target else [x, integers([])]
+    builder().rewrite(op, OpType.Reshape, inputs, Reshape(dims=target or None, dimType=Layout.NCHW))
 
 
 @rule(OpType.Reshape)
 def fix_reshape_targets(graph: Graph, op: Op) -> bool:
     """Give a Reshape a constant target, in place of a computed one."""
-    inputs, dims = inputs_of(op), graph.fact(output_of(op)).dims
-    if len(inputs) != 2 or not dims or not keeps_element_order(op, graph.fact(inputs[0]).layout):
+    if len(op.inputs) != 2:
         return False
-    shape = graph.fact(inputs[1])
-    if shape.constant is not None and shape.layout == Layout.NCHW:
-        target: list[int] | None = shape.constant.ravel().tolist()
-    else:
-        target = constant_target(graph.fact(inputs[0]).dims, dims)
-    if not target:
+    (x, shape), y = graph.inputs(op), graph.output(op)
+    if not y.shape or not keeps_element_order(op, x.layout):
         return False
-    make_reshape(graph, op, inputs[0], target)
-    return True
+    is_given = shape.is_constant and shape.layout == Layout.NCHW
+    target = shape.ints("shape") if is_given else constant_target(x.shape, y.shape)
+    if target:
+        make_reshape(op, x, target)
+    return bool(target)
+
+
+def spans_of(op: Op, inputs: list[Tensor]) -> list[Span] | None:
+    """What a StridedSlice reads along each axis, if that is known."""
+    if not isinstance(op.main, StridedSliceParam) or (op.main.fromType == 0 and len(inputs) == 5):  # which assigns
+        return None
+    try:
+        return strided_spans(Call(op, [x.fact for x in inputs], inputs[0].graph.facts.context))
+    except (CannotTell, IndexError, ValueError):
+        return None
 
 
 @rule(OpType.StridedSlice)
 def fix_slice_bounds(graph: Graph, op: Op) -> bool:
     """Give a slice constant bounds, where the computed ones only say "to the end"."""
-    inputs = inputs_of(op)
-    facts = [graph.fact(tensor) for tensor in inputs]
-    assigns = isinstance(op.main, StridedSliceParam) and op.main.fromType == 0 and len(inputs) == 5
-    if assigns or len(inputs) < 3 or all(fact.constant is not None for fact in facts[1:]):
+    inputs = graph.inputs(op)
+    if all(bound.is_constant for bound in inputs[1:]) or (spans := spans_of(op, inputs)) is None:
         return False
-    try:
-        spans = strided_spans(Call(op, facts, graph.facts.symbols, limit=0))
-    except (CannotTell, IndexError, ValueError):
-        return False
-    starts, stops, steps, to_the_end = [], [], [], 0
-    for axis, (span, size) in enumerate(zip(spans, facts[0].dims or (), strict=True)):
-        start, stop = span.start or 0, 0 if span.reaches_the_end(size) else span.stop
-        if span.drops_axis or not all(isinstance(n, int) and n >= 0 for n in (start, stop, span.step)):
+    rows, to_the_end = [], 0
+    for axis, (span, size) in enumerate(zip(spans, inputs[0].dims, strict=True)):
+        row = span.start or 0, 0 if span.reaches_the_end(size) else span.stop, span.step
+        if span.drops_axis or not all(isinstance(number, int) and number >= 0 for number in row):
             return False
-        starts.append(start)
-        stops.append(stop)
-        steps.append(span.step)
+        rows.append(row)
         to_the_end |= span.reaches_the_end(size) << axis
-    bounds = [graph.add_constant(numbers, near=op) for numbers in (starts, stops, steps)]  # type: ignore[arg-type]
-    graph.rewrite(op, OpType.StridedSlice, [inputs[0], *bounds], StridedSliceParam(endMask=to_the_end))
+    bounds = [integers(column) for column in zip(*rows, strict=True)]
+    builder().rewrite(op, OpType.StridedSlice, [inputs[0], *bounds], StridedSliceParam(endMask=to_the_end))
     return True

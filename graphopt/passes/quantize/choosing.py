@@ -1,15 +1,14 @@
-"""Turn what is asked of a layer into a format that every core gets right, in normal and in low-memory mode."""
+"""Turn what is asked of a layer into an encoding that every core gets right, in normal and in low-memory mode."""
 
 import math
 from typing import NamedTuple
 
+from graphopt.mnn.encodings import FLOAT16, FLOATS, Packed, Writable
 from graphopt.mnn.low_memory import Grouping, block_unit, breaks_dot_product_cores
 from graphopt.mnn.releases import BLOCKS_ON_A_KERNEL, ODD_CHANNELS, Release
 from graphopt.mnn.tables import OpType
 from graphopt.passes.quantize.layers import Layer
 from graphopt.passes.quantize.recipe import Setting
-from graphopt.quant.encoding import encoded_size
-from graphopt.quant.grid import Format
 
 # A 4-bit table row needs blocks to be of any use.
 _TABLE_BLOCK = 64
@@ -18,41 +17,36 @@ _NARROWEST = 32
 
 
 class Choice(NamedTuple):
-    form: Format | int | None  # None leaves the layer as it is
+    encoding: Writable | None  # None leaves the layer as it is
     note: str | None = None
 
 
-def rows_of(layer: Layer) -> int:
-    """What scales go by. For a deconvolution these runs are not its output channels, but backends count on as many."""
-    return layer.shape[1] if layer.op.type == OpType.Deconvolution else layer.shape[0]
-
-
-def block_of(layer: Layer, form: Format | int) -> int | None:
+def block_of(layer: Layer, encoding: Writable) -> int | None:
     """The input channels that share a scale, unless all do."""
-    if not isinstance(form, Format) or form.group == layer.values.size // rows_of(layer):
+    if not isinstance(encoding, Packed) or encoding.group == layer.values.size // layer.rows:
         return None
-    return form.group // math.prod(layer.shape[2:])
+    return encoding.group // math.prod(layer.shape[2:])
 
 
 def choose(layer: Layer, setting: Setting, floor: Release) -> Choice:
     bits = setting.bits
     if bits is None or bits > 8:
-        return Choice(bits)
+        return Choice(None if bits is None else FLOATS[bits])
     if layer.role == "constant":
         return Choice(None, "the runtime has no integer form for a constant that is not an embedding table")
-    if layer.grouped:
-        return Choice(16, "a grouped convolution with integer weights gives garbage in low-memory mode")
-    if layer.op.type == OpType.Deconvolution and layer.values.size % rows_of(layer):
-        return Choice(16, "its weights do not divide among its output channels")
+    if layer.is_grouped:
+        return Choice(FLOAT16, "a grouped convolution with integer weights gives garbage in low-memory mode")
+    if layer.op.type == OpType.Deconvolution and layer.values.size % layer.rows:
+        return Choice(FLOAT16, "its weights do not divide among its output channels")
     note, block = None, setting.block
-    if layer.role == "embedding" or layer.feeds_the_llm_engine:
+    if layer.is_a_table:
         if bits != 8 and (bits > 4 or layer.shape[1] % 2):
             bits, note = 8, "an embedding table has 8 bits, or 4 if its rows are of even length"
         elif bits < 4:
             bits, note = 4, "an embedding table has 4 or 8 bits"
         if layer.role == "embedding":
             block = 0 if bits == 8 else block or _TABLE_BLOCK
-    group = layer.values.size // rows_of(layer)
+    group = layer.values.size // layer.rows
     if layer.op.type == OpType.Convolution or layer.role == "embedding":
         inputs, area = layer.shape[1], math.prod(layer.shape[2:])
         channels = _block_for(inputs, block, block_unit(area)) if block else inputs
@@ -62,18 +56,15 @@ def choose(layer: Layer, setting: Setting, floor: Release) -> Choice:
             channels, note = inputs, f"blocks on its kernel need MNN {BLOCKS_ON_A_KERNEL.first}"
         group = channels * area
         if layer.role != "embedding" and inputs % 8 and floor < ODD_CHANNELS.first:
-            return Choice(16, f"integer weights on {inputs} input channels need MNN {ODD_CHANNELS.first}")
+            return Choice(FLOAT16, f"integer weights on {inputs} input channels need MNN {ODD_CHANNELS.first}")
         grouping = Grouping(bits, inputs, area, group)
         if bits == 4 and layer.role != "embedding" and (group < _NARROWEST or breaks_dot_product_cores(grouping)):
             bits, note = 8, f"4 bits on {group} weights to a scale go wrong on some ARM cores"
     centred = not setting.symmetric and (setting.fp16_scales or layer.feeds_the_llm_engine)
-    form = Format(bits, group, setting.symmetric, setting.fp16_scales, centred)
-    if (
-        encoded_size(rows_of(layer), layer.values.size, form) >= 2 * layer.values.size
-        and not layer.feeds_the_llm_engine
-    ):
-        return Choice(16, "float16 is no larger, for so few weights to a scale")
-    return Choice(form, note)
+    encoding = Packed(bits, group, setting.symmetric, setting.fp16_scales, centred)
+    if encoding.size(layer.rows, layer.values.size) >= 2 * layer.values.size and not layer.feeds_the_llm_engine:
+        return Choice(FLOAT16, "float16 is no larger, for so few weights to a scale")
+    return Choice(encoding, note)
 
 
 def _block_for(channels: int, wanted: int, unit: int) -> int:

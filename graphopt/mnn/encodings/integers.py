@@ -1,0 +1,256 @@
+"""Weights that are stored as integer levels, with a scale and perhaps an offset for each group."""
+
+from __future__ import annotations
+
+import math
+import struct
+from abc import ABC, abstractmethod
+from dataclasses import astuple, dataclass
+from typing import TYPE_CHECKING, NamedTuple, Self
+
+from graphopt.errors import FormatError
+from graphopt.mnn.encodings.base import Encoded, Encoding, Idst, Piece, Writable, data_of, quan_of
+from graphopt.mnn.records import Segment, segments, size_of
+from graphopt.mnn.tables import Convolution2D, IDSTQuan, ScaleStorageType
+from graphopt.storage.payload import Unavailable
+
+if TYPE_CHECKING:
+    from graphopt.mnn.encodings.grid import Grid
+    from graphopt.mnn.values import Array, Values
+
+_LONGEST_HEADER = 1 + 4 * 4 + 1 + 256
+
+
+class Header(NamedTuple):
+    """The start of a packed buffer."""
+
+    dims: tuple[int, ...]
+    table: bytes  # of the levels, which the stream indexes. A sparse buffer has it further on
+    nbytes: int
+
+    @property
+    def bits(self) -> int:
+        return index_bits(len(self.table))
+
+    @property
+    def stream_bytes(self) -> int:
+        return (math.prod(self.dims) * self.bits + 7) // 8
+
+
+def index_bits(table_length: int) -> int:
+    return max(1, (table_length - 1).bit_length())
+
+
+def _read_header(quan: IDSTQuan) -> Header | None:
+    """None if there is none, or it is malformed or out of reach."""
+    buffer = quan.buffer
+    if quan.type == Idst.RAW_INT8 or not buffer or isinstance(buffer, Unavailable):
+        return None
+    head = buffer.slice(0, min(buffer.nbytes, _LONGEST_HEADER)).read()
+    if not head or not 1 <= head[0] <= 4:
+        return None
+    layout = struct.Struct(f"<{head[0]}{'I' if quan.shapeInt32 else 'H'}")
+    if len(head) <= (at := 1 + layout.size):
+        return None
+    if quan.type == Idst.SPARSE_PACKED:
+        return Header(layout.unpack_from(head, 1), b"", at)
+    end = at + 1 + (head[at] or 256)
+    return Header(layout.unpack_from(head, 1), head[at + 1 : end], end) if end <= len(head) else None
+
+
+def _is_old_int8(quan: IDSTQuan) -> bool:
+    """The first converters wrote offsets without saying so, and no `quantScale`."""
+    return quan.type == Idst.RAW_INT8 and quan.aMin == 0 and abs(quan.quantScale) < 1e-6
+
+
+@dataclass(frozen=True)
+class Integers(Encoding, ABC):
+    bits: int  # 0 if only a header that is out of reach could tell
+    group: int  # consecutive weights that share a scale; likewise
+    symmetric: bool = False
+    half_scales: bool = False
+    # Store the weight at the middle level, not the lowest. It is small, so float16 keeps it well, and the LLM
+    # engine reads embeddings no other way. Runtimes before 3.0 know only the lowest.
+    centred: bool = False
+
+    @classmethod
+    def of(cls, conv: Convolution2D) -> Self:
+        quan = quan_of(conv)
+        header, symmetric = _read_header(quan), not (quan.readType or _is_old_int8(quan))
+        bits, count = quan.aMaxOrBits if 1 <= quan.aMaxOrBits <= 8 else 0, 0
+        if quan.type == Idst.RAW_INT8:
+            bits, count = 8, size_of(quan.buffer)
+        elif header:
+            bits, count = header.bits if header.table else bits, math.prod(header.dims)
+        groups = cls(bits, 0, symmetric).groups(conv)
+        half_scales = quan.scaleStorage == ScaleStorageType.FP16
+        return cls(bits, groups and count // groups, symmetric, half_scales, quan.aMin > 0 and not symmetric)
+
+    @property
+    def name(self) -> str:
+        return f"int{self.bits or ''}"
+
+    @property
+    def scales_per_group(self) -> int:
+        return 1 if self.symmetric else 2
+
+    def groups(self, conv: Convolution2D) -> int:
+        scales = segments(conv)[1]
+        return scales.nbytes // scales.itemsize // self.scales_per_group
+
+    def count(self, conv: Convolution2D) -> int | None:
+        header = _read_header(quan_of(conv))
+        return header and math.prod(header.dims)
+
+    @abstractmethod
+    def levels(self, conv: Convolution2D) -> Values:
+        """The int8 values, before scaling."""
+
+    def decode(self, conv: Convolution2D) -> Values:
+        from graphopt.mnn.encodings.levels import dequantised
+
+        quan, levels, scales = quan_of(conv), self.levels(conv), self._scales(conv)
+        if scales.size % self.scales_per_group or not levels.size or levels.size % self.groups(conv):
+            raise FormatError(
+                f"its {levels.size:,} weights do not divide evenly among its {scales.size:,} scale values"
+            )
+        factor = 1 if _is_old_int8(quan) or quan.has_scaleInt else quan.quantScale
+        return dequantised(levels, scales, self.symmetric, 0 if self.centred else quan.aMin or -128, factor)
+
+    def _scales(self, conv: Convolution2D) -> Values:
+        from graphopt.mnn.values import segment_values
+
+        if not segments(conv)[1].nbytes:
+            raise FormatError("its quantised weights have no scales")
+        return segment_values(segments(conv)[1])
+
+    def scaling(self, conv: Convolution2D, factors: Array) -> tuple[Segment, str, Array] | None:
+        # Every weight is linear in its group's scale and offset, so those alone change.
+        column = factors[:1, :1] if (factors == factors[0, 0]).all() else factors[:, :1]
+        if (factors != factors[:, :1]).any() or self.groups(conv) % len(column):
+            return None
+        if self.half_scales:
+            return None  # rounding an offset again would shift its whole group one way, and those errors add up
+        return segments(conv)[1], "float32", column.repeat(self.groups(conv) // len(column), 0)
+
+    def fault(self, conv: Convolution2D) -> str | None:
+        quan = quan_of(conv)
+        is_zero = quan.quantScale == 0 and not (quan.has_scaleInt or _is_old_int8(quan))
+        return "its quantScale is 0, which makes every weight zero" if is_zero else None
+
+    def external_fault(self, conv: Convolution2D) -> str | None:
+        if self.half_scales and (quan_of(conv).scaleIn or conv.sparseParameter):
+            return "the runtime reads the external float16 scales of a sparse or int8 convolution as float32"
+        return None if size_of(quan_of(conv).buffer) else "the convolution has no weights"
+
+    def as_packed(self) -> Packed:
+        """The nearest encoding that we write."""
+        return Packed(max(2, self.bits or 8), *astuple(self)[1:])
+
+
+@dataclass(frozen=True)
+class Packed(Integers, Writable):
+    """A header with a table of the levels, then an index into it for each weight, of `bits` bits."""
+
+    @property
+    def top(self) -> int:
+        return (1 << self.bits) - 1
+
+    @property
+    def middle(self) -> int:
+        return 1 << self.bits - 1
+
+    @property
+    def unit(self) -> int:
+        return math.lcm(self.group, 8)  # whole groups, that end on a byte
+
+    def levels(self, conv: Convolution2D) -> Values:
+        from graphopt.mnn.encodings.levels import packed_levels
+
+        data, header = data_of(conv), _read_header(quan_of(conv))
+        if header is None or header.nbytes + header.stream_bytes > data.nbytes:
+            raise FormatError("its packed weights are cut short, or their header is damaged")
+        return packed_levels(data.slice(header.nbytes, header.stream_bytes), math.prod(header.dims), header.table)
+
+    def header_bytes(self, conv: Convolution2D) -> int:
+        header = _read_header(quan_of(conv))
+        return header.nbytes if header else 0
+
+    def external_fault(self, conv: Convolution2D) -> str | None:
+        header, fault = _read_header(quan_of(conv)), super().external_fault(conv)
+        if fault or (header and header.nbytes + header.stream_bytes == data_of(conv).nbytes):
+            return fault
+        return "the packed weights do not fill their buffer, so the runtime would misread the scales after it"
+
+    def size(self, rows: int, count: int) -> int:
+        scales = count // self.group * self.scales_per_group * (2 if self.half_scales else 4)
+        return len(self.header(rows, count)) + (count * self.bits + 7) // 8 + scales
+
+    @property
+    def table(self) -> bytes:
+        return bytes(level & 0xFF for level in range(-self.middle, self.middle))
+
+    def header(self, rows: int, count: int) -> bytes:
+        """Two dimensions and the full table, which is the only form that MNN's memory-mapped mode can size."""
+        dims = rows, count // rows
+        start = struct.pack("<B2I" if max(dims) > 0xFFFF else "<B2H", 2, *dims)
+        return start + bytes([len(self.table) & 0xFF]) + self.table
+
+    def encode(self, weights: Array, grid: Grid | None = None) -> Piece:
+        """Without a grid, each group's spans its weights."""
+        from graphopt.mnn.encodings.grid import extremes, spanning
+
+        groups = weights.reshape(-1, self.group)
+        grid = grid or spanning(*extremes(groups), self)
+        indexes = grid.indexes(groups, self.top)
+        return Piece(*self.pack(indexes, grid), grid.weights(indexes).ravel())
+
+    def pack(self, indexes: Array, grid: Grid) -> tuple[bytes, bytes]:
+        """The bytes of the stream, and those of the scales."""
+        from graphopt.mnn.encodings.bits import pack
+
+        scales = grid.stored.astype("float16" if self.half_scales else "float32")
+        return pack(indexes.astype("uint8", order="C").ravel(), self.bits), scales.tobytes()
+
+    def store(self, conv: Convolution2D, encoded: Encoded) -> None:
+        quan = IDSTQuan(type=Idst.PACKED, buffer=encoded.data, quantScale=1.0, aMaxOrBits=self.bits)
+        if encoded.header_bytes == 10 + len(self.table):
+            quan.shapeInt32 = True
+        if not self.symmetric:
+            quan.aMin = 1 if self.centred else -self.middle
+            quan.readType = encoded.scales.nbytes // (4 if self.half_scales else 8)
+        if self.half_scales:
+            quan.alphaFp16, quan.scaleStorage = encoded.scales, ScaleStorageType.FP16
+        else:
+            quan.alpha = encoded.scales
+        conv.quanParameter = quan
+
+
+@dataclass(frozen=True)
+class RawInt8(Integers):
+    """A byte for each weight."""
+
+    def count(self, conv: Convolution2D) -> int:
+        return size_of(quan_of(conv).buffer)
+
+    def levels(self, conv: Convolution2D) -> Values:
+        from graphopt.mnn.values import stored_values
+
+        return stored_values(data_of(conv), "int8")
+
+
+@dataclass(frozen=True)
+class SparsePacked(Integers):
+    """The steps from each weight that is not zero to the next, then those weights, packed."""
+
+    @property
+    def name(self) -> str:
+        return f"sparse {super().name}"
+
+    def levels(self, conv: Convolution2D) -> Values:
+        from graphopt.mnn.encodings.levels import sparse_levels
+
+        return sparse_levels(data_of(conv), _read_header(quan_of(conv)), self._scales(conv))
+
+    def scaling(self, conv: Convolution2D, factors: Array) -> None:
+        """Where its zeros lie depends on the scales."""

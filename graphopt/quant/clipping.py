@@ -1,0 +1,36 @@
+"""Choose each group's grid, where some of its weights may be clipped."""
+
+import numpy as np
+
+from graphopt.mnn.encodings import Packed
+from graphopt.mnn.encodings.grid import Grid, extremes, spanning
+from graphopt.mnn.values import Array
+
+
+def best_grid(groups: Array, encoding: Packed, importance: Array | None = None) -> Grid:
+    """Search each group's range for the least squared error, weighted by `importance`.
+
+    Clipping a few outliers buys a finer grid for the rest. Wide formats have little to gain, and try less.
+    """
+    low, high = extremes(groups)
+    centre = 0 if encoding.symmetric else groups.mean(-1)
+    reach = min(0.5, 3 / encoding.top)
+
+    def error_of(new_low: Array, new_high: Array) -> Array:
+        grid = spanning(new_low, new_high, encoding)
+        error = grid.weights(grid.indexes(groups, encoding.top))
+        error -= groups
+        return np.asarray(np.einsum("...i,...i->...", error, error if importance is None else error * importance))
+
+    best_low, best_high, least = low, high, error_of(low, high)
+    for side in ("high", "low"):
+        for shrink in np.linspace(0, reach, 6 if encoding.bits <= 5 else 3, dtype=np.float32)[1:]:
+            new_low = low + (centre - low) * shrink if side == "low" or encoding.symmetric else best_low
+            new_high = high + (centre - high) * shrink if side == "high" or encoding.symmetric else best_high
+            error = error_of(new_low, new_high)
+            better = error < least
+            best_low, best_high = np.where(better, new_low, best_low), np.where(better, new_high, best_high)
+            least = np.minimum(error, least)
+        if encoding.symmetric:
+            break
+    return spanning(best_low, best_high, encoding)
