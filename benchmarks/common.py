@@ -78,7 +78,7 @@ def measure(commands, near, runs):
                 folder.mkdir()
                 os.sync()
                 samples[name].append(run_once(command, folder))
-                if not any(folder.iterdir()):
+                if "out" in command and not any(folder.iterdir()):
                     raise RuntimeError(f"{name} wrote nothing")  # MNNConvert exits 0 when it fails
                 shutil.rmtree(folder)
     return {

@@ -24,21 +24,51 @@ def _dense(channels, **fields):
     return t.OpType.Convolution, t.Convolution2D(common=common, **fields), [1]
 
 
+def _scaled_convolution(random, back):
+    def values(size):
+        return Payload.of(random.normal(0, 0.3, size), "float32")
+
+    yield *_dense(16, weight=values(256), bias=values(16))[:2], [back]
+    yield t.OpType.Const, t.Blob(float32s=values(1)), []
+    yield t.OpType.BinaryOp, t.BinaryOp(opType=t.BinaryOpOperation.MUL), [2, 1]
+    yield t.OpType.ReLU, t.Relu(), [1]
+
+
 def many_ops(path, count):
     """Small convolutions, each followed by a constant factor and a ReLU."""
     random = np.random.default_rng(0)
+    return _chain(path, 16, (layer for _ in range(count // 4) for layer in _scaled_convolution(random, 1)))
 
-    def values(size):
-        return Payload.of(random.standard_normal(size), "float32")
+
+def many_branches(path, count):
+    """The same layers side by side, under one Concat."""
 
     def layers():
-        for _ in range(count // 4):
-            yield _dense(16, weight=values(256), bias=values(16))
-            yield t.OpType.Const, t.Blob(float32s=values(1)), []
-            yield t.OpType.BinaryOp, t.BinaryOp(opType=t.BinaryOpOperation.MUL), [2, 1]
-            yield t.OpType.ReLU, t.Relu(), [1]
+        random = np.random.default_rng(0)
+        for branch in range(count // 4):
+            yield from _scaled_convolution(random, 1 + 4 * branch)
+        yield t.OpType.Concat, t.Axis(axis=1), range(1, count, 4)
 
     return _chain(path, 16, layers())
+
+
+def many_nodes(path, count, wide):
+    """Either of those as an ONNX model."""
+    import onnx
+    from onnx.helper import make_node, make_tensor_value_info
+
+    random, nodes, weights = np.random.default_rng(0), [], []
+    for n in range(count // 4):
+        shapes = {f"w{n}": (16, 16, 1, 1), f"k{n}": ()}
+        weights += [onnx.numpy_helper.from_array(np.float32(random.normal(0, 0.3, s)), k) for k, s in shapes.items()]
+        nodes.append(make_node("Conv", ["x" if wide or not n else f"y{n - 1}", f"w{n}"], [f"c{n}"]))
+        nodes += [make_node("Mul", [f"c{n}", f"k{n}"], [f"m{n}"]), make_node("Relu", [f"m{n}"], [f"y{n}"])]
+    ends = [f"y{n}" for n in range(count // 4)]
+    nodes.append(make_node("Concat", ends if wide else ends[-1:], ["y"], axis=1))
+    x, y = make_tensor_value_info("x", 1, [1, 16, 4, 4]), make_tensor_value_info("y", 1, None)
+    graph = onnx.helper.make_graph(nodes, "main", [x], [y], weights)
+    onnx.save(onnx.helper.make_model(graph, ir_version=8, opset_imports=[onnx.helper.make_opsetid("", 17)]), path)
+    return path
 
 
 def huge_external(path, gigabytes):

@@ -26,6 +26,10 @@ class EdgeData(dict[str, Any]):
             raise OptionError(f"an edge's `{key}` follows from its ops; {_ADVICE}")
         super().__setitem__(key, value)
 
+    def update(self, *others: Any, **values: Any) -> None:
+        for key, value in dict(*others, **values).items():
+            self[key] = value
+
 
 class GuardedGraph(_MultiDiGraph):
     """The copies and views that networkx makes are not guarded."""

@@ -345,7 +345,7 @@ class Graph(GuardedGraph):
         for reader, positions in tensor.uses.items():
             for position in positions:
                 if tensor.producer and (data := self.get_edge_data(tensor.producer, reader, position)):
-                    data.update(tensor=tensor.name, index=tensor.index)
+                    dict.update(data, tensor=tensor.name, index=tensor.index)
 
     def _remove(self, op: Op) -> list[Tensor]:
         self._start_edit()

@@ -24,7 +24,7 @@ class Original:
     """An ONNX model, which onnxruntime can run as the reference for a converted one."""
 
     stored: SourceFile | bytes | None  # None if it was given as a ModelProto
-    serialized: Callable[[], bytes]  # for then
+    on_disk: Callable[[Callable[[], Path]], Path]  # a file that onnxruntime will open, given a maker of folders
     interface: Callable[[], Interface]
     weight_sources: list[SourceFile]
 

@@ -1,7 +1,8 @@
 """An ONNX model's graph, as the `onnx` package's messages. Its weights stay in their files."""
 
+import copy
 import os
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -9,7 +10,7 @@ import onnx
 from google.protobuf.message import DecodeError  # type: ignore[import-untyped, unused-ignore]
 from onnx import TensorProto
 
-from graphopt.errors import FormatError, OptionError, Refusal, RunError, UnsupportedError, path_of
+from graphopt.errors import FormatError, OptionError, Refusal, RunError, UnsupportedError, file_errors, path_of
 from graphopt.mnn.document import Original
 from graphopt.mnn.interface import Interface, Operation, Port, describe
 from graphopt.mnn.loading import Source
@@ -17,6 +18,7 @@ from graphopt.onnx_import.reading import OnnxFile, StoredTensor
 from graphopt.protobuf import Message
 from graphopt.storage.payload import Computed, Memory
 from graphopt.storage.source import SourceFile
+from graphopt.storage.stream import write_payloads
 
 OnnxSource = Source | onnx.ModelProto
 
@@ -90,7 +92,23 @@ class OnnxModel:
 
     def as_original(self) -> Original:
         """As something to run, the reference for its conversion."""
-        return Original(self.file.source, self.proto.SerializeToString, self._interface, self.file.data_files)
+        return Original(self.file.source, self._on_disk, self._interface, self.file.data_files)
+
+    def _on_disk(self, new_folder: Callable[[], Path]) -> Path:
+        """onnxruntime follows no path or link out of a model's folder, so then it gets a copy with its data."""
+        path, data_files = self.file.path, self.file.data_files
+        if path and all(source.path.resolve().is_relative_to(path.parent.resolve()) for source in data_files):
+            return path.absolute()
+        folder, proto, names = new_folder(), copy.deepcopy(self.proto), dict[str, str]()
+        for tensor in _tensors(proto):
+            for entry in tensor.external_data if tensor.data_location == TensorProto.EXTERNAL else ():
+                if entry.key == "location":
+                    entry.value = names.setdefault(entry.value, f"data{len(names)}")
+        with file_errors("write to", "the temporary folder"):
+            (folder / "model.onnx").write_bytes(proto.SerializeToString())
+            for location, name in names.items():
+                write_payloads(folder / name, [self.file.whole_file(location)], None, None)
+        return folder / "model.onnx"
 
     def _interface(self) -> Interface:
         graph, ports = self.proto.graph, []

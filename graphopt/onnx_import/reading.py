@@ -64,7 +64,7 @@ class OnnxFile:
         self.path = source.path if isinstance(source, SourceFile) else None
         self._whole = FileRange(source, 0, source.size) if isinstance(source, SourceFile) else Memory(source or b"")
         self._allow_outside_paths = allow_outside_paths
-        self._data_files = WeightFiles(self.path, None, None, allow_outside_paths=True)  # `_external` has judged them
+        self._data_files = WeightFiles(self.path, None, None, allow_outside_paths=True)  # `external` has judged them
 
     @property
     def data_files(self) -> list[SourceFile]:
@@ -129,6 +129,13 @@ class OnnxFile:
             yield values.tobytes()
 
         return Computed(nbytes, chunks)
+
+    def whole_file(self, location: str) -> Payload:
+        """Of a location that `external` has accepted."""
+        if location == _THIS_FILE or self.path is None:
+            return self._whole
+        source = SourceFile(self.path.parent / location)
+        return FileRange(source, 0, source.size)
 
     def external(self, proto: Message, nbytes: int = 0) -> Payload:
         user = f"the tensor '{proto.text(TENSOR_NAME)}'"

@@ -72,10 +72,13 @@ def as_stored(model: Document | Original) -> Iterator[Runnable]:
     model = model.original if isinstance(model, Document) and model.original else model
     with ExitStack() as stack:
 
+        def new_folder() -> Path:
+            return stack.enter_context(scratch_folder())
+
         def on_disk(content: SourceFile | Path | bytes) -> Path:
             if not isinstance(content, bytes):
                 return (content if isinstance(content, Path) else content.path).absolute()
-            path = stack.enter_context(scratch_folder()) / "content"
+            path = new_folder() / "content"
             with file_errors("write to", "the temporary folder"):
                 path.write_bytes(content)
             return path
@@ -83,7 +86,7 @@ def as_stored(model: Document | Original) -> Iterator[Runnable]:
         if isinstance(model, Original):
             with naming(model.name):
                 interface = model.interface()
-            yield Runnable(model.name, on_disk(model.stored or model.serialized()), *interface, engine="onnx")
+            yield Runnable(model.name, model.on_disk(new_folder), *interface, engine="onnx")
         else:
             assert model.stored is not None
             weights = None if model.weights is None else on_disk(model.weights)

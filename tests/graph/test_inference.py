@@ -1,20 +1,23 @@
 """What we infer of each tensor must be what the runtime computes."""
 
 import itertools
+import re
 
 import numpy as np
 import pytest
 
 import graphopt
 from graphopt.graph.facts import input_facts
+from graphopt.graph.inference.base import INFERENCES
 from graphopt.graph.sizes import Symbols, exact_quotient, fresh, product
 from graphopt.mnn import tables as t
 from graphopt.mnn.tables import MNN_DATA_FORMAT as Layout
 from graphopt.mnn.tables import OpType
 from graphopt.runtime.process import Runtime
 from graphopt.runtime.runnable import Runnable
+from tests.onnx_import.models import ints, normal, parsed
 from tests.support.nets import Builder
-from tests.support.places import fixture_models, real_models
+from tests.support.places import ROOT, fixture_models, real_models
 from tests.support.samples import sample_for
 
 
@@ -123,3 +126,54 @@ def test_the_algebra_of_open_sizes():
     assert exact_quotient(product([a, 3]), 2) is None and exact_quotient(a, b) is None
     assert symbols.add(a, b) == symbols.add(b, a) != symbols.add(a, a) == product([2, a])
     assert symbols.broadcast(symbols.broadcast(a, b), a) == symbols.broadcast(b, a) not in (a, b)
+
+
+WRITTEN_BY_THE_IMPORTER = {
+    "GatherND": "y = GatherND(x, pairs)",
+    "ScatterElements": "y = ScatterElements<axis=1>(x, rows, x)",
+    "TopK": "y, at = TopK(x, two)",
+    "ArgMax": "y = ArgMax<axis=1>(x)",
+    "ArgMin": "y = ArgMin<axis=2, keepdims=0>(x)",
+    "LSTM": "y, h, c = LSTM<hidden_size=3>(x, w12, r12)",
+    "RNN": "y, h = RNN<hidden_size=3>(x, w3, r3)",
+    "GRU": "y, h = GRU<hidden_size=3, linear_before_reset=1>(x, w9, r9)",
+    "CumSum": "y = CumSum(x, one)",
+    "GatherElements": "y = GatherElements<axis=1>(x, rows)",
+    "If": "top = ReduceMax<keepdims=0>(x) flag = Cast<to=9>(top) "
+    "y = If(flag) <then_branch = a () => (p) { p = Neg(x) }, else_branch = b () => (q) { q = Abs(x) }>",
+}
+
+
+def converted(nodes, path, optimize=False):
+    weights = {f"{kind}{rows}": normal(1, rows, size) for kind, size in (("w", 8), ("r", 3)) for rows in (3, 9, 12)}
+    indexes = {"pairs": ints(0, 1, 1, 2).reshape(2, 2), "rows": np.indices((2, 3, 8))[1], "two": ints(2)}
+    model = parsed(f"(float[2,3,8] x) => (y) {{ {nodes} }}", one=np.array(1), last=ints(-1), **weights, **indexes)
+    graphopt.convert(model, path, optimize=optimize)
+    return path
+
+
+@pytest.mark.parametrize("op", WRITTEN_BY_THE_IMPORTER)
+def test_on_the_ops_that_the_importer_writes(op, tmp_path):
+    assert assert_facts_hold(converted(WRITTEN_BY_THE_IMPORTER[op], tmp_path / "m.mnn"), {"x": normal(2, 3, 8)}) == 1
+
+
+def test_every_op_that_we_write_has_a_rule():
+    sources = [
+        path
+        for folder in ("onnx_import", "graph/build", "passes")
+        for path in (ROOT / "graphopt" / folder).rglob("*.py")
+    ]
+    named = {name for path in sources for name in re.findall(r"OpType\.(\w+)", path.read_text("utf-8"))}
+    # An Input is declared, and an Extra only stands in for a node that was refused.
+    assert named - {kind.name for kind in INFERENCES} == {"Input", "Extra"}
+
+
+@pytest.mark.parametrize("op", ["GatherND", "ScatterElements", "TopK", "LSTM", "If"])
+def test_a_fusion_does_not_depend_on_the_op_before_it(op, tmp_path):
+    norm = """
+        mean = ReduceMean(v, last) centred = Sub(v, mean) square = Mul(centred, centred)
+        variance = ReduceMean(square, last) epsilon = Constant<value_float=1e-5>() sum = Add(variance, epsilon)
+        deviation = Sqrt(sum) y = Div(centred, deviation)"""
+    plain = converted(re.sub(r"\by\b", "v", WRITTEN_BY_THE_IMPORTER[op]) + norm, tmp_path / "plain.mnn")
+    report = graphopt.optimize(plain, tmp_path / "m.mnn", verify=True)
+    assert report.optimize.op_counts_after["LayerNorm"] == 1

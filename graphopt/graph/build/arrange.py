@@ -70,6 +70,8 @@ def reshape(x: Tensor, shape: Tensor | Sequence[int]) -> Tensor:
     shape = shape if isinstance(shape, Tensor) else integers(shape)
     if x.shape is not None and 0 in (shape.elements or [])[x.rank :]:
         raise Refusal("its shape keeps a dimension that the input lacks")
+    if (0 in (x.shape or ()) and not shape.is_constant) or (x.size == 0 and 0 in shape.ints("shape")):
+        raise Refusal("one of its tensors is always empty")  # so a 0 may be meant as a length
     if not shape.is_constant:
         return _relabel(OpType.Reshape, [x, shape], t.Reshape(dimType=Layout.NCHW))
     wanted = shape.ints("shape")

@@ -164,10 +164,10 @@ class Call:
 
     def facts(self) -> list[Fact]:
         """Those of the op's outputs."""
-        if self.op.type in _INFERENCES and not has_unknown(self.op):
+        if self.op.type in INFERENCES and not has_unknown(self.op):
             # All but the first mean a malformed op, or a branch that calls itself, which are not ours to judge.
             with suppress(CannotTell, IndexError, ValueError, ZeroDivisionError, RecursionError):
-                found = _INFERENCES[self.op.type](self)
+                found = INFERENCES[self.op.type](self)
                 found = found if isinstance(found, list) else [found]
                 if len(found) == len(self.op.outputs):
                     return found
@@ -176,14 +176,14 @@ class Call:
 
 Inference = Callable[[Call], Fact | list[Fact]]
 
-_INFERENCES: dict[OpType, Inference] = {}
+INFERENCES: dict[OpType, Inference] = {}
 PURE_OPS: set[OpType] = set()
 """The ops that we understand, whose outputs follow from their inputs, and that do nothing else."""
 
 
 def infers(*types: OpType, pure: bool = True) -> Callable[[Inference], Inference]:
     def register(function: Inference) -> Inference:
-        _INFERENCES.update(dict.fromkeys(types, function))
+        INFERENCES.update(dict.fromkeys(types, function))
         PURE_OPS.update(types if pure else ())
         return function
 

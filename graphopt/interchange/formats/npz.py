@@ -52,7 +52,7 @@ def read(source: SourceFile) -> TensorSet:
             name = unique_name(str(remarks.get("name", entry.filename.removesuffix(".npy"))), tensors)
             if entry.filename.endswith(".npy") and (tensor := _tensor(source, archive, entry, name)):
                 tensors[name] = tensor
-            elif not entry.is_dir():
+            elif not entry.filename.endswith("/"):
                 left_out.append(LeftOut(name, "it is not an array of real numbers"))
     return TensorSet(str(source.path), "npz", tensors, layers_by_name(tensors), [source], left_out=left_out)
 

@@ -1,5 +1,6 @@
 """Encode layers: to the nearest value, or with error compensation where the runtime can show a layer's inputs."""
 
+import math
 from collections.abc import Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 
@@ -20,7 +21,8 @@ from graphopt.storage.stream import Progress
 
 # Covariances are gathered for as many layers at a time as fit in this. Each such group runs all the samples again.
 COVARIANCE_BYTES = 512 << 20
-_MAX_INPUTS_PER_GROUP = 48
+# A run holds the inputs of all the layers of its group. A very deep model has larger groups, not ever more of them.
+_INPUTS_PER_GROUP, _GROUPS_OF_A_DEEP_MODEL = 48, 8
 # Factorising takes six times the covariance, which at this many weights to a row is 3.6 GB.
 _LONGEST_ROW = 12288
 
@@ -132,11 +134,11 @@ def _factorised(moments: dict[Tap, Moments]) -> Iterator[tuple[Tap, Compensation
 
 def _in_groups(taps: Mapping[Tap, list[Layer]]) -> list[list[Tap]]:
     groups: list[list[Tap]] = [[]]
-    used = 0
+    used, most = 0, max(_INPUTS_PER_GROUP, math.ceil(len(taps) / _GROUPS_OF_A_DEEP_MODEL))
     for tap, (layer, *_) in taps.items():
         row = layer.values.size // layer.shape[0]
         nbytes = 4 * row * (row + 1024) * (layer.shape[0] if tap.field.depthwise else 1)
-        if groups[-1] and (used + nbytes > COVARIANCE_BYTES or len(groups[-1]) == _MAX_INPUTS_PER_GROUP):
+        if groups[-1] and (used + nbytes > COVARIANCE_BYTES or len(groups[-1]) == most):
             groups.append([])
             used = 0
         groups[-1].append(tap)
