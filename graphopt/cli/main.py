@@ -39,6 +39,7 @@ class _Group(click.Group):
 
     def invoke(self, ctx: click.Context) -> Any:
         try:
+            clear_abandoned_folders()
             return super().invoke(ctx)
         except GraphoptError as error:
             say(f"graphopt: {error}", error=True)
@@ -67,7 +68,6 @@ def main() -> None:
     for stream in ("stdout", "stderr"):
         if getattr(sys, stream) is None:  # it was closed
             setattr(sys, stream, open(os.devnull, "w"))  # noqa: SIM115 (for good)
-    clear_abandoned_folders()
     try:
         graphopt(prog_name="graphopt")
     finally:

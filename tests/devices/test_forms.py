@@ -73,7 +73,8 @@ def test_the_forms_hold_every_op_that_the_importer_names(converted):
     for path, *_ in converted.values():
         for op in (op for scope in scopes(stored_net(path)) for op in scope.ops):
             written |= {op.type.name, getattr(getattr(op.main, "opType", None), "name", "")}
-    source = "".join(path.read_text("utf-8") for path in (ROOT / "graphopt" / "onnx_import").rglob("*.py"))
+    folders = [ROOT / "graphopt" / name for name in ("onnx_import", "graph/build")]
+    source = "".join(path.read_text("utf-8") for folder in folders for path in folder.rglob("*.py"))
     named = {*re.findall(r"OpType\.(\w+)", source), *re.findall(r'(?:unary|binary)\("(\w+)"', source)}
     assert len(named) > 60
     assert named - written == {"Extra"}  # stands in for a node that was refused

@@ -10,6 +10,7 @@ import errno
 import os
 import signal
 import sys
+import tempfile
 
 from graphopt.cli.main import main
 
@@ -35,6 +36,7 @@ def before(event, arguments):
 
 
 sys.dont_write_bytecode = True
+tempfile.tempdir = os.devnull  # clearing up after other processes is no part of the work
 signal.signal(signal.SIGINT, signal.default_int_handler)
 sys.addaudithook(before)
 try:
