@@ -126,7 +126,8 @@ def neon_seeds(folder):
     yield save(
         {name: normal(*shape) for name, shape in (shapes | {"gru.bias_ih_l0": (6,), "gru.bias_hh_l0": (6,)}).items()}
     )
-    graph = "(float[1,1,3] x) => (y) { m = MatMul(x, w) t = Tanh(m) y = GRU<hidden_size=2, linear_before_reset=1>(t, u, u) }"
+    graph = """(float[1,1,3] x) => (y) {
+        m = MatMul(x, w) t = Tanh(m) y = GRU<hidden_size=2, linear_before_reset=1>(t, u, u) }"""
     graphopt.convert(parsed(graph, w=normal(3, 2), u=normal(1, 6, 2)), folder / "m.mnn")
     yield (folder / "m.mnn").read_bytes()
 

@@ -71,7 +71,7 @@ class Graph(GuardedGraph):
 
     def is_editable(self, op: Op) -> bool:
         """False for an op that we do not fully know, or whose int8 grid a change could upset."""
-        if op.type not in PURE_OPS or has_unknown(op) or not op.outputs or op.main in self.program.opaque:
+        if op.type not in PURE_OPS or has_unknown(op) or not op.outputIndexes or op.main in self.program.opaque:
             return False
         if not self._has_grids:
             return True

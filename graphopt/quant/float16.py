@@ -35,6 +35,11 @@ def magnitudes(weights: Values, rows: int, columns: int) -> tuple[Array, Array]:
     return squares, peaks
 
 
+def may_sink(squares: Array, factors: Array) -> bool:
+    """A quick bound on `sinking_error`, which settles most folds."""
+    return bool(math.sqrt(squares.min()) * np.abs(factors).min() * _MEASURABLE < _SUBNORMAL_ERROR)
+
+
 def sinking_error(squares: Array, factors: Array | float = 1.0) -> Array:
     """For each output channel, the relative error that the subnormals add to its weights once they are scaled.
 

@@ -44,6 +44,8 @@ class Payload(ABC):
         """The bytes as a new flat array."""
         import numpy as np
 
+        if self.nbytes <= CHUNK // 16:  # most are small, and for those the copy costs less than the loop
+            return np.frombuffer(bytearray(self.read()), dtype)
         result = np.empty(self.nbytes, np.uint8)
         at = 0
         for chunk in self.chunks():

@@ -57,6 +57,9 @@ class _Spilled(Payload):
             self._spill._read(self._start + at, min(CHUNK, self.nbytes - at)) for at in range(0, self.nbytes, CHUNK)
         )
 
+    def read(self) -> bytes:
+        return self._spill._read(self._start, self.nbytes)
+
     def slice(self, start: int, nbytes: int) -> Payload:
         return _Spilled(self._spill, self._start + start, nbytes)
 

@@ -55,6 +55,8 @@ def _suffers_in_float16(weights: Weights, factors: Array) -> bool:
     squares, peaks = float16.magnitudes(weights.values(), *factors.shape)
     if not float16.fits(peaks * factors):
         return True
+    if not float16.may_sink(squares, factors):
+        return False
     if weights.op.type == OpType.Deconvolution:  # its outputs are on the second axis
         squares, factors = squares.T, factors.T
     sunk = float16.sinks(float16.sinking_error(squares), float16.sinking_error(squares, factors))

@@ -143,14 +143,17 @@ class Quantizer:
                 return results, None, 0
             candidates = {layer: versions for layer in self._open if (versions := self._usable(layer, rounded))}
             search = Search(Trials(self._program, original), candidates, results, self._with_followers, self._progress)
-            spare, unseen = list(samples[count - held_out :]), math.ceil(held_out / 3)
-            found = search.run(request.goal, spare[:-unseen], spare[-unseen:])
+            # Neighbouring samples tend to be alike, so both parts draw on all that were held out.
+            choosing = list(samples[count - held_out :])
+            unseen = choosing[::-3]
+            del choosing[::-3]
+            found = search.run(request.goal, choosing, unseen)
         if found.unseen_error > (request.goal.max_error or math.inf):
             self._remarks.append(
                 f"the error is {found.choosing_error:.3g} on the samples that chose the widths, but above --max-error "
                 "on those that did not; more samples would narrow the gap"
             )
-        return results | found.chosen, found, unseen
+        return results | found.chosen, found, len(unseen)
 
     def _widths(self, layer: Layer) -> list[Writable]:
         settings = (self._open[layer]._replace(bits=bits) for bits in sorted(self._request.widths or SEARCHED_WIDTHS))
