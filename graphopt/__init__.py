@@ -24,6 +24,7 @@ if TYPE_CHECKING:
     from graphopt.api.rewriting import optimize as optimize
     from graphopt.api.rewriting import quantize as quantize
     from graphopt.api.storing import externalize as externalize
+    from graphopt.api.storing import externalize_together as externalize_together
     from graphopt.api.storing import inline as inline
     from graphopt.api.storing import load as load
     from graphopt.api.weights import ImportReport as ImportReport
@@ -41,6 +42,7 @@ if TYPE_CHECKING:
     from graphopt.passes.reports import QuantizeReport as QuantizeReport
     from graphopt.passes.rules import rule as rule
     from graphopt.save_report import SaveReport as SaveReport
+    from graphopt.save_report import SetReport as SetReport
     from graphopt.storage.payload import Payload as Payload
 
 _EXPORTS = {
@@ -49,13 +51,13 @@ _EXPORTS = {
     "analysis.reports": "CheckReport DiffReport VerifyReport",
     "api.converting": "convert from_onnx",
     "api.examining": "check diff inspect verify",
-    "api.storing": "externalize inline load",
+    "api.storing": "externalize externalize_together inline load",
     "api.weights": "ImportReport export_weights import_weights list_weights",
     "interchange.reports": "ExportReport WeightsReport",
     "errors": "GraphoptError FileError FormatError LimitError OptionError PassError RunError UnsupportedError "
     "VerificationError WeightFileError",
     "model": "Model",
-    "save_report": "SaveReport",
+    "save_report": "SaveReport SetReport",
     "api.rewriting": "cut list_passes optimize quantize",
     "flatbuf.writer": "to_bytes",
     "graph.op_graph": "Graph",

@@ -12,13 +12,13 @@ from graphopt.errors import OptionError, VerificationError, path_of
 from graphopt.graph.program import Program
 from graphopt.mnn.document import Document
 from graphopt.mnn.loading import Loader, LoadOptions, PathLike, Source, load_document
-from graphopt.mnn.records import records
-from graphopt.mnn.releases import Release, oldest_runtime, refuse_newer_forms
+from graphopt.mnn.releases import Release, refuse_newer_forms
 from graphopt.mnn.saving import save_document
+from graphopt.mnn.sharing import save_set
 from graphopt.mnn.storing import LeftInline, mark_external, mark_inline
 from graphopt.mnn.tables import Net
 from graphopt.mnn.weight_files import default_weight_path
-from graphopt.save_report import Files, SaveReport, by_reason, files_of
+from graphopt.save_report import SaveReport, SetReport, report_of, set_report
 from graphopt.storage.stream import Progress
 
 if TYPE_CHECKING:
@@ -100,11 +100,12 @@ class Model:
         """Fuse and simplify the graph, in place. `only` and `skip` name passes; `extra_passes` are made by `rule`.
 
         Inputs stay resizable, except those in `input_shapes` and, with `static`, every size that they declare.
-        `approximate` allows folds that round float16 weights again. `min_runtime` is the oldest MNN release to serve.
+        `approximate` allows GELU's tanh form, and folds that round float16 weights again.
+        `min_runtime` is the oldest MNN release to serve.
         """
         from graphopt.passes.optimize import choose_passes, optimize
 
-        passes = choose_passes(_listed(only), _listed(skip), extra_passes)
+        passes = choose_passes(listed(only), listed(skip), extra_passes)
         self._keep_to(min_runtime)
         report = optimize(self._program, passes, input_shapes or {}, static, approximate)
         self._note(input_shapes={**self._history.input_shapes, **(input_shapes or {})})
@@ -133,7 +134,7 @@ class Model:
         def ask_the_runtime(names: list[str]) -> dict[str, Fact]:
             return probe(program.document, names, shapes if history.old_names is None else input_shapes or {})
 
-        report = cut(program, _listed(inputs), _listed(outputs), rename, ask_the_runtime)
+        report = cut(program, listed(inputs), listed(outputs), rename, ask_the_runtime)
         self._note(old_names={**old_names, **{new: old_names.get(old, old) for old, new in rename.items()}})
         if history.old_names is None:  # so the shapes are those of the whole model's inputs
             self._note(input_shapes=shapes)
@@ -174,7 +175,7 @@ class Model:
         self._keep_to(min_runtime)
         setting, floor = Setting(bits, block, symmetric, fp16_scales), self._history.floor
         request = Request(
-            setting, embedding_bits, _listed(skip), recipe, calibration, goal, listed_widths(widths), floor
+            setting, embedding_bits, listed(skip), recipe, calibration, goal, listed_widths(widths), floor
         )
         report, expected_error = Quantizer(self._program, request, progress).run()
         self._expect(expected_error, is_pooled=request.searches)
@@ -214,12 +215,9 @@ class Model:
         `external` is True to move out all that the runtime can load, False to inline everything, and None to keep
         each record as it was stored. With `verify`, the result must first match the loaded file on the runtime.
         """
-        self._program.compact()
-        self._refuse_newer_forms()
-        path, loaded = path_of(path, "the output"), self._program.document
+        path, document = path_of(path, "the output"), self._to_save()
         if min_elements is not None and not external:
             raise OptionError("--min-elements applies only to an external model")
-        document = replace(loaded, external=dict(loaded.external))  # how one copy is stored does not change the model
         left_inline, verification = list[LeftInline](), None
 
         def place() -> None:
@@ -230,8 +228,7 @@ class Model:
 
         def approve(staged: Path) -> None:
             nonlocal verification
-            if verify:
-                verification = self._verify(staged, path, Verify() if verify is True else verify, progress)
+            verification = self._verify(staged, path, verify, progress)
 
         written = save_document(
             document,
@@ -242,32 +239,21 @@ class Model:
             approve=approve,
             progress=progress,
         )
-        places = [document.is_external(record) for record in records(document.net)]
-        weights = None if written.weight_bytes is None else str(default_weight_path(path))
-        if document.original:  # we chose its ops, so we say where they fail
-            from graphopt.analysis.checking.devices import OP_HAZARDS, warnings_of
+        return report_of(document, path, default_weight_path(path), written, left_inline, verification)
 
-            written.notes += warnings_of(document, OP_HAZARDS)
-        release, reason = oldest_runtime(document)
-        return SaveReport(
-            before=files_of(loaded),
-            after=Files(str(path), written.model_bytes, weights, written.weight_bytes or 0),
-            external_records=sum(places),
-            inline_records=len(places) - sum(places),
-            shared_bytes=written.shared_bytes,
-            kept_inline=by_reason(left_inline),
-            other_files=written.other_files,
-            notes=written.notes,
-            verification=verification,
-            min_runtime=release,
-            min_runtime_reason=reason,
-        )
+    def _to_save(self) -> Document:
+        """With marks of its own: how one copy is stored does not change the model."""
+        self._program.compact()
+        self._refuse_newer_forms()
+        return replace(self._program.document, external=dict(self._program.document.external))
 
-    def _verify(self, staged: Path, path: Path, options: Verify, progress: Progress | None) -> VerifyReport:
+    def _verify(self, staged: Path, path: Path, asked: bool | Verify, progress: Progress | None) -> VerifyReport | None:
+        if not asked:
+            return None
         from graphopt.analysis.verification import compare
         from graphopt.runtime.runnable import Runnable, as_stored
 
-        loaded, history = self._program.document, self._history
+        loaded, history, options = self._program.document, self._history, Verify() if asked is True else asked
         if options.inputs is None and not options.input_shapes:  # noise is not what it was rounded for
             options = replace(options, inputs=history.calibration)
         shapes = fixed_shapes(options.input_shapes) if loaded.original else options.input_shapes
@@ -298,6 +284,31 @@ ModelSource = Source | Model
 """Wherever a model is taken: a path, bytes or a Model."""
 
 
+def save_together(
+    models: Mapping[str, Model],
+    weights: Path,
+    min_elements: int | None,
+    align: int,
+    verify: bool | Verify,
+    progress: Progress | None,
+) -> SetReport:
+    """Write each model under its name, beside the one weight file."""
+    documents = {name: model._to_save() for name, model in models.items()}
+    left_inline = {name: mark_external(document, min_elements) for name, document in documents.items()}
+    verified = {}
+
+    def approve(staged: Path) -> None:
+        for name, model in models.items():
+            verified[name] = model._verify(staged / name, weights.with_name(name), verify, progress)
+
+    written = save_set(documents, weights, align, approve, progress)
+    reports = [
+        report_of(document, weights.with_name(name), weights, written[name], left_inline[name], verified[name])
+        for name, document in documents.items()
+    ]
+    return set_report(weights, reports)
+
+
 def document_of(model: ModelSource, **options: Unpack[LoadOptions]) -> Document:
     """A Model's own, to be read and not changed."""
     if not isinstance(model, Model):
@@ -313,6 +324,6 @@ def fixed_shapes(shapes: Shapes | None) -> dict[str, Sequence[int]]:
     return {name: shape for name, shape in (shapes or {}).items() if -1 not in shape}
 
 
-def _listed(names: Iterable[str]) -> list[str]:
+def listed(names: Iterable[str]) -> list[str]:
     """A lone name is one name, not a sequence of letters."""
     return [names] if isinstance(names, str) else list(names)

@@ -1,11 +1,15 @@
 """What a save did."""
 
+import json
 from collections import defaultdict
 from dataclasses import dataclass
+from pathlib import Path
 
 from graphopt.analysis.reports import VerifyReport
 from graphopt.mnn.document import Document
-from graphopt.mnn.releases import OLDEST
+from graphopt.mnn.records import records
+from graphopt.mnn.releases import OLDEST, oldest_runtime
+from graphopt.mnn.saving import Written
 from graphopt.mnn.storing import LeftInline
 from graphopt.passes.reports import CutReport, OptimizeReport, QuantizeReport
 from graphopt.storage.source import SourceFile
@@ -49,7 +53,59 @@ class SaveReport:
     quantize: QuantizeReport | None = None
 
 
-def files_of(document: Document) -> Files:
+@dataclass(frozen=True)
+class SetReport:
+    """Of several models that share a weight file."""
+
+    weights: str
+    weight_bytes: int
+    shared_bytes: int  # saved by storing equal bytes once
+    call: str  # by which the app names that file, before it loads each model
+    models: list[SaveReport]
+
+
+def set_report(weights: Path, models: list[SaveReport]) -> SetReport:
+    call = f"setExternalFile({json.dumps(str(weights), ensure_ascii=False)})"
+    return SetReport(
+        str(weights), models[0].after.weight_bytes, sum(model.shared_bytes for model in models), call, models
+    )
+
+
+def report_of(
+    document: Document,
+    path: Path,
+    weights: Path,
+    written: Written,
+    left_inline: list[LeftInline],
+    verification: VerifyReport | None,
+) -> SaveReport:
+    places = [document.is_external(record) for record in records(document.net)]
+    if document.original:  # we chose its ops, so we say where they fail
+        from graphopt.analysis.checking.devices import OP_HAZARDS, warnings_of
+
+        written.notes += warnings_of(document, OP_HAZARDS)
+    release, reason = oldest_runtime(document)
+    return SaveReport(
+        before=_files_of(document),
+        after=Files(
+            str(path),
+            written.model_bytes,
+            None if written.weight_bytes is None else str(weights),
+            written.weight_bytes or 0,
+        ),
+        external_records=sum(places),
+        inline_records=len(places) - sum(places),
+        shared_bytes=written.shared_bytes,
+        kept_inline=_by_reason(left_inline),
+        other_files=written.other_files,
+        notes=written.notes,
+        verification=verification,
+        min_runtime=release,
+        min_runtime_reason=reason,
+    )
+
+
+def _files_of(document: Document) -> Files:
     stored, weights = document.original.stored if document.original else document.stored, document.weight_sources
     return Files(
         model=str(stored.path) if isinstance(stored, SourceFile) else None,
@@ -59,7 +115,7 @@ def files_of(document: Document) -> Files:
     )
 
 
-def by_reason(left_inline: list[LeftInline]) -> list[KeptInline]:
+def _by_reason(left_inline: list[LeftInline]) -> list[KeptInline]:
     groups: defaultdict[str, list[LeftInline]] = defaultdict(list)
     for item in left_inline:
         groups[item.reason].append(item)

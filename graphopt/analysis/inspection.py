@@ -3,12 +3,16 @@
 import heapq
 import os
 from collections import Counter, defaultdict
-from dataclasses import dataclass
+from contextlib import suppress
+from dataclasses import dataclass, field
 from pathlib import Path
+from typing import Any
 
+from graphopt.errors import GraphoptError
 from graphopt.flatbuf.table import has_unknown, unknown_fields, walk
 from graphopt.mnn.contents import encoding_name, main_shape
 from graphopt.mnn.document import Document
+from graphopt.mnn.metadata import metadata_of
 from graphopt.mnn.records import Record, records
 from graphopt.mnn.releases import OLDEST, oldest_runtime
 from graphopt.mnn.scope import Scope, scopes
@@ -45,6 +49,15 @@ class RecordInfo:
 
 
 @dataclass(frozen=True)
+class OnnxInfo:
+    opset: int | None
+    producer: str
+    converts: bool
+    refusals: list[str]
+    advice: str
+
+
+@dataclass(frozen=True)
 class InspectReport:
     """A record's bytes include its bias and scales. Records that share their bytes each count them."""
 
@@ -66,22 +79,21 @@ class InspectReport:
     unknown_fields: list[str]  # from a newer MNN
     min_runtime: str = str(OLDEST)  # the oldest MNN release that runs it
     min_runtime_reason: str | None = None  # what rules out those before
+    biz_code: str | None = None
+    metadata: dict[str, str] = field(default_factory=dict)
+    onnx: OnnxInfo | None = None  # for an ONNX model, whose `min_runtime` is that of its conversion
 
 
 def inspect_document(document: Document) -> InspectReport:
     net, main = document.net, Scope(document.net)
     tensors = [_record_info(document, record) for record in records(net)]
-    by_encoding: defaultdict[str, list[RecordInfo]] = defaultdict(list)
-    for tensor in tensors:
-        by_encoding[tensor.encoding].append(tensor)
-    encodings = [
-        EncodingInfo(name, len(group), _bytes(group, external=False), _bytes(group, external=True))
-        for name, group in by_encoding.items()
-    ]
     counts = Counter(op.type.name for scope in scopes(net) for op in scope.ops)
     weights = document.weights if isinstance(document.weights, Path) and any(document.external.values()) else None
     stored = document.stored
     release, reason = oldest_runtime(document)
+    metadata = {}
+    with suppress(GraphoptError):  # which is for `check` to report
+        metadata = metadata_of(net)
     return InspectReport(
         model=str(document.path) if document.path else None,
         model_bytes=stored.size if isinstance(stored, SourceFile) else len(stored) if stored else None,
@@ -94,14 +106,30 @@ def inspect_document(document: Document) -> InspectReport:
         subgraphs=[subgraph.name or "" for subgraph in net.subgraphs or ()],
         ops=counts.total(),
         op_counts=dict(counts.most_common()),
-        inline_bytes=_bytes(tensors, external=False),
-        external_bytes=_bytes(tensors, external=True),
-        encodings=sorted(encodings, key=lambda info: -info.inline_bytes - info.external_bytes),
-        largest=heapq.nlargest(_LARGEST, tensors, key=lambda tensor: tensor.bytes),
         unknown_fields=_unknown_fields(document),
         min_runtime=release,
         min_runtime_reason=reason,
+        biz_code=net.bizCode,
+        metadata=metadata,
+        **weight_fields(tensors),
     )
+
+
+def weight_fields(tensors: list[RecordInfo]) -> dict[str, Any]:
+    """The report's fields that sum up the weights."""
+    by_encoding: defaultdict[str, list[RecordInfo]] = defaultdict(list)
+    for tensor in tensors:
+        by_encoding[tensor.encoding].append(tensor)
+    encodings = [
+        EncodingInfo(name, len(group), _bytes(group, external=False), _bytes(group, external=True))
+        for name, group in by_encoding.items()
+    ]
+    return {
+        "inline_bytes": _bytes(tensors, external=False),
+        "external_bytes": _bytes(tensors, external=True),
+        "encodings": sorted(encodings, key=lambda info: -info.inline_bytes - info.external_bytes),
+        "largest": heapq.nlargest(_LARGEST, tensors, key=lambda tensor: tensor.bytes),
+    }
 
 
 def _bytes(tensors: list[RecordInfo], *, external: bool) -> int:

@@ -19,6 +19,7 @@ class Pair(ExitStack):
         self.outputs = reference.outputs if old_names is None else list(map(self.old_name, candidate.outputs))
         given = {port.name for port in reference.inputs}
         self._inner_inputs = [name for port in candidate.inputs if (name := self.old_name(port.name)) not in given]
+        self.has_run = False  # or has tried to
         self._threads = self.enter_context(ThreadPoolExecutor(1))
         self._reference_runtime = self.enter_context(Runtime())
         self.candidate_runtime = self.enter_context(Runtime())
@@ -26,8 +27,8 @@ class Pair(ExitStack):
     def old_name(self, name: str) -> str:
         return self._old_names.get(name, name)
 
-    def load(self, tensors: Sequence[str]) -> None:
-        wanted = self.reference.giving(list(dict.fromkeys([*tensors, *self._inner_inputs])))
+    def load(self, tensors: Sequence[str], of_the_reference: Sequence[str] = ()) -> None:
+        wanted = self.reference.giving(list(dict.fromkeys([*tensors, *of_the_reference, *self._inner_inputs])))
         loading = self._threads.submit(self._reference_runtime.load, wanted)
         try:
             self.candidate_runtime.load(self.candidate.giving([self._new_names.get(name, name) for name in tensors]))
@@ -37,6 +38,7 @@ class Pair(ExitStack):
         loading.result()
 
     def run(self, sample: Arrays) -> tuple[Arrays, Arrays]:
+        self.has_run = True
         running = self._threads.submit(self._reference_runtime.run, sample)
         known = sample | running.result() if self._inner_inputs else sample
         feed = {port.name: known[self.old_name(port.name)].astype(port.dtype) for port in self.candidate.inputs}

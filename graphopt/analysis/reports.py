@@ -1,6 +1,6 @@
 """The results of `check`, `diff` and `verify`. They live apart so that importing graphopt does not import NumPy."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Literal
 
 
@@ -65,3 +65,4 @@ class VerifyReport:
     first_difference: str | None  # the first tensor, in the reference's order, that is outside the tolerance
     runtime: str | None = None  # what the second model ran on, unless that was this machine's CPU in float32
     pooled: bool = False  # the tolerance applies to all samples together, as that of a search does
+    notes: list[str] = field(default_factory=list)

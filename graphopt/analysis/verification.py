@@ -9,15 +9,18 @@ from graphopt.analysis.divergence import first_difference, first_non_finite
 from graphopt.analysis.options import EXACT_ERROR, FLOAT16_ARITHMETIC_ERROR, INTEGER_ERROR, Verify, target_of
 from graphopt.analysis.pair import Pair
 from graphopt.analysis.reports import OutputComparison, VerifyReport
+from graphopt.analysis.ties import in_the_references_order
 from graphopt.errors import OptionError, RunError
 from graphopt.mnn.interface import Port
 from graphopt.runtime.capability import examine
-from graphopt.runtime.metrics import Distance
+from graphopt.runtime.metrics import Distance, noise_floor
 from graphopt.runtime.process import Arrays
 from graphopt.runtime.runnable import Runnable
 from graphopt.runtime.samples import SampleSet, seeded_sample
 from graphopt.runtime.target import Target
 from graphopt.storage.stream import Progress
+
+_ONLY_THE_ORDER = "only the order of near-equal scores differs; the figures are for the rows in the reference's order"
 
 
 def compare(
@@ -55,36 +58,61 @@ def compare(
 
     with Pair(reference.on(here), candidate.on(target), old_names) as pair:
         capability = None if target.is_here else examine(pair.candidate_runtime, target)
-        if capability and capability.is_float16:
+        if (capability and capability.is_float16) or reference.computes_in_float16 or candidate.computes_in_float16:
             expected_error = max(expected_error, FLOAT16_ARITHMETIC_ERROR)
         if options.low_memory and not rounds_the_same:
             expected_error = max(expected_error, INTEGER_ERROR)
         tolerance = expected_error if options.tolerance is None else options.tolerance
-        distances = {name: Distance(name) for name in pair.outputs}
-        failing_sample = None
-        pair.load(pair.outputs)
-        for number, sample in enumerate(samples, 1):
-            try:
+        is_default = options.tolerance is None
+
+        def measure(rankings: Sequence[str]) -> tuple[dict[str, Distance], Arrays | None]:
+            """The distances, and the first sample that is outside the tolerance."""
+            floors = {name: noise_floor(source) * is_default for name, source in reference.sources.items()}
+            distances = {
+                name: Distance(name, reference.sources.get(name, ""), floors.get(name, 0)) for name in pair.outputs
+            }
+            failing = None
+            pair.load(pair.outputs, rankings)
+            for number, sample in enumerate(samples, 1):
                 expected, found = pair.run(sample)
-            except RunError as error:
-                if not (is_seeded and guessed):
-                    raise
-                sizes = ", ".join(f"'{name}' {shapes[name]}" for name in guessed)
-                raise RunError(f"{error}; the shape of {sizes} was a guess: pass --input-shape or --inputs") from None
-            for name, distance in distances.items():
-                distance.add(expected[name], found[name])
-            if failing_sample is None and not all(distance.is_within(tolerance) for distance in distances.values()):
-                failing_sample = sample
-            if progress:
-                progress("Comparing outputs", number, len(samples))
+                for name in reversed(rankings):
+                    found = in_the_references_order(expected, found, expected[name], tolerance, floors[name])
+                for name, distance in distances.items():
+                    distance.add(expected[name], found[name])
+                if failing is None and not all(distance.is_within(tolerance) for distance in distances.values()):
+                    failing = sample
+                if progress:
+                    progress("Comparing outputs", number, len(samples))
+            return distances, failing
+
+        try:
+            distances, failing_sample = measure(())
+        except RunError as error:
+            if not (is_seeded and guessed and pair.has_run):
+                raise
+            sizes = ", ".join(f"'{name}' {shapes[name]}" for name in guessed)
+            raise RunError(f"{error}; the shape of {sizes} was a guess: pass --input-shape or --inputs") from None
+        notes = []
+        if failing_sample is not None and reference.rankings and tolerance:
+            with suppress(RunError):  # the verdict stands
+                reordered, still_failing = measure(reference.rankings)
+                if still_failing is None:
+                    distances, failing_sample, notes = reordered, None, [_ONLY_THE_ORDER]
         outputs = [_summary(name, distance, tolerance, pooled) for name, distance in distances.items()]
         if is_ok := all(output.ok for output in outputs):
             failing_sample = None
-        if is_ok and not any(distance.finite_values for distance in distances.values()):
+        if is_ok and not any(distance.values for distance in distances.values()):
+            notes.append("every output is empty, so only shapes were compared; try other --inputs")
+        elif is_ok and not any(distance.finite_values for distance in distances.values()):
             raise RunError(f"{reference.name} gives no finite output to compare; pass other --inputs")
         first = None if failing_sample is None else _culprit(pair, failing_sample, distances, tolerance)
     runtime = capability.description if capability else None
-    return VerifyReport(is_ok, tolerance, len(samples), shapes, outputs, first, runtime, pooled)
+    notes += [
+        f"'{output.name}' is near zero, and differs by no more than its {reference.sources[output.name]} is exact to"
+        for output in outputs
+        if output.ok and not pooled and distances[output.name].worst_relative_l2 > tolerance
+    ]
+    return VerifyReport(is_ok, tolerance, len(samples), shapes, outputs, first, runtime, pooled, notes)
 
 
 def _culprit(pair: Pair, sample: Arrays, distances: Mapping[str, Distance], tolerance: float) -> str | None:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import TYPE_CHECKING, Unpack
 
@@ -9,10 +10,11 @@ from graphopt.analysis.options import Verify
 from graphopt.api.options import QuantizeOptions, SaveOptions
 from graphopt.api.rewriting import quantize_and_save
 from graphopt.api.storing import load
-from graphopt.errors import path_of
+from graphopt.errors import OptionError, naming, path_of
 from graphopt.mnn.loading import PathLike, Source
+from graphopt.mnn.metadata import label
 from graphopt.mnn.releases import DEFAULT_FLOOR, Release
-from graphopt.model import Model, Shapes, fixed_shapes
+from graphopt.model import Model, Shapes, fixed_shapes, listed
 from graphopt.save_report import SaveReport
 from graphopt.storage.publish import refuse_unwritable
 from graphopt.storage.stream import Progress
@@ -25,6 +27,7 @@ def from_onnx(
     model: Source | ModelProto,
     *,
     input_shapes: Shapes | None = None,
+    outputs: Sequence[str] = (),
     min_runtime: str | None = None,
     allow_outside_paths: bool = False,
 ) -> Model:
@@ -32,11 +35,18 @@ def from_onnx(
 
     The result is not optimised, and its weights stay in the ONNX files until it is saved.
     `input_shapes` replaces the shapes that inputs declare; -1 leaves a dimension open.
+    With `outputs`, only what those tensors need is converted.
     """
     from graphopt.onnx_import.importer import import_onnx
+    from graphopt.onnx_import.model import OnnxModel, name_of
 
     floor = DEFAULT_FLOOR if min_runtime is None else Release.parse(min_runtime)
-    return Model(import_onnx(model, input_shapes or {}, floor, allow_outside_paths), min_runtime, input_shapes)
+    with naming(name_of(model)):
+        source = OnnxModel(model, allow_outside_paths=allow_outside_paths)
+        if outputs:
+            source.keep_only(listed(outputs))
+        document = import_onnx(source, input_shapes or {}, floor)
+    return Model(document, min_runtime, input_shapes)
 
 
 def convert(
@@ -44,7 +54,11 @@ def convert(
     output: PathLike,
     *,
     input_shapes: Shapes | None = None,
+    outputs: Sequence[str] = (),
     optimize: bool = True,
+    approximate: bool = False,
+    biz_code: str | None = None,
+    metadata: Mapping[str, str] | None = None,
     bits: int | None = None,
     min_runtime: str | None = None,
     allow_outside_paths: bool = False,
@@ -61,14 +75,26 @@ def convert(
     """
     if strangers := quantization.keys() - QuantizeOptions.__annotations__.keys():
         raise TypeError(f"unexpected keyword argument {min(strangers)!r}")
+    if approximate and not optimize:
+        raise OptionError("--approximate is a setting of the optimiser, which --no-optimize leaves out")
     refuse_unwritable(path_of(output, "the output"))
     if isinstance(model, Model):
         result = load(model)
+        if outputs:
+            result.cut(outputs=outputs)
     else:
         result = from_onnx(
-            model, input_shapes=input_shapes, min_runtime=min_runtime, allow_outside_paths=allow_outside_paths
+            model,
+            input_shapes=input_shapes,
+            outputs=outputs,
+            min_runtime=min_runtime,
+            allow_outside_paths=allow_outside_paths,
         )
-    report = result.optimize(input_shapes=fixed_shapes(input_shapes), min_runtime=min_runtime) if optimize else None
+    label(result.net, biz_code, metadata or {})
+    shapes = fixed_shapes(input_shapes)
+    report = (
+        result.optimize(input_shapes=shapes, approximate=approximate, min_runtime=min_runtime) if optimize else None
+    )
     saving = SaveOptions(external=external, min_elements=min_elements, align=align, verify=verify, progress=progress)
     given = {name: value for name, value in quantization.items() if value is not None and value is not False}
     if bits is None and not given:

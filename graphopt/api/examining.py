@@ -20,9 +20,15 @@ if TYPE_CHECKING:
 
 
 def inspect(model: ModelSource) -> InspectReport:
-    """Describe a model. Its weight file is not opened, and need not exist."""
+    """Describe a model. Its weight file is not opened, and need not exist. Of an ONNX model, say if it converts."""
     from graphopt.analysis.inspection import inspect_document
 
+    if not isinstance(model, Model) and is_onnx(model):
+        from graphopt.onnx_import.inspection import inspect_onnx
+        from graphopt.onnx_import.model import OnnxModel, name_of
+
+        with naming(name_of(model)):
+            return inspect_onnx(OnnxModel(model))
     return model.inspect() if isinstance(model, Model) else inspect_document(Loader(open_weights=False).load(model))
 
 

@@ -4,13 +4,17 @@ from __future__ import annotations
 
 import copy
 import os
+from collections.abc import Mapping, Sequence
+from pathlib import Path
 from typing import Unpack
 
 from graphopt.analysis.options import Verify
-from graphopt.errors import OptionError
+from graphopt.errors import OptionError, path_of
 from graphopt.mnn.loading import LoadOptions, PathLike
-from graphopt.model import Model, ModelSource, document_of
-from graphopt.save_report import SaveReport
+from graphopt.mnn.sharing import shared_path
+from graphopt.model import Model, ModelSource, document_of, save_together
+from graphopt.save_report import SaveReport, SetReport
+from graphopt.storage.publish import is_plain_name
 from graphopt.storage.stream import Progress
 
 
@@ -39,6 +43,38 @@ def externalize(
         verify=verify,
         progress=progress,
     )
+
+
+def externalize_together(
+    models: Sequence[PathLike] | Mapping[str, ModelSource],
+    output: PathLike,
+    shared: str,
+    *,
+    min_elements: int | None = None,
+    align: int = 1,
+    verify: bool | Verify = False,
+    progress: Progress | None = None,
+    ignore_fingerprint: bool = False,
+    allow_outside_paths: bool = False,
+) -> SetReport:
+    """Write the models into the folder `output`, with one weight file there, named `shared`, for them all.
+
+    Paths keep their file names. A mapping gives a name for each model.
+    """
+    weights = shared_path(path_of(output, "the output"), shared)
+    if isinstance(models, str | os.PathLike):
+        models = [models]
+    named = list(models.items() if isinstance(models, Mapping) else ((Path(path).name, path) for path in models))
+    taken = {shared.lower()}
+    for name, _ in named:
+        if name.lower() in taken or not is_plain_name(name):
+            raise OptionError(f"each model needs a file name of its own in {weights.parent}, and {name!r} is not one")
+        taken.add(name.lower())
+    if not named:
+        raise OptionError("the list of models is empty")
+    options = LoadOptions(ignore_fingerprint=ignore_fingerprint, allow_outside_paths=allow_outside_paths)
+    loaded = {name: load(model, **options) for name, model in named}
+    return save_together(loaded, weights, min_elements, align, verify, progress)
 
 
 def inline(

@@ -10,10 +10,20 @@ from graphopt.cli.quantizing import quantization
 from graphopt.cli.summaries import run_and_report
 
 
-@click.command()
+def _pairs(context: click.Context, option: click.Parameter, values: tuple[str, ...]) -> dict[str, str]:
+    if malformed := [value for value in values if "=" not in value]:
+        raise click.BadParameter(f"{malformed[0]!r} is not like KEY=VALUE")
+    return {key: text for key, _, text in (value.partition("=") for value in values)}
+
+
+@click.command(cls=options.WithLists)
 @options.model
 @options.required_output
+@click.option("--outputs", multiple=True, metavar="TENSOR...", help="Convert only what these tensors need.")
 @click.option("--no-optimize", is_flag=True, help="Write the ops as they were lowered.")
+@options.approximate
+@click.option("--biz-code", metavar="TEXT", help="The model's bizCode.  [default: graphopt]")
+@click.option("--metadata", multiple=True, callback=_pairs, metavar="KEY=VALUE", help="Add to the model's metadata.")
 @quantization
 @options.min_runtime
 @options.storage

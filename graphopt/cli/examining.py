@@ -1,6 +1,7 @@
 """The commands that change nothing: `inspect`, `check`, `diff` and `verify`."""
 
 import sys
+import textwrap
 from typing import Any
 
 import click
@@ -21,7 +22,7 @@ _MAX_LINES = 50
 def inspect(model: str, as_json: bool) -> None:
     """Show MODEL's inputs, outputs, ops and weight sizes.
 
-    The weight file is not read, and need not be there.
+    The weight file is not read, and need not be there. Of an .onnx file, it also says whether `convert` takes it.
     """
     (say_json if as_json else _say_inspection)(api.inspect(model))
 
@@ -99,12 +100,21 @@ def _say_some(lines: list[str]) -> None:
 
 
 def _say_inspection(report: InspectReport) -> None:
-    version = f", converted by MNN {report.mnn_version}" if report.mnn_version else ""
+    version = f", in the format of MNN {report.mnn_version}" if report.mnn_version else ""
+    if onnx := report.onnx:
+        version = f", ONNX opset {onnx.opset}" + (f", from {onnx.producer}" if onnx.producer else "")
     say(f"{report.model}: {size(report.model_bytes or 0)}{version}")
     if report.weights:
         state = "missing" if report.weight_bytes is None else size(report.weight_bytes)
         say(f"{report.weights}: {state}, {'with a' if report.fingerprinted else 'no'} fingerprint")
-    say_min_runtime(report)
+    if onnx and not onnx.converts:
+        say(f"It cannot be converted. {onnx.advice}".strip())
+        _section("Refused", [(reason,) for reason in onnx.refusals], "<")
+    elif onnx:
+        say(f"It converts, for MNN {report.min_runtime} or later.")
+    else:
+        say_min_runtime(report)
+    _section("Metadata", [(key, textwrap.shorten(text, 100)) for key, text in report.metadata.items()], "<<")
     _section("Inputs", [(port.name, shape(port.shape), port.dtype, port.layout) for port in report.inputs], "<<<<")
     _section("Outputs", [(name,) for name in report.outputs], "<")
     subgraphs = f", with those of {count(len(report.subgraphs), 'subgraph')}" if report.subgraphs else ""

@@ -35,11 +35,38 @@ def _shapes(context: click.Context, option: click.Parameter, values: tuple[str, 
 
 
 def _file_name(context: click.Context, option: click.Parameter, text: str | None) -> str | None:
+    return file_name(text)
+
+
+def file_name(text: str | None) -> str | None:
     if text and text.endswith(("/", os.sep)):  # a Path would drop the slash, and name a file
         raise click.BadParameter(f"{text} is a folder; name a file in it")
     return text
 
 
+class WithLists(click.Command):
+    """Lets each option that names tensors take several names in a row."""
+
+    @property
+    def _lists(self) -> set[str]:
+        lists = (option for option in self.params if getattr(option, "metavar", None) == "TENSOR...")
+        return {flag for option in lists for flag in option.opts}
+
+    def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:
+        spelt_out: list[str] = []
+        flag = None
+        for argument in args:
+            if argument.startswith("-"):
+                flag = argument if argument in self._lists else None
+            elif flag and spelt_out[-1] != flag:
+                spelt_out.append(flag)
+            spelt_out.append(argument)
+        return super().parse_args(ctx, spelt_out)
+
+
+approximate = click.option(
+    "--approximate", is_flag=True, help="Take GELU's tanh form, and fold into float16 weights, rounding them again."
+)
 model = click.argument("model", type=PATH)
 output = click.option(
     "-o", "--output", callback=_file_name, metavar="OUT", help="Where to write. Without it, MODEL is replaced."

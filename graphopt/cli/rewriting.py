@@ -37,7 +37,7 @@ def _list_passes(context: click.Context, option: click.Parameter, wanted: bool) 
     help="List the passes and exit.",
 )
 @click.option("--static", is_flag=True, help="Take every size that the inputs declare as final.")
-@click.option("--approximate", is_flag=True, help="Fold into float16 weights too, which rounds them a second time.")
+@options.approximate
 @options.min_runtime
 @options.storage
 @options.loading
@@ -51,28 +51,13 @@ def optimize(**arguments: Any) -> None:
     run_and_report(api.optimize, shows_passes=True, **arguments)
 
 
-class _WithLists(click.Command):
-    """Lets --inputs and --outputs take several names in a row."""
-
-    def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:
-        spelt_out: list[str] = []
-        flag = None
-        for argument in args:
-            if argument.startswith("-"):
-                flag = argument if argument in ("--inputs", "--outputs") else None
-            elif flag and spelt_out[-1] != flag:
-                spelt_out.append(flag)
-            spelt_out.append(argument)
-        return super().parse_args(ctx, spelt_out)
-
-
 def _renames(context: click.Context, option: click.Parameter, values: tuple[str, ...]) -> dict[str, str]:
     if malformed := [value for value in values if "=" not in value]:
         raise click.BadParameter(f"{malformed[0]!r} is not like OLD=NEW")
     return {old: new for old, _, new in (value.rpartition("=") for value in values)}
 
 
-@click.command(cls=_WithLists)
+@click.command(cls=options.WithLists)
 @options.model
 @options.required_output
 @click.option(

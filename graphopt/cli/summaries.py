@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any
 
 from graphopt.cli.display import count, figure, progress_bar, say, say_json, say_table, shape, size
 from graphopt.cli.steps import say_cut, say_optimized, say_quantized
-from graphopt.save_report import SaveReport
+from graphopt.save_report import SaveReport, SetReport
 
 if TYPE_CHECKING:
     from graphopt.analysis.inspection import InspectReport
@@ -57,6 +57,25 @@ def say_saved(report: SaveReport) -> None:
         say_verified(report.verification)
 
 
+def say_set(report: SetReport) -> None:
+    rows = [("", "before", "after", "MNN")]
+    for model in report.models:
+        before = size(model.before.model_bytes + model.before.weight_bytes)
+        rows.append((str(model.after.model), before, size(model.after.model_bytes), model.min_runtime))
+    say("Wrote")
+    say_table([*rows, (report.weights, "", size(report.weight_bytes), "")], "<>>>")
+    say(f"Storing equal bytes once saved {size(report.shared_bytes)}.")
+    say("MNN does not find that file by itself. Before each session or Module is made, call one of")
+    say(f"  interpreter->{report.call};")
+    say(f"  runtimeManager->{report.call};")
+    for model in report.models:
+        for note in model.notes:
+            say(f"Note: {note}.")
+        if model.verification:
+            say(f"{model.after.model}:")
+            say_verified(model.verification)
+
+
 def say_min_runtime(report: SaveReport | InspectReport | CheckReport) -> None:
     release, reason = report.min_runtime, report.min_runtime_reason
     needs = f"an MNN after {release[1:]}" if release.startswith(">") else f"MNN {release} or later"
@@ -83,5 +102,7 @@ def say_verified(report: VerifyReport) -> None:
     say_table(rows, "<>>>>>><")
     together = ", over all samples together" if report.pooled else ""
     say(f"{'Within' if report.ok else 'Outside'} the tolerance of {report.tolerance:g}{together}.")
+    for note in report.notes:
+        say(f"Note: {note}.")
     if report.first_difference:
         say(f"The models first part at the tensor '{report.first_difference}'.")

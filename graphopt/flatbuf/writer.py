@@ -23,9 +23,11 @@ from graphopt.flatbuf.table import (
     Unknown,
     fields_by_name,
 )
+from graphopt.storage.content import content_numbers
 from graphopt.storage.payload import Memory, Payload
 
 _SMALL_BULK = 256
+_WORTH_SHARING = 4096  # finding the equals of smaller ones would mean reading them all
 
 _uint32 = struct.Struct("<I")
 
@@ -42,9 +44,12 @@ class _Layout(NamedTuple):
     unknown: tuple[tuple[int, bytes], ...]
 
 
-def encode(root: Table, substitutes: Mapping[Table, Table] | None = None) -> list[Payload]:
-    """The payloads that make up the flatbuffer, in order. A table in `substitutes` is written as its substitute."""
-    return _Writer(substitutes or {}).encode(root)
+def encode(root: Table, substitutes: Mapping[Table, Table] | None = None, *, share: bool = False) -> list[Payload]:
+    """The payloads that make up the flatbuffer, in order. A table in `substitutes` is written as its substitute.
+
+    With `share`, large vectors that are equal are written once.
+    """
+    return _Writer(substitutes or {}).encode(root, share)
 
 
 def to_bytes(root: Table) -> bytes:
@@ -60,18 +65,25 @@ class _Writer:
         self._deferred: list[tuple[int, int, Payload]] = []  # where its offset goes, its element size, its bytes
         self._tables = 0
 
-    def encode(self, root: Table) -> list[Payload]:
+    def encode(self, root: Table, share: bool) -> list[Payload]:
         out = self._out
         _uint32.pack_into(out, 0, self._table(root, 1))
         out += bytes(-len(out) % 4)
         tail: list[Payload] = []
         patches = []
         size = len(out)
+        numbers = content_numbers(
+            payload for _, _, payload in self._deferred if share and payload.nbytes > _WORTH_SHARING
+        )
+        places: dict[tuple[int, int], int] = {}
         for slot_at, itemsize, payload in self._deferred:
-            padding = -(size + 4) % max(4, itemsize)
-            patches.append((slot_at, size + padding - slot_at))
-            tail += Memory(bytes(padding) + _uint32.pack(payload.nbytes // itemsize & 0xFFFFFFFF)), payload
-            size += padding + 4 + payload.nbytes
+            content = itemsize, numbers.get(payload.origin, -slot_at)
+            if content not in places:
+                padding = -(size + 4) % max(4, itemsize)
+                places[content] = size + padding
+                tail += Memory(bytes(padding) + _uint32.pack(payload.nbytes // itemsize & 0xFFFFFFFF)), payload
+                size += padding + 4 + payload.nbytes
+            patches.append((slot_at, places[content] - slot_at))
         if size > MAX_BYTES:
             raise LimitError(f"it would take {size:,} bytes, and MNN loads only .mnn files under 2 GiB")
         for slot_at, distance in patches:

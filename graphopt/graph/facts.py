@@ -17,18 +17,22 @@ class Facts:
         self._producer = producer
         self._known: dict[int, Fact] = {}
         self.context = context
-        # The channel counts that the inputs declare, by the open sizes that stand for them.
-        self.declared_channels: dict[Size, Size] = {}
+        self._declared: dict[Size, Size] = {}  # the lengths that the inputs declare, by the open sizes for them
+        self.channel_sizes: set[Size] = set()  # those of them that count channels
 
     def start_from(self, inputs: Mapping[int, Fact], declared_in: Scope | None = None) -> None:
         """Forget everything, and take this as known of the graph's inputs."""
-        self._known = dict(inputs)
-        declared = input_facts(declared_in, trust_sizes=True) if declared_in else {}
-        self.declared_channels = {
-            fact.dims[axis]: dims[axis]
-            for tensor, fact in inputs.items()
-            if fact.dims and (axis := fact.channel_axis) and tensor in declared and (dims := declared[tensor].dims)
-        }
+        self._known, self._declared = dict(inputs), {}
+        for tensor, fact in input_facts(declared_in, trust_sizes=True).items() if declared_in else ():
+            self._declared.update(zip(inputs[tensor].dims or (), fact.dims or (), strict=False))
+        self.channel_sizes = {fact.channels for fact in inputs.values() if fact.channels}
+
+    def declared(self, size: Size) -> Size:
+        """The length that an input declares for it, if one does."""
+        return self._declared.get(size, size)
+
+    def has_length(self, size: Size, length: int) -> bool:
+        return length in (size, self.declared(size))
 
     def set(self, tensor: int, fact: Fact) -> None:
         self._known[tensor] = fact

@@ -7,7 +7,7 @@ one each time the same thing is asked.
 import itertools
 import math
 from collections import Counter
-from collections.abc import Hashable, Iterable
+from collections.abc import Collection, Hashable, Iterable
 from dataclasses import dataclass
 
 _numbers = itertools.count(1)
@@ -52,6 +52,25 @@ def exact_quotient(a: Size, b: Size) -> Size | None:
     if not is_positive(b) or factor_a % factor_b or Counter(symbols_b) - Counter(symbols_a):
         return None
     return _size(factor_a // factor_b, (Counter(symbols_a) - Counter(symbols_b)).elements())
+
+
+def symbols_in(sizes: Iterable[Size]) -> set[int]:
+    return {symbol for size in sizes for symbol in _parts(size)[1]}
+
+
+def with_ones(size: Size, symbols: Collection[int]) -> Size:
+    """What it comes to if those symbols are 1."""
+    factor, own = _parts(size)
+    return _size(factor, (symbol for symbol in own if symbol not in symbols))
+
+
+def may_be_equal(a: Size, b: Size) -> bool:
+    """Of lengths whose symbols are all above 1."""
+    is_a_multiple = exact_quotient(a, b) is not None or exact_quotient(b, a) is not None
+    if a == b or is_a_multiple or _parts(a)[1] == _parts(b)[1]:
+        return a == b
+    fixed, other = (a, b) if isinstance(a, int) else (b, a)
+    return not isinstance(fixed, int) or (fixed % _parts(other)[0] == 0 and fixed > _parts(other)[0])
 
 
 class Symbols:

@@ -56,6 +56,7 @@ class Document:
     weights: Path | bytes | None = None  # the default weight file, needed or not
     weight_sources: list[SourceFile] = field(default_factory=list)
     fingerprint: Fingerprint | None = None
+    shared_file: str | None = None  # the name of its weight file, if it is one of a set that share it
     original: Original | None = None  # in place of `stored`, if the model was converted
 
     @cached_property

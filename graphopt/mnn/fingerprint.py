@@ -12,6 +12,7 @@ from graphopt.flatbuf.table import changed, has_unknown, present
 from graphopt.flatbuf.writer import to_bytes
 from graphopt.mnn.tables import Attribute, Blob, DataType, Extra, ExtraInfo, Net
 from graphopt.storage.payload import Memory
+from graphopt.storage.publish import is_plain_name
 
 KEY = "graphopt.weights"
 VERSION = 1
@@ -27,10 +28,10 @@ def read_metadata(net: Net) -> Extra | None:
     return read(Extra, net.extraInfo.buffer.read()) if net.extraInfo and net.extraInfo.buffer else None
 
 
-def stamped(net: Net, fingerprint: Fingerprint) -> ExtraInfo | None:
+def stamped(net: Net, fingerprint: Fingerprint, shared_file: str | None = None) -> ExtraInfo | None:
     """The net's `extraInfo` with the fingerprint added, or None if its metadata is in a form that we can't extend."""
     info = net.extraInfo or ExtraInfo()
-    text = json.dumps({"version": VERSION, **fingerprint._asdict()})
+    text = json.dumps({"version": VERSION, **fingerprint._asdict()} | ({"file": shared_file} if shared_file else {}))
     attribute = Attribute(key=KEY, s=text, b=net.extraInfo is None)
     if info.buffer:
         # Encoding the same attributes again need not give the same bytes, and `inline` must.
@@ -63,6 +64,15 @@ def take_fingerprint(net: Net) -> str | None:
     if ours.b and not any(present(info)) and not has_unknown(info):
         net.extraInfo = None
     return ours.s or ""
+
+
+def shared_file_of(net: Net) -> str | None:
+    """Of a model as it is stored: the weight file that it shares with others in its folder."""
+    with suppress(FormatError, LimitError, ValueError, KeyError, TypeError, RecursionError):
+        for attribute in (read_metadata(net) or Extra()).attr or ():
+            if attribute.key == KEY and is_plain_name(name := json.loads(attribute.s or "")["file"]):
+                return str(name)
+    return None
 
 
 def parse(text: str) -> Fingerprint:

@@ -5,12 +5,17 @@ from typing import NamedTuple
 
 from graphopt.mnn.records import BLOB_TYPES
 from graphopt.mnn.scope import Scope
-from graphopt.mnn.tables import Blob, DataType, Input, Net, Op, OpType
+from graphopt.mnn.tables import Blob, DataType, Input, Net, Op, OpType, UnaryOp
 
 # The runtime has no wider types, and holds these as 32 bits.
 _NARROWED = {DataType.DT_INT64: "int32", DataType.DT_BOOL: "int32", DataType.DT_DOUBLE: "float32"}
 # Converters wrap negative indexes round with a BinaryOp or two, which keep the others as they are.
 _KEEP_INDEXES = {"BinaryOp", "Reshape", "Cast", "Unsqueeze", "Squeeze", "Flatten", "Identity"}
+# By ONNX's names and by MNN's. Each value of the first output is one of the first input's.
+_KEEP_VALUES = {
+    *("Reshape", "Unsqueeze", "Squeeze", "Flatten", "Identity", "Transpose", "Permute", "ConvertTensor", "Cast"),
+    *("Slice", "StridedSlice", "Gather", "GatherV2", "GatherElements", "GatherND", "TopK", "TopKV2", "ReduceMax"),
+}
 
 
 class Port(NamedTuple):
@@ -40,6 +45,9 @@ class Interface(NamedTuple):
     outputs: list[str]
     operands: dict[str, Sequence[str]]  # each computed tensor of the main graph, in order, and what it is made from
     has_loop: bool
+    sources: dict[str, str]  # for each output and ranking, the op that computed its values, before they were only moved
+    rankings: list[str]  # the scores that each TopK gives, in order
+    computes_in_float16: bool = False
 
 
 def describe(
@@ -56,7 +64,15 @@ def describe(
             if length > 0:
                 ports[port.name] = port._replace(table_rows=min(length, port.table_rows or length))
     computed = {name: node.inputs for node in nodes for name in node.outputs}
-    return Interface(list(ports.values()), list(dict.fromkeys(outputs)), computed, has_loop)
+    sources: dict[str, str] = {}
+    for kind, operands, results in nodes:
+        sources.update(dict.fromkeys(results, kind))
+        if kind in _KEEP_VALUES and operands and results:
+            sources[results[0]] = sources.get(operands[0], kind)
+    rankings = [node.outputs[0] for node in nodes if node.type in ("TopK", "TopKV2") and node.outputs]
+    outputs = list(dict.fromkeys(outputs))
+    sources = {name: sources.get(name, "") for name in (*outputs, *rankings)}
+    return Interface(list(ports.values()), outputs, computed, has_loop, sources, rankings)
 
 
 def interface_of(net: Net) -> Interface:
@@ -68,7 +84,8 @@ def interface_of(net: Net) -> Interface:
         if isinstance(op.main, Blob):
             rows.update(dict.fromkeys(outputs, op.main.dims[0] if op.main.dims else 0))
         elif op.type != OpType.Input:
-            nodes.append(Operation(op.type.name, [names[tensor] for tensor in op.inputs], outputs))
+            kind = op.main.opType.name.capitalize() if isinstance(op.main, UnaryOp) else op.type.name
+            nodes.append(Operation(kind, [names[tensor] for tensor in op.inputs], outputs))
     graphs = [scope, *map(Scope, net.subgraphs or ())]
     has_loop = bool(net.subgraphs) and any(op.type == OpType.While for graph in graphs for op in graph.ops)
     ports = [_port(scope, op) for op in scope.input_ops()]

@@ -97,6 +97,7 @@ class Loader:
     def _load(self, stored: SourceFile | bytes) -> Document:
         document = Document(read_net(stored), stored=stored)
         self.judge_structure(document.net)
+        document.shared_file = fingerprint.shared_file_of(document.net)
         text = fingerprint.take_fingerprint(document.net)
         if text is not None and not self._options.get("ignore_fingerprint"):
             try:
@@ -113,6 +114,9 @@ class Loader:
         given = self._options.get("weights")
         if given is not None:
             document.weights = bytes(given) if isinstance(given, bytes | bytearray | memoryview) else Path(given)
+        elif path and document.shared_file:
+            document.weights = path.with_name(document.shared_file)
+            recover(document.weights)  # the journal of a set goes by its weight file's name
         elif path:
             document.weights = (
                 document.llm.weight_path if document.llm and self._open_weights else default_weight_path(path)

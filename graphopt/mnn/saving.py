@@ -1,7 +1,7 @@
 """Write a model, its weight file and its companions as one safe publication."""
 
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -10,14 +10,13 @@ import xxhash
 
 from graphopt.errors import FileError, GraphoptError, OptionError, UnsupportedError, naming
 from graphopt.flatbuf.table import changed
-from graphopt.flatbuf.writer import encode
 from graphopt.mnn.document import Document
-from graphopt.mnn.fingerprint import Fingerprint, stamped
+from graphopt.mnn.fingerprint import Fingerprint, shared_file_of, stamped
 from graphopt.mnn.json_form import to_json
 from graphopt.mnn.llm import LLM_CONFIG, LlmFolder, cache_patterns, json_payload, llm_folder_around, open_llm_folder
 from graphopt.mnn.model_file import read_net
 from graphopt.mnn.records import external_of, records
-from graphopt.mnn.stored_form import StoredForm, refuse_uncarriable_fields, stored_form
+from graphopt.mnn.stored_form import StoredForm, encode_model, refuse_uncarriable_fields, stored_form
 from graphopt.mnn.tables import Net
 from graphopt.mnn.weight_files import default_weight_path
 from graphopt.storage.payload import FileRange, Payload
@@ -56,10 +55,7 @@ def save_document(
     `prepare` runs first, while the input's fingerprint is being checked. `approve` gets the finished model before
     anything is replaced, and raises to stop that.
     """
-    if not 1 <= align <= MAX_ALIGN:
-        raise OptionError(f"--align must be between 1 and {MAX_ALIGN:,}, not {align}")
-    with naming(document.name):
-        refuse_uncarriable_fields(document.net)
+    refuse_unsavable(document, align)
     with publishing(path, progress) as publication:
         with checked_meanwhile(document.sources):
             prepare()
@@ -67,12 +63,33 @@ def save_document(
         approve(publication.staged / path.name)
         # If we die between two renames, a new model beside old weights is caught by its fingerprint. But an
         # inline model does not mind what lies beside it, so it stays until its successor's weights are in place.
-        replaces_inline_model = _is_input(document, path) and not document.weight_sources
+        replaces_inline_model = is_input(document, path) and not document.weight_sources
         publication.commit(main_first=not replaces_inline_model)
     return written
 
 
-def _is_input(document: Document, path: Path) -> bool:
+def refuse_unsavable(document: Document, align: int) -> None:
+    if not 1 <= align <= MAX_ALIGN:
+        raise OptionError(f"--align must be between 1 and {MAX_ALIGN:,}, not {align}")
+    with naming(document.name):
+        refuse_uncarriable_fields(document.net)
+
+
+def refuse_to_break_a_set(weight_path: Path, rewritten: Collection[str]) -> None:
+    """Raise if a model in that folder, other than those of these names, shares that weight file."""
+    for other in sorted(weight_path.parent.iterdir()) if weight_path.exists() else ():
+        if other.name not in rewritten and other.suffix.lower() not in _NOT_MODELS and other.is_file():
+            try:
+                name = shared_file_of(read_net(SourceFile(other)))
+            except GraphoptError:
+                continue
+            if name and (theirs := other.with_name(name)).exists() and theirs.samefile(weight_path):
+                raise FileError(
+                    f"cannot write {weight_path}: {other} shares it; name that model too, or choose another output"
+                )
+
+
+def is_input(document: Document, path: Path) -> bool:
     """Whether `path` is the name that the model was loaded by. A link to it is another name."""
     source = document.path
     same_name = source is not None and os.path.normcase(source.name) == os.path.normcase(path.name)
@@ -88,7 +105,7 @@ class _Stager:
         self._document = document
         self._path = path
         self._publication = publication
-        self._in_place = _is_input(document, path)
+        self._in_place = is_input(document, path)
         self._beside_input = _beside_input(document, path)
 
     def stage(self, align: int, always_weight_file: bool) -> Written:
@@ -102,7 +119,7 @@ class _Stager:
         # An inline language model beside its old weight file still finds its embeddings there.
         old_files_serve = self._beside_input and not needs_weight_file and _embeddings_unchanged(document.llm)
         if not document.llm and needs_weight_file and path.exists():
-            _refuse_to_replace_a_language_model(path)
+            refuse_to_replace_a_language_model(path)
         if document.llm and not old_files_serve:
             with naming(document.name):
                 companions = self._llm_files(document.llm, form)
@@ -111,10 +128,12 @@ class _Stager:
             needs_weight_file = True
         for name in [path.name, *companions, *([weight_path.name] if needs_weight_file else [])]:
             self._protect_input(path.with_name(name))
+        if needs_weight_file and path.suffix.lower() != ".mnn":  # no shared file has a name that ends in .mnn.weight
+            refuse_to_break_a_set(weight_path, [path.name])
 
         # With nothing external, the model can pass MNN's limits; that must show before a byte is written.
         with naming(path):
-            model = None if external else encode(net)
+            model = None if external else encode_model(net)
         if needs_weight_file:
             written.weight_bytes = form.layout.size
             self._publication.write(weight_path.name, form.layout.payloads, hasher := xxhash.xxh3_128())
@@ -122,10 +141,12 @@ class _Stager:
                 form.substitutes[net] = changed(net, extraInfo=info)
             elif external:
                 written.notes.append("no fingerprint was stored: the model's metadata is in a form that is not MNN's")
-        elif self._in_place and document.weight_sources and not document.llm:
+        if self._in_place and document.shared_file:
+            written.notes.append(f"it no longer shares {document.shared_file}, which was left as it is for the others")
+        elif self._in_place and document.weight_sources and not (needs_weight_file or document.llm):
             written.notes.append(f"the model no longer uses {document.weight_sources[0].path}, which was left as it is")
         with naming(path):
-            model = model or encode(net, form.substitutes)
+            model = model or encode_model(net, form.substitutes)
         self._publication.write(path.name, model)
         written.model_bytes = sum(payload.nbytes for payload in model)
         for name, payload in companions.items():
@@ -228,7 +249,7 @@ def _refuse_if_weights_are_borrowed(llm: LlmFolder) -> None:
                 )
 
 
-def _refuse_to_replace_a_language_model(path: Path) -> None:
+def refuse_to_replace_a_language_model(path: Path) -> None:
     folder = open_llm_folder(path, Net())
     if folder and folder.tie():
         raise UnsupportedError(

@@ -1,14 +1,16 @@
 """Turn the inline form of a model into what its files hold: the inverse of `binding`."""
 
+from collections.abc import Mapping
 from typing import NamedTuple
 
 from graphopt.errors import UnsupportedError
 from graphopt.flatbuf.table import Table, changed, has_unknown, unknown_fields, walk
+from graphopt.flatbuf.writer import encode
 from graphopt.mnn.contents import weights_in
 from graphopt.mnn.document import Document
 from graphopt.mnn.records import Record, Segment
 from graphopt.mnn.scope import scopes
-from graphopt.mnn.tables import Blob, DataType, Net, Scale
+from graphopt.mnn.tables import Blob, DataType, Net, OpType, Scale, Usage
 from graphopt.mnn.weight_layout import Extent, WeightLayout, plan_weight_file
 from graphopt.storage.payload import Memory, Payload, Zeros
 
@@ -25,22 +27,38 @@ class StoredForm(NamedTuple):
 
 def stored_form(document: Document, external: list[Record], align: int) -> StoredForm:
     """Lay out the `external` records, and make the tables that point at them. The model is not changed."""
-    extents = [Extent(_pieces(document, record), align) for record in external]
+    extents = extents_of(document, external, align)
     embeddings = document.llm.embeddings if document.llm else None
     if embeddings:
         # Normally this lands inside the output layer's record. The engine reads an offset of 0 as "elsewhere".
         extents.append(Extent([embeddings.stream, embeddings.scales], min_offset=1))
     layout = plan_weight_file(extents)
+    shared = sum(piece.nbytes for index in layout.guests if index < len(external) for piece in extents[index].pieces)
+    substitutes = pointing_tables(document, external, layout.offsets)
+    return StoredForm(substitutes, layout, layout.offsets[-1] if embeddings else None, shared)
+
+
+def extents_of(document: Document, external: list[Record], align: int) -> list[Extent]:
+    return [Extent(_pieces(document, record), align) for record in external]
+
+
+def pointing_tables(document: Document, external: list[Record], offsets: list[int]) -> dict[Table, Table]:
+    """The substitutes by which each record points at its offset."""
     substitutes: dict[Table, Table] = {}
-    for record, offset in zip(external, layout.offsets, strict=False):
+    for record, offset in zip(external, offsets, strict=False):
         if record.table in document.opaque:
             substitutes[record.table] = changed(record.table, external=[offset, *vars(record.table)["external"][1:]])
         else:
             substitutes.update(_emptied(record, offset))
         if record.op.externalPath is not None:
             substitutes[record.op] = changed(record.op, externalPath=None)
-    shared = sum(piece.nbytes for index in layout.guests if index < len(external) for piece in extents[index].pieces)
-    return StoredForm(substitutes, layout, layout.offsets[-1] if embeddings else None, shared)
+    return substitutes
+
+
+def encode_model(net: Net, substitutes: Mapping[Table, Table] | None = None) -> list[Payload]:
+    """Equal weights are written once, except in a model that is to be trained: that overwrites them in place."""
+    is_trained = net.usage == Usage.TRAIN or any(op.type == OpType.TrainableParam for op in net.oplists or ())
+    return encode(net, substitutes, share=not is_trained)
 
 
 def _stored_size(segment: Segment) -> int:

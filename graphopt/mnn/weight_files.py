@@ -17,6 +17,10 @@ def default_weight_path(model: Path) -> Path:
     return model.with_name(model.name + ".weight")
 
 
+def weight_path_of(model: Path, shared_file: str | None) -> Path:
+    return model.with_name(shared_file) if shared_file else default_weight_path(model)
+
+
 class WeightFiles:
     """Opens each weight file once, on first use."""
 

@@ -3,15 +3,18 @@
 from collections.abc import Callable, Sequence
 
 from graphopt.errors import Refusal
-from graphopt.graph.build.builder import Builder
+from graphopt.graph.build.builder import Builder, declare
 from graphopt.graph.build.constants import Constant
 from graphopt.graph.inference import Fact
 from graphopt.graph.inference.reshaping import MAX_RANK
 from graphopt.graph.op_graph import Graph
 from graphopt.graph.tensor import Tensor
-from graphopt.mnn.records import data_type_of
+from graphopt.mnn.records import blob_of, data_type_of
+from graphopt.mnn.storing import DEFAULT_CONSTANT_ELEMENTS
 from graphopt.mnn.tables import MNN_DATA_FORMAT as Layout
-from graphopt.mnn.tables import Input, Op, OpType
+from graphopt.mnn.tables import CastParam, Convolution2D, Input, Op, OpType
+from graphopt.passes.shields import shield_copies
+from graphopt.storage.payload import Payload
 
 
 class Names:
@@ -34,6 +37,9 @@ class Assembly(Builder):
         super().__init__(graph)
         self._unique = unique
         self.node = ""  # the output of the ONNX node that is being lowered, so that a message about an op leads to it
+        self.module: str | None = None  # that node's path in the framework's model, if the exporter tells
+        self._widened: dict[Tensor, Tensor] = {}
+        self._layer_names: dict[Op, str] = {}
         self.captured: dict[Tensor, Tensor] = {}  # the tensors of outer graphs, and the inputs that stand for them
 
     def name_for(self, op: Op) -> str:
@@ -45,6 +51,12 @@ class Assembly(Builder):
         return self.add(Op(type=OpType.Input, main=main, defaultDimentionFormat=Layout.NCHW), [], [fact], name)[0]
 
     def place(self, x: Tensor) -> Tensor:
+        if isinstance(x, Constant) and _fits_bytes(x):
+            if x not in self._widened:
+                narrow = blob_of(Payload.of(x.array, "uint8"), "uint8", x.fixed_dims())
+                stored = declare(OpType.Const, [], narrow, [Fact(x.shape, "uint8", Layout.NCHW)])
+                (self._widened[x],) = declare(OpType.Cast, stored, CastParam(dstT=data_type_of(x.dtype)), [x.fact])
+            return self._widened[x]
         if isinstance(x, Constant) or x.graph is self.graph:
             return super().place(x)
         if x not in self.captured:
@@ -61,6 +73,8 @@ class Assembly(Builder):
         # ONNX has no layouts, so a tensor is plain unless we packed it. Most ops keep the type of their first input.
         dtype = inputs[0].dtype if inputs else None
         facts = [fact._replace(dtype=fact.dtype or dtype, layout=fact.layout or Layout.NCHW) for fact in facts]
+        if self.module and isinstance(op.main, Convolution2D):
+            self._layer_names[op] = self.module
         return super().add(op, inputs, facts, name)
 
     def finish(self, results: Sequence[Tensor], names: Sequence[str], inputs: Sequence[Tensor] = ()) -> None:
@@ -74,9 +88,15 @@ class Assembly(Builder):
             named[x] = name
             outputs.append(x)
         graph.keep_only(outputs, inputs)
+        shield_copies.run(graph, graph.ops_in_order())
         for op in graph.ops_in_order():
             for x in graph.outputs(op):
                 graph.rename(x, named.get(x) or self._unique(x.name))
-            op.name = graph.output(op).name
+            op.name = self._unique(self._layer_names[op]) if op in self._layer_names else graph.output(op).name
         self.captured = {outer: x for outer, x in self.captured.items() if x.producer}
         graph.compact()
+
+
+def _fits_bytes(x: Constant) -> bool:
+    """Whether it is a large mask or the like, which ONNX holds in a byte for each element, and MNN would in four."""
+    return not x.is_float and (x.size or 0) > DEFAULT_CONSTANT_ELEMENTS and 0 <= x.array.min() <= x.array.max() <= 255

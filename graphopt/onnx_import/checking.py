@@ -6,12 +6,28 @@ from onnx import helper
 from graphopt.errors import Refusal
 from graphopt.graph.sizes import Shape, fresh
 from graphopt.graph.tensor import Tensor
-from graphopt.onnx_import.model import COMPUTED_TYPES, lengths_in, type_name
+from graphopt.onnx_import.model import COMPUTED_TYPES, HELD_AS, lengths_in, type_name
 from graphopt.onnx_import.node import Node, Value
 
 _SHOWN_ELEMENTS = 64  # shapes, axes and pads are no longer
 # These pass a clamped integer on unchanged, or use it where clamping makes no difference.
 _TAKE_CLAMPED = {"Concat": slice(None), "Identity": slice(None), "Slice": slice(1, 3)}
+# 8-bit integers are held as int32, which makes no difference to these.
+_ONLY_REARRANGE = {
+    *(
+        "Concat",
+        "Constant",
+        "DepthToSpace",
+        "Expand",
+        "Flatten",
+        "Gather",
+        "GatherElements",
+        "GatherND",
+        "Identity",
+        "Pad",
+    ),
+    *("Reshape", "Shape", "Size", "Slice", "SpaceToDepth", "Split", "Squeeze", "Tile", "Transpose", "Unsqueeze"),
+}
 
 
 def type_of(value: Value | None) -> onnx.TypeProto:
@@ -42,7 +58,7 @@ def refuse_other_types(node: Node, outputs: dict[str, onnx.TypeProto]) -> None:
     if node.op not in ("Cast", "CastLike"):  # which can widen 8-bit integers
         types += [value.onnx_type for value in node.values if value]
     for onnx_type in types:
-        if onnx_type and onnx_type not in COMPUTED_TYPES:
+        if onnx_type and onnx_type not in (HELD_AS if node.op in _ONLY_REARRANGE else COMPUTED_TYPES):
             raise Refusal(f"MNN does not compute on {type_name(onnx_type)}")
     harmless = range(len(node.values))[_TAKE_CLAMPED.get(node.op, slice(0))]
     if any(value and value.is_clamped and position not in harmless for position, value in enumerate(node.values)):

@@ -7,7 +7,7 @@ import numpy as np
 import onnx
 from onnx import TensorProto
 
-from graphopt.errors import FormatError, OptionError, Refusal, UnsupportedError, naming
+from graphopt.errors import FormatError, OptionError, Refusal, UnsupportedError
 from graphopt.graph.build.builder import constant, emit
 from graphopt.graph.inference import Fact
 from graphopt.graph.inference.base import INT_MAX
@@ -16,36 +16,49 @@ from graphopt.graph.sizes import fresh
 from graphopt.graph.tensor import Tensor
 from graphopt.mnn import tables as t
 from graphopt.mnn.document import Document
+from graphopt.mnn.metadata import FINGERPRINT_KEY, label
 from graphopt.mnn.releases import Release
 from graphopt.mnn.tables import DataType, OpType
 from graphopt.onnx_import.assembly import Assembly
 from graphopt.onnx_import.lowering import Blocked, Conversion, GraphLowering
 from graphopt.onnx_import.model import (
+    COMPUTED_TYPES,
     HELD_AS,
     OnnxModel,
-    OnnxSource,
     fed_inputs,
     lengths_in,
-    name_of,
     opsets_of,
     type_name,
 )
+from graphopt.onnx_import.narrowing import store_halves
 from graphopt.onnx_import.node import Value
+from graphopt.onnx_import.refusals import last_sound_tensors, not_convertible
+from graphopt.passes.simplify.constants import hold_input
 
 Shapes = Mapping[str, Sequence[int]]
 
 
-def import_onnx(source: OnnxSource, input_shapes: Shapes, floor: Release, allow_outside_paths: bool) -> Document:
-    with naming(name_of(source)), np.errstate(all="ignore"):
-        model = OnnxModel(source, allow_outside_paths=allow_outside_paths)
-        model.check_opset()
-        net = t.Net(oplists=[], tensorName=[], sourceType=t.NetSource.ONNX, bizCode="graphopt")
-        program = Program(Document(net, original=model.as_original(), weight_sources=model.file.data_files))
-        program.floor, conversion = floor, Conversion(model, program)
-        with Assembly(program.graphs[0], conversion.names.unique) as assembly:
-            net.outputName = _convert(conversion, assembly, input_shapes)
+def import_onnx(model: OnnxModel, input_shapes: Shapes, floor: Release) -> Document:
+    model.check_opset()
+    net = t.Net(oplists=[], tensorName=[], sourceType=t.NetSource.ONNX)
+    program = Program(Document(net, original=model.as_original(), weight_sources=model.file.data_files))
+    program.floor, conversion = floor, Conversion(model, program)
+    with Assembly(program.graphs[0], conversion.names.unique) as assembly, np.errstate(all="ignore"):
+        net.outputName = _convert(conversion, assembly, input_shapes)
     net.subgraphs = conversion.subgraphs or None
     program.drop_uncalled_subgraphs()
+    if model.has_float16:
+        store_halves(program.document)
+    own = {entry.key: entry.value for entry in model.proto.metadata_props}
+    label(
+        net,
+        "graphopt",
+        {
+            key: text
+            for key, text in own.items()
+            if isinstance(key, str) and isinstance(text, str) and key != FINGERPRINT_KEY
+        },
+    )
     # A model that came external is saved external. No record is marked, so each is placed by the usual rules.
     program.document.external.update({net: True} if model.file.data_files else {})
     return program.document
@@ -75,6 +88,7 @@ def _convert(conversion: Conversion, assembly: Assembly, input_shapes: Shapes) -
         except Refusal as refusal:
             conversion.refuse("the input", entry.name, refusal)
             lowering.values[entry.name] = None
+            conversion.lost.add(entry.name)
     try:
         with suppress(Blocked):
             results = lowering.lower_all(graph.node, output_names)
@@ -83,11 +97,11 @@ def _convert(conversion: Conversion, assembly: Assembly, input_shapes: Shapes) -
     except Refusal as refusal:
         conversion.refuse("the outputs", "', '".join(output_names), refusal)
     if conversion.refused:
-        reasons = "; ".join(f"{op} {_quoted(nodes)}: {reason}" for (op, reason), nodes in conversion.refused.items())
-        raise UnsupportedError(
-            f"cannot be converted faithfully: {reasons}. Try MNNConvert followed by `graphopt optimize`"
-        )
+        ends = last_sound_tensors(graph, conversion.lost, lambda name: _is_data(lowering.values.get(name)))
+        raise not_convertible(conversion.refused, ends)
     assembly.finish([value.tensor for value in results], output_names, inputs)
+    for x in inputs:
+        hold_input(x)
     return output_names
 
 
@@ -135,6 +149,10 @@ def _check_output(value: Value) -> None:
         raise Refusal(f"MNN does not compute on {type_name(value.onnx_type)}")
     if value.tensor.is_constant:
         _ = value.tensor.payload  # refuses what does not fit
+
+
+def _is_data(value: Value | Refusal | None) -> bool:
+    return isinstance(value, Value) and value.tensor.is_data and value.onnx_type in COMPUTED_TYPES
 
 
 def _quoted(names: Sequence[str]) -> str:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import ChainMap
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
 
@@ -24,10 +24,15 @@ from graphopt.onnx_import import functions
 from graphopt.onnx_import import ops as ops  # fills LOWERINGS
 from graphopt.onnx_import.assembly import Assembly, Names
 from graphopt.onnx_import.checking import output_types, refuse_other_types, shape_with
-from graphopt.onnx_import.model import COMPUTED_TYPES, HELD_AS, OnnxModel, opsets_of
-from graphopt.onnx_import.node import LOWERINGS, Branch, Node, Value
+from graphopt.onnx_import.model import COMPUTED_TYPES, HELD_AS, OnnxModel, fed_inputs, needed_nodes, opsets_of
+from graphopt.onnx_import.node import LOWERINGS, Branch, Build, Node, Value
+from graphopt.onnx_import.refusals import Refused
 
-_GIVE_POSITIONS = {"Shape", "Size", "NonZero", "ArgMax", "ArgMin", "TopK"}
+_GIVE_POSITIONS = {"Shape", "Size", "NonZero", "ArgMax", "ArgMin", "TopK", "NonMaxSuppression"}
+_CALL_SUBGRAPHS = {"If", "Loop", "Scan"}
+# Than ONNX's inference, which would copy their large attributes, and rejects the STFT that PyTorch exports.
+_KNOW_BETTER = {"Constant", "STFT", *_CALL_SUBGRAPHS}
+_ONNXRUNTIMES_WITHOUT_A_DOMAIN = {"LayerNormalization", "SimplifiedLayerNormalization"}
 
 
 class Blocked(Exception):
@@ -42,10 +47,11 @@ class Conversion:
     program: Program
     names: Names = field(default_factory=Names)
     subgraphs: list[SubGraphProto] = field(default_factory=list)
-    refused: dict[tuple[str, str], list[str]] = field(default_factory=dict)  # node names, by op and reason
+    refused: list[Refused] = field(default_factory=list)
+    lost: set[str] = field(default_factory=set)  # the outputs of the nodes that were refused, or that hold one that was
 
     def refuse(self, kind: str, name: str, reason: object) -> None:
-        self.refused.setdefault((kind, str(reason)), []).append(name)
+        self.refused.append(Refused(kind, name, str(reason)))
 
 
 @dataclass
@@ -71,19 +77,27 @@ class GraphLowering:
     def readers(self, name: str) -> set[str]:
         return self.read_by.get(name, set())
 
-    def branch(self, graph: onnx.GraphProto) -> list[Value]:
-        inner = replace(self, values=self.values.new_child())
+    def branch(self, graph: onnx.GraphProto, arguments: Sequence[Value] = ()) -> list[Value]:
+        inner, parameters = replace(self, values=self.values.new_child()), fed_inputs(graph)
+        if len(parameters) != len(arguments):
+            raise Refusal(f"its subgraph takes {len(parameters)} inputs, and is given {len(arguments)}")
         inner.add_initializers(graph)
+        inner.values.update(zip((entry.name for entry in parameters), arguments, strict=True))
         return inner.lower_all(graph.node, [output.name for output in graph.output])
 
-    def subgraph(self, graph: onnx.GraphProto, name: str) -> Branch:
+    def subgraph(self, name: str, build: Build, parameters: Sequence[Fact] = ()) -> Branch:
         unique = self.conversion.names.unique
         table = SubGraphProto(name=unique(name), tensors=[], nodes=[])
         with Assembly(Graph.of(Scope(table), self.conversion.program), unique) as assembly:
-            results = replace(self, assembly=assembly).branch(graph)
-            facts = [value.tensor.fact._replace(value=None) for value in results]
-            assembly.finish([value.tensor for value in results], [unique(f"{table.name}/output") for _ in results])
-        table.inputs = [x.index for x in assembly.captured.values()]
+            assembly.node = self.assembly.node
+            given = [assembly.add_input(unique(f"{table.name}/input"), fact) for fact in parameters]
+            results = build(replace(self, assembly=assembly), given)
+            returned = [assembly.place(value.tensor) for value in results]
+            facts = [x.fact._replace(value=None) for x in returned]
+            if given:  # MNN feeds each output of a loop's body to the next round, so it hands on what it captured
+                returned[len(given) - 1 : len(given) - 1] = assembly.captured.values()
+            assembly.finish(returned, [unique(f"{table.name}/output") for _ in returned], given)
+        table.inputs = [x.index for x in (*given, *assembly.captured.values())]
         self.conversion.subgraphs.append(table)
         return Branch(table, {outer: x.name for outer, x in assembly.captured.items()}, results, facts)
 
@@ -97,17 +111,15 @@ class GraphLowering:
                 self.values[proto.name] = refusal
 
     def lower_all(self, nodes: Iterable[onnx.NodeProto], outputs: list[str]) -> list[Value]:
-        self.read_by = {name: {""} for name in outputs}
-        needed = []
-        for proto in reversed(list(nodes)):
-            if any(map(self.readers, proto.output)):
-                for name in _names_read(proto):
-                    self.read_by.setdefault(name, set()).add(proto.op_type)
-                needed.append(proto)
+        needed, self.read_by = needed_nodes(nodes, outputs)
         outer_node = self.assembly.node
-        for proto in reversed(needed):
+        for proto in needed:
             self.assembly.node = self.prefix + next(filter(self.readers, proto.output))
+            self.assembly.module = _module_of(proto) or (self.assembly.module if self.prefix else None)
+            refusals = len(self.conversion.refused)
             self._lower(proto)
+            if len(self.conversion.refused) > refusals:
+                self.conversion.lost.update(proto.output)
         self.assembly.node = outer_node
         return [self._value(name) for name in outputs]
 
@@ -129,11 +141,14 @@ class GraphLowering:
             return value
         raise value or Blocked
 
-    def _schema(self, proto: onnx.NodeProto) -> onnx.defs.OpSchema:
-        domain = "" if proto.domain == "ai.onnx" else proto.domain
-        if domain not in self.opsets or not onnx.defs.has(proto.op_type, self.opsets[domain], domain):
-            raise Refusal(f"ONNX does not define it in {f'the domain {domain}' if domain else 'this opset'}")
-        return onnx.defs.get_schema(proto.op_type, self.opsets[domain], domain)
+    def _schema(self, proto: onnx.NodeProto) -> onnx.defs.OpSchema | None:
+        """None for onnxruntime's own ops."""
+        domain = _domain_of(proto)
+        if domain in self.opsets and onnx.defs.has(proto.op_type, self.opsets[domain], domain):
+            return onnx.defs.get_schema(proto.op_type, self.opsets[domain], domain)
+        if _key_of(proto) in LOWERINGS and (domain or proto.op_type in _ONNXRUNTIMES_WITHOUT_A_DOMAIN):
+            return None
+        raise Refusal(f"ONNX does not define it in {f'the domain {domain}' if domain else 'this opset'}")
 
     def _lower(self, proto: onnx.NodeProto) -> None:
         types: dict[str, onnx.TypeProto] = {}
@@ -155,14 +170,14 @@ class GraphLowering:
     def _lower_or_refuse(self, proto: onnx.NodeProto, types: dict[str, onnx.TypeProto]) -> None:
         """Fills `types` even if it refuses: with those of this node's outputs, later nodes can be judged too."""
         schema = self._schema(proto)
-        lowering = None if schema.domain else LOWERINGS.get(proto.op_type)
-        if lowering is None and not functions.has_function(schema):
+        lowering = LOWERINGS.get(_key_of(proto))
+        if schema and lowering is None and not functions.has_function(schema):
             with suppress(Refusal, Blocked):
                 types.update(output_types(self._node(proto), schema, self.opsets))
             raise Refusal("the op is not supported")
         node, graph = self._node(proto), self.assembly.graph
         first_new = len(graph.scope.tensor_names)
-        if proto.op_type not in ("Constant", "If"):  # their attributes can be large, and their lowerings know better
+        if schema and proto.op_type not in _KNOW_BETTER:
             types.update(output_types(node, schema, self.opsets))
         refuse_other_types(node, types)
         made = lowering.lower(node) if lowering else self.expand(node)
@@ -172,7 +187,7 @@ class GraphLowering:
         for position, name in enumerate(proto.output):
             if node.wants(position):
                 if (result := results.get(position)) is None:
-                    raise Refusal(f"its output '{schema.outputs[position].name}' is not supported")
+                    raise Refusal(f"its output '{schema.outputs[position].name if schema else name}' is not supported")
                 value = _described(result, types.get(name, onnx.TypeProto()), node)
                 x, shape = value.tensor, shape_with(value.tensor, types.get(name, onnx.TypeProto()))
                 is_new = not isinstance(x, Constant) and x.graph is graph and x.index >= first_new
@@ -192,15 +207,14 @@ class GraphLowering:
 def _described(result: Tensor | Value, inferred: onnx.TypeProto, node: Node) -> Value:
     value = result if isinstance(result, Value) else Value(result)
     x = value.tensor
-    onnx_type = (
-        inferred.tensor_type.elem_type or value.onnx_type or (TensorProto.FLOAT if x.is_float else TensorProto.INT64)
-    )
+    float_type = next((given.onnx_type for given in node.values if given and given.tensor.is_float), TensorProto.FLOAT)
+    onnx_type = inferred.tensor_type.elem_type or value.onnx_type or (float_type if x.is_float else TensorProto.INT64)
     if x.is_float or x.is_constant or onnx_type == TensorProto.BOOL or node.op in _GIVE_POSITIONS:
         return value._replace(onnx_type=onnx_type, is_wide=False)
     from_data = (
         given.is_wide or (given.tensor.is_float and not given.tensor.is_constant) for given in node.values if given
     )
-    return value._replace(onnx_type=onnx_type, is_wide=node.op == "If" or any(from_data))
+    return value._replace(onnx_type=onnx_type, is_wide=node.op in _CALL_SUBGRAPHS or any(from_data))
 
 
 def _stand_in(inferred: onnx.TypeProto | None) -> Value | None:
@@ -214,10 +228,18 @@ def _stand_in(inferred: onnx.TypeProto | None) -> Value | None:
     )
 
 
-def _names_read(proto: onnx.NodeProto) -> Iterator[str]:
-    yield from filter(None, proto.input)
-    for attribute in proto.attribute:
-        if attribute.type == onnx.AttributeProto.GRAPH:
-            yield from (output.name for output in attribute.g.output)
-            for inner in attribute.g.node:
-                yield from _names_read(inner)
+def _domain_of(proto: onnx.NodeProto) -> str:
+    return "" if proto.domain == "ai.onnx" else proto.domain
+
+
+def _key_of(proto: onnx.NodeProto) -> str:
+    return f"{_domain_of(proto)}.{proto.op_type}".removeprefix(".")
+
+
+def _module_of(proto: onnx.NodeProto) -> str | None:
+    """torch.onnx's dynamo exporter numbers its nodes, and keeps the path of each one's module in its metadata."""
+    for entry in proto.metadata_props:
+        if entry.key == "pkg.torch.onnx.name_scopes":  # as in "['', 'layer1', 'layer1.0.conv1', 'conv2d_1']"
+            scopes = str(entry.value).split("'")[1::2]
+            return scopes[-2] if len(scopes) > 1 else None
+    return None

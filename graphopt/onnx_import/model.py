@@ -2,7 +2,8 @@
 
 import copy
 import os
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from difflib import get_close_matches
 from pathlib import Path
 from typing import Any
 
@@ -22,7 +23,7 @@ from graphopt.storage.stream import write_payloads
 
 OnnxSource = Source | onnx.ModelProto
 
-OLDEST_OPSET = 11
+OLDEST_OPSET = 7
 FLOAT_TYPES = {TensorProto.FLOAT, TensorProto.FLOAT16, TensorProto.BFLOAT16, TensorProto.DOUBLE}
 COMPUTED_TYPES = {*FLOAT_TYPES, TensorProto.INT32, TensorProto.INT64, TensorProto.BOOL}
 # The types that an input or a constant may have, and what MNN takes such an input as.
@@ -56,6 +57,29 @@ def fed_inputs(graph: onnx.GraphProto) -> list[onnx.ValueInfoProto]:
     return [entry for entry in graph.input if entry.name not in weights]
 
 
+def names_read(proto: onnx.NodeProto) -> Iterator[str]:
+    """With those that its subgraphs read."""
+    yield from filter(None, proto.input)
+    for attribute in proto.attribute:
+        if attribute.type == onnx.AttributeProto.GRAPH:
+            yield from (output.name for output in attribute.g.output)
+            for inner in attribute.g.node:
+                yield from names_read(inner)
+
+
+def needed_nodes(
+    nodes: Iterable[onnx.NodeProto], outputs: Iterable[str]
+) -> tuple[list[onnx.NodeProto], dict[str, set[str]]]:
+    """Those that the outputs need, and the ops among them that read each tensor. "" stands for the outputs."""
+    needed, read_by = [], {name: {""} for name in outputs}
+    for proto in reversed(list(nodes)):
+        if any(name in read_by for name in proto.output):
+            for name in names_read(proto):
+                read_by.setdefault(name, set()).add(proto.op_type)
+            needed.append(proto)
+    return needed[::-1], read_by
+
+
 def name_of(model: OnnxSource) -> str:
     return str(Path(model)) if isinstance(model, str | os.PathLike) else "the model"
 
@@ -71,6 +95,7 @@ class OnnxModel:
             raise OptionError(f"an ONNX model is a path, bytes or a ModelProto, not {type(model).__name__}")
         self.file = OnnxFile(stored, allow_outside_paths=allow_outside_paths)
         self.proto = model if isinstance(model, onnx.ModelProto) else _parse(self.file.outline())
+        self._is_cut = False
         if not self.proto.HasField("graph") or not self.proto.opset_import:
             raise FormatError("not an ONNX model, or one that is cut short: it lacks a graph or an opset")
 
@@ -79,10 +104,35 @@ class OnnxModel:
         if opset < OLDEST_OPSET:
             raise UnsupportedError(
                 f"its opset is {opset}, and the oldest that can be converted is {OLDEST_OPSET}; "
-                "export it again, or use MNNConvert followed by `graphopt optimize`"
+                "export it again, or raise it with onnx.version_converter"
             )
         if opset > newest:
             raise UnsupportedError(f"its opset is {opset}, but the installed onnx knows only {newest}; upgrade onnx")
+
+    def keep_only(self, outputs: Sequence[str]) -> None:
+        """Make these tensors the outputs, and drop the nodes, weights and inputs that they do not need."""
+        self.proto, self._is_cut = copy.deepcopy(self.proto), True
+        graph = self.proto.graph
+        computed = [name for node in graph.node for name in node.output if name]
+        for name in outputs:
+            if name not in computed:
+                nearest = ", ".join(f"'{other}'" for other in get_close_matches(name, computed, cutoff=0))
+                raise OptionError(f"--outputs names '{name}', which no node writes; the nearest names are {nearest}")
+        nodes, read_by = needed_nodes(graph.node, outputs)
+        kept: dict[str, list[Any]] = {
+            "node": nodes,
+            "output": [onnx.ValueInfoProto(name=name) for name in dict.fromkeys(outputs)],
+        }
+        for field in ("input", "initializer", "value_info"):
+            kept[field] = [entry for entry in getattr(graph, field) if entry.name in read_by]
+        for field, entries in kept.items():
+            graph.ClearField(field)
+            getattr(graph, field).extend(entries)
+
+    @property
+    def has_float16(self) -> bool:
+        """As the type of a weight, an input or a cast."""
+        return any(map(_has_float16, graphs_in(self.proto.graph)))
 
     def tensor(self, proto: TensorProto) -> StoredTensor:
         if proto.data_type not in HELD_AS:
@@ -97,7 +147,8 @@ class OnnxModel:
     def _on_disk(self, new_folder: Callable[[], Path]) -> Path:
         """onnxruntime follows no path or link out of a model's folder, so then it gets a copy with its data."""
         path, data_files = self.file.path, self.file.data_files
-        if path and all(source.path.resolve().is_relative_to(path.parent.resolve()) for source in data_files):
+        is_whole = path and all(source.path.resolve().is_relative_to(path.parent.resolve()) for source in data_files)
+        if path and is_whole and not self._is_cut:
             return path.absolute()
         folder, proto, names = new_folder(), copy.deepcopy(self.proto), dict[str, str]()
         for tensor in _tensors(proto):
@@ -121,7 +172,9 @@ class OnnxModel:
             ports.append(Port(entry.name, tuple(lengths_in(entry.type) or ()), dtype))
         nodes = [Operation(node.op_type, list(node.input), list(filter(None, node.output))) for node in graph.node]
         rows = {tensor.name: tensor.dims[0] for tensor in graph.initializer if tensor.dims}
-        return describe(ports, (entry.name for entry in graph.output), nodes, rows, _has_loop(graph))
+        has_loop = any(node.op_type == "Loop" for each in graphs_in(graph) for node in each.node)
+        interface = describe(ports, (entry.name for entry in graph.output), nodes, rows, has_loop)
+        return interface._replace(computes_in_float16=self.has_float16)
 
 
 def _tensors(message: Any) -> Iterator[TensorProto]:
@@ -134,11 +187,25 @@ def _tensors(message: Any) -> Iterator[TensorProto]:
                 yield from _tensors(inner)
 
 
-def _has_loop(graph: onnx.GraphProto) -> bool:
-    return any(
-        node.op_type == "Loop" or any(_has_loop(attribute.g) for attribute in node.attribute if attribute.HasField("g"))
-        for node in graph.node
-    )
+def graphs_in(graph: onnx.GraphProto) -> Iterator[onnx.GraphProto]:
+    """It, and its subgraphs at any depth."""
+    yield graph
+    for node in graph.node:
+        for attribute in node.attribute:
+            if attribute.HasField("g"):
+                yield from graphs_in(attribute.g)
+
+
+def _has_float16(graph: onnx.GraphProto) -> bool:
+    types = {entry.type.tensor_type.elem_type for entry in graph.input} | {
+        tensor.data_type for tensor in graph.initializer
+    }
+    for node in graph.node:
+        if node.op_type in ("Cast", "Constant"):
+            types.update(
+                attribute.i if attribute.name == "to" else attribute.t.data_type for attribute in node.attribute
+            )
+    return TensorProto.FLOAT16 in types
 
 
 def _parse(outline: bytes) -> onnx.ModelProto:

@@ -2,11 +2,12 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple, Protocol
+from typing import Any, NamedTuple, Protocol, TypeVar
 
 import onnx
 
 from graphopt.errors import Refusal
+from graphopt.graph.build.builder import constant
 from graphopt.graph.inference import Fact
 from graphopt.graph.tensor import Tensor
 from graphopt.mnn.releases import Release
@@ -34,20 +35,24 @@ class Surroundings(Protocol):
     def expand(self, node: "Node") -> list[Value | None]:
         """Lower the function that ONNX defines the node's op by."""
 
-    def branch(self, graph: onnx.GraphProto) -> list[Value]:
+    def branch(self, graph: onnx.GraphProto, arguments: Sequence[Value] = ()) -> list[Value]:
         """Lower a graph that can see this one's tensors."""
 
     def readers(self, name: str) -> set[str]:
         """The ops that read a tensor. The empty name stands for the graph's outputs."""
 
-    def subgraph(self, graph: onnx.GraphProto, name: str) -> "Branch":
-        """The same, into a subgraph of its own."""
+    def subgraph(self, name: str, build: "Build", parameters: Sequence[Fact] = ()) -> "Branch":
+        """Have `build` make a subgraph. One with parameters is the body of a loop."""
+
+
+Build = Callable[[Surroundings, list[Tensor]], Sequence[Value]]
+"""Gets the subgraph's surroundings and its parameters, and returns its results."""
 
 
 class Branch(NamedTuple):
     table: SubGraphProto
     captured: dict[Tensor, str]  # the outer tensors that it reads, and what it calls each
-    results: list[Value]
+    results: Sequence[Value]
     facts: list[Fact]  # of those
 
 
@@ -66,6 +71,10 @@ class Node:
     @property
     def op(self) -> str:
         return self.proto.op_type
+
+    @property
+    def name(self) -> str:
+        return self.proto.name or next(filter(None, self.proto.output))
 
     @property
     def operands(self) -> list[Tensor]:
@@ -105,6 +114,11 @@ class Node:
         value = self.optional(position)
         return self.attribute(name) if value is None else value.ints(name)
 
+    def given(self, name: str, position: int) -> Tensor | None:
+        """The same, as a tensor."""
+        numbers = self.attribute(name)
+        return self.optional(position) if numbers is None else constant(numbers)
+
     def wants(self, position: int) -> bool:
         """Whether anything reads an output."""
         return position < len(self.proto.output) and bool(self.context.readers(self.proto.output[position]))
@@ -125,11 +139,14 @@ class Lowering(NamedTuple):
     limits: str  # for the manual
 
 
-LOWERINGS: dict[str, Lowering] = {}
+LOWERINGS: dict[str, Lowering] = {}  # by op, after its domain and a dot if it has one
 
 
-def lowers(*ops: str, limits: str = "") -> Callable[[Lower], Lower]:
-    def register(lower: Lower) -> Lower:
+AnyLower = TypeVar("AnyLower", bound=Lower)
+
+
+def lowers(*ops: str, limits: str = "") -> Callable[[AnyLower], AnyLower]:
+    def register(lower: AnyLower) -> AnyLower:
         LOWERINGS.update(dict.fromkeys(ops, Lowering(lower, limits)))
         return lower
 

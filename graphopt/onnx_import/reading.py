@@ -57,6 +57,10 @@ class StoredTensor(NamedTuple):
     data: Payload
 
 
+def is_in_another_file(location: str) -> bool:
+    return location != _THIS_FILE
+
+
 class OnnxFile:
     def __init__(self, source: SourceFile | bytes | None, *, allow_outside_paths: bool = False) -> None:
         """Without a source, it serves the tensors of a model that is in memory."""
@@ -65,6 +69,10 @@ class OnnxFile:
         self._whole = FileRange(source, 0, source.size) if isinstance(source, SourceFile) else Memory(source or b"")
         self._allow_outside_paths = allow_outside_paths
         self._data_files = WeightFiles(self.path, None, None, allow_outside_paths=True)  # `external` has judged them
+
+    @property
+    def nbytes(self) -> int:
+        return self._whole.nbytes
 
     @property
     def data_files(self) -> list[SourceFile]:

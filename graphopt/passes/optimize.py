@@ -3,21 +3,23 @@
 import operator
 from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
+from contextlib import suppress
 from difflib import get_close_matches
 
 import numpy as np
 
 from graphopt.errors import GraphoptError, OptionError, PassError, Refusal, UnsupportedError
 from graphopt.graph.facts import input_facts
-from graphopt.graph.inference.control import branch_inputs
+from graphopt.graph.inference.base import Call, CannotTell
+from graphopt.graph.inference.control import body_facts, branch_inputs
 from graphopt.graph.op_graph import Graph
 from graphopt.graph.program import Program
 from graphopt.mnn.encodings import FLOAT16
 from graphopt.mnn.interface import interface_of
 from graphopt.mnn.scope import scopes, subgraphs_called
-from graphopt.mnn.tables import IfParam, Input, Net, Op, OpType, Usage
+from graphopt.mnn.tables import IfParam, Input, Net, Op, OpType, Usage, WhileParam
 from graphopt.mnn.weights import Weights
-from graphopt.passes import portability
+from graphopt.passes import gelu, portability, shields
 from graphopt.passes.fuse import activations, affine, convolutions, norms
 from graphopt.passes.fuse.paths import weights_of
 from graphopt.passes.reports import OptimizeReport
@@ -54,6 +56,7 @@ PASSES = (
     activations.fuse_residual_into_gate,
     layouts.move_conversions,
     activations.fuse_relu_into_binary,
+    gelu.speed_up_gelu,
     portability.make_portable,
 )
 # Real models settle in under ten. Passes that undo each other never would.
@@ -114,6 +117,9 @@ def optimize(
     elif halves and not approximate:
         built_in = [step for step in passes if step in PASSES]
         approximate_gain = after.total() - optimize(program.copy(), built_in, input_shapes, static, True).ops_after
+    if approximate and changes[gelu.speed_up_gelu.name]:
+        is_lossy = True
+        notes.append("GELU has its tanh form, so outputs may differ; check with --verify")
     if approximate_gain:
         notes.append(
             f"--approximate would remove {approximate_gain:,} more of the {after.total():,} ops, by rounding float16 "
@@ -154,7 +160,8 @@ def _settle(graph: Graph, passes: Sequence[GraphPass]) -> Counter[str]:
             break
     if idle < len(passes):
         raise PassError(f"{graph.program.name}: the pass '{changes.most_common(1)[0][0]}' never stops changing it")
-    portability.shield_deconvolutions.run(graph, ops)
+    shields.shield_copies.run(graph, ops)
+    shields.shield_deconvolutions.run(graph, ops)
     return changes
 
 
@@ -185,8 +192,12 @@ def _cannot_take_its_input(graph: Graph, op: Op) -> bool:
 
 
 def _tell_branches(graph: Graph, graphs: Mapping[str | None, Graph]) -> None:
-    """A branch that only one If calls knows of its inputs what that If does. A loop's inputs change as it runs."""
+    """A branch that only one If calls knows of its inputs what that If does. A loop's body knows what always holds."""
     for op in graph:
+        if isinstance(op.main, WhileParam):
+            with suppress(CannotTell, IndexError, ValueError):
+                inputs, _ = body_facts(Call(op, [x.fact for x in graph.inputs(op)], graph.facts.context))
+                graphs[op.main.body_graph].facts.start_from(inputs)
         if isinstance(op.main, IfParam):
             for name in graph.facts.context.branches.keys() & subgraphs_called(op):
                 branch = graphs[name]

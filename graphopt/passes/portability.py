@@ -2,12 +2,12 @@
 
 import math
 
-from graphopt.graph.build.builder import builder, emit
+from graphopt.graph.build.builder import builder
 from graphopt.graph.build.compute import layer_norm, unary
 from graphopt.graph.op_graph import Graph
 from graphopt.graph.quirks import norm_is_portable
 from graphopt.mnn import releases
-from graphopt.mnn.clipping import LARGEST_FLOAT, finite_bounds
+from graphopt.mnn.clipping import finite_bounds
 from graphopt.mnn.padding import stated_pads, states_both_forms
 from graphopt.mnn.tables import (
     Convolution2D,
@@ -21,7 +21,7 @@ from graphopt.mnn.tables import (
 from graphopt.mnn.tables import UnaryOpOperation as Unary
 from graphopt.mnn.weights import CONVOLUTIONS, DECONVOLUTIONS
 from graphopt.passes.fuse.norms import plain_norm
-from graphopt.passes.rules import rule, sweep
+from graphopt.passes.rules import rule
 
 
 @rule(*CONVOLUTIONS, *DECONVOLUTIONS, OpType.Pooling, OpType.ReLU6, OpType.UnaryOp, OpType.LayerNorm)
@@ -40,21 +40,3 @@ def make_portable(graph: Graph, op: Op) -> bool:
         case _:
             return False
     return True
-
-
-@sweep
-def shield_deconvolutions(graph: Graph, ops: list[Op]) -> int:
-    """For the oldest releases, put a copy between an input and a deconvolution. Any pass would take it out again."""
-    changes = 0
-    for op in ops if graph.program.floor < releases.DECONVOLVED_INPUT.first else ():
-        if (
-            op.type in DECONVOLUTIONS
-            and (source := op.inputs and graph.input(op).producer)
-            and source.type == OpType.Input
-        ):
-            builder().move_to(op)
-            x, *others = graph.inputs(op)
-            copy = emit(OpType.ReLU6, [x], Relu6(minValue=-LARGEST_FLOAT, maxValue=LARGEST_FLOAT))
-            graph.set_inputs(op, [copy, *others])
-            changes += 1
-    return changes

@@ -14,7 +14,7 @@ class OptimizeReport:
     changes: dict[str, int]  # by pass, for those that changed anything
     notes: list[str]
     approximate_gain: int = 0  # how many more ops `approximate` would remove
-    lossy: bool = False  # float16 weights were rounded again
+    lossy: bool = False  # float16 weights were rounded again, or GELU took its tanh form
 
 
 @dataclass(frozen=True)
@@ -29,7 +29,7 @@ class CutReport:
 @dataclass(frozen=True)
 class QuantizedLayer:
     name: str
-    kind: str  # the op's type, or "Embedding"
+    kind: str  # the op's type, "Embedding" or "Recurrent"
     shape: list[int]
     encoding_before: str
     encoding_after: str

@@ -9,6 +9,16 @@ import numpy as np
 from numpy.typing import NDArray
 
 _SOUNDS_LIKE_CLASSES = re.compile("logit|prob|score|class|softmax", re.IGNORECASE)
+_SOUNDS_OTHERWISE = re.compile("box|loc|point|landmark|hidden|state|embed|feat|pool|wav|audio", re.IGNORECASE)
+_DENSE_LAYERS = {"Gemm", "MatMul", "Convolution", "InnerProduct"}
+# Runtimes compute these to a few of float32's steps at 1, however near to 0 the result is.
+_SATURATING = {"Sigmoid", "Tanh", "TanH", "Softmax"}
+_STEPS_AT_ONE = 2.0**-21
+
+
+def noise_floor(source: str) -> float:
+    """The difference that means nothing in the values of an op of this type."""
+    return _STEPS_AT_ONE if source in _SATURATING else 0.0
 
 
 def sum_of_squares(values: NDArray[Any]) -> float:
@@ -42,12 +52,14 @@ class RelativeError:
 class Distance:
     """Accumulates the difference between a reference output and a candidate's."""
 
-    def __init__(self, name: str = "") -> None:
-        self._name = name
+    def __init__(self, name: str = "", source: str = "", floor: float = 0.0) -> None:
+        """`source` is the type of the op that computed it. No difference up to `floor` counts against it."""
+        self._name, self._source, self._floor = name, source, floor
+        self._worst_above_floor = 0.0
         self.problem: str | None = None  # why the two cannot be measured against each other
         self.worst_relative_l2 = 0.0
         self.max_error = 0.0
-        self.finite_values = 0
+        self.values = self.finite_values = 0
         self.lost_finite_values = False  # the candidate has NaN or infinity where the reference has a number
         self._error = RelativeError()
         self._squared_b = self._dot = 0.0
@@ -58,6 +70,7 @@ class Distance:
         if reference.shape != candidate.shape:
             self.problem = f"the shapes differ: {list(reference.shape)} and {list(candidate.shape)}"
             return
+        self.values += reference.size
         a, b = reference.astype(np.float64), candidate.astype(np.float64)
         finite = np.isfinite(a) & np.isfinite(b)
         if not finite.all():
@@ -70,20 +83,25 @@ class Distance:
         error = a - b
         own = RelativeError.of(error, a)
         self.worst_relative_l2 = max(self.worst_relative_l2, own.l2)
-        self.max_error = max(self.max_error, float(np.abs(error).max(initial=0)))
+        largest = float(np.abs(error).max(initial=0))
+        self.max_error = max(self.max_error, largest)
+        self._worst_above_floor = max(self._worst_above_floor, own.l2 if largest > self._floor else 0.0)
         self.finite_values += a.size
         self._error += own
         self._squared_b += float(np.vdot(b, b))
         self._dot += float(np.vdot(a, b))
 
     def _add_classes(self, a: NDArray[np.float64], b: NDArray[np.float64]) -> None:
-        """Only for what looks like class scores: one row for each item, probabilities, or a telling name."""
+        """Only for what looks like class scores: probabilities, a telling name, or the rows of a dense layer."""
         shape = a.shape[:2] if a.shape[2:] == (1, 1) else a.shape
         if not 2 <= len(shape) <= 3 or shape[-1] < 2 or not a.size:
             return
         a, b = a.reshape(-1, shape[-1]), b.reshape(-1, shape[-1])
         are_probabilities = bool(a.min() >= 0 and np.allclose(a.sum(-1), 1, atol=1e-2))
-        if are_probabilities or len(shape) == 2 or _SOUNDS_LIKE_CLASSES.search(self._name):
+        is_named = _SOUNDS_LIKE_CLASSES.search(self._name) and self._source != "Sigmoid"
+        # Four numbers to a row are more often a box.
+        is_head = len(shape) == 2 and shape[1] != 4 and self._source in _DENSE_LAYERS
+        if are_probabilities or is_named or (is_head and not _SOUNDS_OTHERWISE.search(self._name)):
             log_a, log_b = (_log_softmax(np.log(x.clip(1e-30)) if are_probabilities else x) for x in (a, b))
             self._divergence += float(np.vdot(np.exp(log_a), log_a - log_b))
             self._agreeing_rows += int((a.argmax(-1) == b.argmax(-1)).sum())
@@ -108,7 +126,8 @@ class Distance:
 
     def is_within(self, tolerance: float, *, pooled: bool = False) -> bool:
         """On each sample, or else on all together."""
-        return self.problem is None and (self.relative_l2 if pooled else self.worst_relative_l2) <= tolerance
+        error = self.relative_l2 if pooled and self._worst_above_floor else self._worst_above_floor
+        return self.problem is None and error <= tolerance
 
 
 def _log_softmax(x: NDArray[np.float64]) -> NDArray[np.float64]:

@@ -8,13 +8,14 @@ from typing import Self
 
 from graphopt.errors import RunError, file_errors, naming
 from graphopt.mnn.document import Document, Original
+from graphopt.mnn.fingerprint import shared_file_of
 from graphopt.mnn.interface import Port, interface_of
 from graphopt.mnn.model_file import read_net
 from graphopt.mnn.records import external_of, records
 from graphopt.mnn.saving import save_document
 from graphopt.mnn.storing import mark_external
 from graphopt.mnn.tables import Net
-from graphopt.mnn.weight_files import default_weight_path
+from graphopt.mnn.weight_files import weight_path_of
 from graphopt.runtime.target import Target
 from graphopt.storage.scratch import scratch_folder
 from graphopt.storage.source import SourceFile
@@ -28,6 +29,9 @@ class Runnable:
     outputs: list[str]  # any of its tensors
     operands: Mapping[str, Sequence[str]]  # each computed tensor, in order, and what it is made from
     has_loop: bool
+    sources: Mapping[str, str]  # these three as in `Interface`
+    rankings: Sequence[str]
+    computes_in_float16: bool
     engine: str = "module"  # a key of `worker.ENGINES`
     weights: Path | None = None
     external_paths: Sequence[str] = ()  # the files that single ops name
@@ -38,7 +42,7 @@ class Runnable:
         """The .mnn file at `path`. Pass `net` if it is at hand, and no op in it names a file."""
         net, path = net or read_net(SourceFile(path)), path.absolute()
         named = {record.op.externalPath for record in records(net) if external_of(record.table)}
-        weights = weights or default_weight_path(path)
+        weights = weights or weight_path_of(path, shared_file_of(net))
         return cls(
             name or str(path),
             path,

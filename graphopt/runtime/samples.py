@@ -101,12 +101,29 @@ def _fitted(values: ArrayLike, port: Port, sample: str) -> NDArray[Any]:
         raise OptionError(f"{what} holds {array.dtype}, not numbers")
     if port.dims and array.ndim != len(port.dims) and array.size != 1:
         raise OptionError(f"{what} has the shape {list(array.shape)}, but the model takes {list(port.dims)}")
+    if port.dims and (layouts := _mistaken_layout(array.shape, port.dims)):
+        raise OptionError(
+            f"{what} has the shape {list(array.shape)}, which looks like {layouts[0]}, "
+            f"but the model takes {list(port.dims)}, which is {layouts[1]}; transpose it"
+        )
     with np.errstate(all="ignore"):
         fitted = array.astype(port.dtype)
     lost = np.isfinite(array) & ~np.isfinite(fitted) if fitted.dtype.kind == "f" else fitted != array
     if lost.any():
         raise OptionError(f"{what} holds {array[lost].flat[0]}, which its type, {port.dtype}, cannot")
     return fitted.reshape([1] * len(port.dims)) if port.dims and array.size == 1 else fitted
+
+
+def _mistaken_layout(shape: Sequence[int], declared: Sequence[int]) -> tuple[str, str] | None:
+    """The sample's layout and the model's, if the sample has the channels of a picture at the other end."""
+    for ours, theirs, layouts in ((1, 3, ("NHWC", "NCHW")), (3, 1, ("NCHW", "NHWC"))) if len(shape) == 4 else ():
+        if (
+            declared[ours] in (1, 3, 4)
+            and shape[theirs] == declared[ours] != shape[ours]
+            and declared[theirs] != shape[theirs]
+        ):
+            return layouts
+    return None
 
 
 def refuse_unknown_inputs(shapes: Mapping[str, Sequence[int]], ports: Sequence[Port]) -> None:

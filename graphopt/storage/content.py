@@ -30,7 +30,8 @@ def content_numbers(payloads: Iterable[Payload]) -> dict[Hashable, int]:
 
     Only payloads that agree in size and in three small samples are read whole.
     """
-    groups = [list({payload.origin: payload for payload in payloads}.values())]
+    distinct = list({payload.origin: payload for payload in payloads}.values())
+    groups = [distinct] if distinct else []
     for key in (lambda payload: payload.nbytes, sample, Payload.digest):
         groups = [part for group in groups for part in _split(group, key)]
     return {payload.origin: number for number, group in enumerate(groups) for payload in group}

@@ -78,8 +78,8 @@ def _signature(path: Path) -> str | None:
         return f"{size}:{xxhash.xxh3_128_hexdigest(head + file.read())}"
 
 
-def _is_plain_name(name: str) -> bool:
-    return Path(name).name == name and name not in ("", "..")
+def is_plain_name(name: str) -> bool:
+    return Path(name).name == name and name not in ("", "..") and "\0" not in name
 
 
 def _read_journal(work: Path) -> list[tuple[str, str | None, str]]:
@@ -87,7 +87,7 @@ def _read_journal(work: Path) -> list[tuple[str, str | None, str]]:
     with suppress(ValueError, KeyError, TypeError):
         journal = json.loads((work / "journal").read_bytes())
         files = [(file["name"], file["old"], file["new"]) for file in journal["files"]]
-        if journal["version"] == _JOURNAL_VERSION and all(_is_plain_name(name) for name, _, _ in files):
+        if journal["version"] == _JOURNAL_VERSION and all(is_plain_name(name) for name, _, _ in files):
             return files
     raise FileError(f"{work} holds an interrupted write whose journal this version of graphopt cannot read")
 

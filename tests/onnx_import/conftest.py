@@ -6,10 +6,9 @@ import onnxruntime
 import pytest
 
 import graphopt
-from graphopt.runtime.process import Runtime
 from graphopt.runtime.runnable import Runnable
 from tests.onnx_import.models import narrowed
-from tests.support.mnn import relative_error
+from tests.support.mnn import Runtime, relative_error
 
 # By default models take turns at being optimised, which halves the time.
 EVERY_WAY = [False, True] if "GRAPHOPT_EXHAUSTIVE" in os.environ else []

@@ -13,6 +13,8 @@ class SessionEngine:
 
         self.job, self.layouts = job, {}
         self.interpreter = MNN.Interpreter(job["model"])
+        if job["weights"] and job["weights"] != job["model"] + ".weight":
+            self.interpreter.setExternalFile(job["weights"])
         self.session = self.interpreter.createSession(job["config"])
 
     def run(self, inputs):

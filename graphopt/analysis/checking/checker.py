@@ -6,7 +6,12 @@ from graphopt.analysis.checking.devices import device_findings, release_findings
 from graphopt.analysis.checking.findings import error
 from graphopt.analysis.checking.float16 import float16_findings
 from graphopt.analysis.checking.graph import graph_findings
-from graphopt.analysis.checking.storage import llm_findings, placement_findings, stored_record_findings
+from graphopt.analysis.checking.storage import (
+    llm_findings,
+    placement_findings,
+    shared_file_findings,
+    stored_record_findings,
+)
 from graphopt.analysis.checking.weights import weight_findings
 from graphopt.analysis.reports import CheckReport, Finding
 from graphopt.errors import GraphoptError, WeightFileError
@@ -52,6 +57,7 @@ def check_model(source: Source | Document, floor: Release | None, **options: Unp
     if not loader.weights_failed:
         findings += [
             *placement_findings(document),
+            *shared_file_findings(document),
             *weight_findings(document),
             *llm_findings(document, loader.externals),
         ]

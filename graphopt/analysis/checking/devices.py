@@ -27,12 +27,12 @@ class InferredSite(Site):
 
     def __init__(self, scope: Scope, context: Context) -> None:
         super().__init__(scope)
-        self._facts = Facts(self.producers.get, context)
-        self._facts.start_from(input_facts(scope, trust_sizes=True) if scope.name is None else {})
+        self.facts = Facts(self.producers.get, context)
+        self.facts.start_from(input_facts(scope, trust_sizes=True) if scope.name is None else {})
 
     def fact(self, op: Op, position: int = 0) -> Fact:
         inputs = op.inputs
-        return self._facts.of(inputs[position]) if position < len(inputs) else UNKNOWN
+        return self.facts.of(inputs[position]) if position < len(inputs) else UNKNOWN
 
     def ops_on_data(self) -> Iterator[Op]:
         """What follows from constants and shapes alone is computed on the CPU, whatever the back end."""
@@ -117,6 +117,15 @@ def _has_an_awkward_rank(op: Op, site: InferredSite) -> bool:
     return False
 
 
+def _may_overflow(op: Op, site: InferredSite) -> bool:
+    dims, source = site.fact(op).dims, site.source(op, 0)
+    peak = source and site.source(source, 1)
+    is_shifted = peak and isinstance(peak.main, t.ReductionParam) and peak.main.operation == t.ReductionType.MAXIMUM
+    if is_shifted or not dims or not isinstance(op.main, t.Axis):
+        return False
+    return quirks.softmax_may_overflow(dims, op.main.axis % len(dims))
+
+
 def _may_have_a_batch(axis: int) -> Callable[[Op, InferredSite], bool]:
     return lambda op, site: (site.fact(op).dims or ())[axis : axis + 1] != (1,)
 
@@ -191,6 +200,18 @@ ENCODING_HAZARDS = (
     ),
 )
 OP_HAZARDS = (
+    Hazard(
+        "copy",
+        "on a batch, a backward slice of a packed tensor can crash or overwrite another; `graphopt optimize` mends it",
+        {OpType.StridedSlice},
+        lambda op, site: quirks.reverses_a_packed_tensor(op, site.producers.get, site.facts.of),
+    ),
+    Hazard(
+        "softmax",
+        "along a short axis that is not the last, the CPU clips logits to ±87",
+        {OpType.Softmax},
+        _may_overflow,
+    ),
     Hazard(
         "gpu",
         "Metal and Vulkan ignore `pads` unless padX and padY repeat them",

@@ -100,6 +100,8 @@ def _op_problems(op: Op, subgraphs: set[str | None]) -> Iterator[Finding]:
     match op.main:
         case tables.Reshape(dims=None) if len(op.inputs) == 1:
             yield error("structure", "has neither dims nor a shape input")
+        case tables.Pool(isGlobal=False) as pool if min(pool.strideX, pool.strideY, pool.kernelX, pool.kernelY) < 1:
+            yield error("structure", "has a stride or a kernel of 0, which crashes the runtime")
         case (
             tables.IfParam(then_graph=first, else_graph=second) | tables.WhileParam(body_graph=first, cond_graph=second)
         ):

@@ -14,6 +14,7 @@ from graphopt.mnn.llm import CONFIG, LlmFolder, cache_patterns
 from graphopt.mnn.placement import UNJUDGED, obstacles
 from graphopt.mnn.records import Record, external_of, size_of
 from graphopt.mnn.tables import Blob, Convolution2D, DataType, LayerNorm
+from graphopt.mnn.weight_files import default_weight_path
 from graphopt.mnn.weights import CONVOLUTIONS, DECONVOLUTIONS
 
 _CURE = "`graphopt externalize` repairs this"
@@ -83,3 +84,12 @@ def _table_range(table: Table, external: list[int]) -> tuple[int, int, int] | No
     if not isinstance(table, Convolution2D) or (encoding := encoding_of(table)) == FLOAT32:
         return None
     return external[0] + encoding.header_bytes(table), sum(external[:2]), sum(external[:3])
+
+
+def shared_file_findings(document: Document) -> Iterator[Finding]:
+    if name := document.shared_file:
+        own = document.path and default_weight_path(document.path)
+        otherwise = f"reads {own}, and answers wrongly" if own and own.exists() else "finds no weights"
+        yield warning(
+            "shared-weights", f'the app must call setExternalFile with the path of "{name}", or MNN {otherwise}'
+        )

@@ -18,7 +18,7 @@ from graphopt.graph.build.arrange import (
     vector,
 )
 from graphopt.graph.build.builder import as_tensors, binary, broadcast_shape, constant, emit, stretched
-from graphopt.graph.quirks import norm_is_portable, reduction_is_portable, softmax_is_portable
+from graphopt.graph.quirks import norm_is_portable, reduction_is_portable, softmax_is_portable, softmax_may_overflow
 from graphopt.graph.sizes import Shape
 from graphopt.graph.tensor import Operand, Tensor
 from graphopt.mnn import tables as t
@@ -55,6 +55,11 @@ def log1p(x: Tensor) -> Tensor:
 def absolute(x: Tensor) -> Tensor:
     # MNN's ABS takes an integer through float32.
     return unary("ABS", x) if x.is_float else select(x < 0, 0 - x, x)
+
+
+def round_to_even(x: Tensor) -> Tensor:
+    away = unary("ROUND", x)  # takes a half away from zero
+    return select(equal(absolute(away - x), 0.5), unary("ROUND", x * 0.5) * 2, away)
 
 
 def equal(a: Operand, b: Operand) -> Tensor:
@@ -154,6 +159,8 @@ def reduce(operation: str, x: Tensor, axes: Sequence[int], keep: bool = True) ->
 def softmax(x: Tensor, axis: int) -> Tensor:
     if x.shape is not None and not softmax_is_portable(x.rank, axis := x.axis(axis)):
         return move_axis(softmax(move_axis(x, axis, -1), -1), -1, axis)
+    if x.shape is not None and softmax_may_overflow(x.shape, axis):
+        x = x - reduce("MAXIMUM", x, [axis])
     return emit(OpType.Softmax, [x], t.Axis(axis=axis))
 
 

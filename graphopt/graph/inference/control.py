@@ -1,12 +1,12 @@
-"""If."""
+"""If and While."""
 
 from collections.abc import Sequence
 
 from graphopt.graph.inference.base import UNKNOWN, Call, Fact, infers, need
-from graphopt.graph.sizes import fresh
+from graphopt.graph.sizes import Size, fresh
 from graphopt.mnn.scope import Scope
 from graphopt.mnn.tables import MNN_DATA_FORMAT as Layout
-from graphopt.mnn.tables import IfParam, Input, OpType
+from graphopt.mnn.tables import IfParam, Input, OpType, WhileParam
 
 
 def branch_inputs(main: IfParam, passed: Sequence[Fact], branch: Scope) -> dict[int, Fact]:
@@ -39,10 +39,50 @@ def _conditional(call: Call) -> list[Fact]:
 
 
 def _results(call: Call, main: IfParam, name: str | None) -> dict[str, Fact]:
-    branch, context = Scope(need(call.context.branches.get(name))), call.context
-    known = branch_inputs(main, call.inputs, branch)
-    for op in branch.ops:
+    branch = Scope(need(call.context.branches.get(name)))
+    outputs = _outputs(call, branch, branch_inputs(main, call.inputs, branch))
+    return {branch.tensor_names[tensor]: fact for tensor, fact in zip(branch.outputs(), outputs, strict=True)}
+
+
+def _outputs(call: Call, scope: Scope, inputs: dict[int, Fact]) -> list[Fact]:
+    known = dict(inputs)
+    for op in scope.ops:
         if op.type != OpType.Input:
-            inputs = [known.get(tensor, UNKNOWN) for tensor in op.inputs]
-            known.update(zip(op.outputs, Call(op, inputs, context).facts(), strict=True))
-    return {branch.tensor_names[tensor]: known.get(tensor, UNKNOWN) for tensor in branch.outputs()}
+            operands = [known.get(tensor, UNKNOWN) for tensor in op.inputs]
+            known.update(zip(op.outputs, Call(op, operands, call.context).facts(), strict=True))
+    return [known.get(tensor, UNKNOWN) for tensor in scope.outputs()]
+
+
+def body_facts(call: Call) -> tuple[dict[int, Fact], list[Fact]]:
+    """Of a While in ONNX's form: what holds of its body's inputs in every round, and so of that body's outputs."""
+    main = call.main(WhileParam)
+    table = need(None if main.cond_graph else call.context.branches.get(main.body_graph))
+    carried = [fact._replace(value=None) if fact.layout == Layout.NCHW else UNKNOWN for fact in call.inputs[2:]]
+    varying: set[Size] = set()
+    while True:  # each round forgets something, so this ends
+        inputs = dict(zip(table.inputs or (), [Fact((), "int32", Layout.NCHW), UNKNOWN, *carried], strict=True))
+        outputs = _outputs(call, Scope(table), inputs)
+        looser = [_in_every_round(old, outputs[at], varying) for at, old in enumerate(carried, 1)]
+        if all(map(Fact.has_type_of, looser, carried)):
+            return inputs, outputs
+        carried = looser
+
+
+def _in_every_round(old: Fact, new: Fact, varying: set[Size]) -> Fact:
+    fact = either(old, new)
+    if fact.dims is None or old.dims is None:
+        return fact
+    dims = tuple(before if before in varying else size for before, size in zip(old.dims, fact.dims, strict=True))
+    varying.update(size for before, size in zip(old.dims, dims, strict=True) if size != before)
+    return fact._replace(dims=dims)
+
+
+@infers(OpType.While, pure=False)
+def _loop(call: Call) -> list[Fact]:
+    inputs, outputs = body_facts(call)
+    carried, rounds = list(inputs.values())[2:], fresh()
+    stacked = [
+        Fact(None if fact.dims is None else (rounds, *fact.dims), fact.dtype, fact.layout)
+        for fact in outputs[1 + len(carried) :]
+    ]
+    return [fact if fact.layout == Layout.NCHW else UNKNOWN for fact in (*carried, *stacked)]

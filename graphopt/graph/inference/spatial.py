@@ -125,3 +125,16 @@ def _interp(call: Call) -> Fact:
         return product([size, int(scale)]) if scale >= 1 and scale.is_integer() else fresh()
 
     return _image(call, None, side)
+
+
+@infers(OpType.ROIAlign)
+def _roi_align(call: Call) -> Fact:
+    main, boxes = call.main(tables.RoiParameters), call.inputs[1].dims
+    if len(call.inputs) > 3:  # its gradient
+        return call.result(None)
+    return call.result([boxes[0] if boxes else fresh(), call.dims()[1], main.pooledHeight, main.pooledWidth])
+
+
+@infers(OpType.NonMaxSuppressionV2)
+def _non_max_suppression(call: Call) -> Fact:
+    return call.result([fresh(), 3] if len(call.dims(1)) > 1 else [fresh()], dtype="int32")

@@ -6,6 +6,7 @@ from graphopt.onnx_import.ops import (
     convolution,
     dense,
     elementwise,
+    fused,
     generators,
     indexing,
     normalization,
@@ -14,7 +15,10 @@ from graphopt.onnx_import.ops import (
     recurrent,
     reductions,
     resizing,
+    sampling,
     shapes,
+    signals,
+    vision,
 )
 
 __all__ = [
@@ -23,6 +27,7 @@ __all__ = [
     "convolution",
     "dense",
     "elementwise",
+    "fused",
     "generators",
     "indexing",
     "normalization",
@@ -31,5 +36,8 @@ __all__ = [
     "recurrent",
     "reductions",
     "resizing",
+    "sampling",
     "shapes",
+    "signals",
+    "vision",
 ]

@@ -1,6 +1,8 @@
 """Activations. Those that are not here are lowered through the functions that ONNX defines them by."""
 
 import math
+from collections.abc import Callable
+from typing import NamedTuple
 
 import numpy as np
 
@@ -30,6 +32,7 @@ from graphopt.mnn.tables import OpType
 from graphopt.onnx_import.node import Lowered, Node, lowers
 from graphopt.onnx_import.ops.reductions import position_of_extreme
 from graphopt.onnx_import.ops.shapes import flatten
+from graphopt.passes.gelu import is_worth_approximating
 
 
 def _leaky(x: Tensor, slope: float) -> Tensor:
@@ -64,7 +67,10 @@ def parametric_relu(node: Node) -> Tensor:
 
 @lowers("Clip")
 def clip(node: Node) -> Tensor:
-    x, low, high = node[0], node.optional(1), node.optional(2)
+    return between(node[0], node.given("min", 1), node.given("max", 2))
+
+
+def between(x: Tensor, low: Tensor | None, high: Tensor | None) -> Tensor:
     floor, ceiling = -math.inf if low is None else low.number, math.inf if high is None else high.number
     is_fixed = floor is not None and ceiling is not None and floor <= ceiling
     if x.is_float and (low or high) and is_fixed and all(map(survives_printing, (floor, ceiling))):
@@ -103,9 +109,43 @@ def tanh(node: Node) -> Tensor:
 
 @lowers("Gelu")
 def gelu(node: Node) -> Tensor | Lowered:
-    # MNN's op for the tanh form only approximates the tanh.
-    is_exact = node.choice("approximate", "none", "tanh") == "none"
-    return unary("GELU_STANDARD", node[0]) if is_exact else node.context.expand(node)
+    if node.choice("approximate", "none", "tanh") == "none":
+        return unary("GELU_STANDARD", node[0])
+    return tanh_gelu(node[0]) if is_worth_approximating(node[0]) else node.context.expand(node)
+
+
+def tanh_gelu(x: Tensor) -> Tensor:
+    """In the form of which the optimiser makes MNN's own op, which only approximates the tanh."""
+    return x * 0.5 * (unary("TANH", (x + unary("SQUARE", x) * x * 0.044715) * math.sqrt(2 / math.pi)) + 1)
+
+
+class Activation(NamedTuple):
+    """One that another op names in an attribute."""
+
+    apply: Callable[..., Tensor]
+    defaults: tuple[float, ...] = ()  # of the numbers that it takes
+
+
+_NAMED = {
+    "relu": Activation(lambda x: _leaky(x, 0.0)),
+    "tanh": Activation(lambda x: unary("TANH", x)),
+    "sigmoid": Activation(lambda x: unary("SIGMOID", x)),
+    "softplus": Activation(lambda x: unary("BNLL", x)),
+    "softsign": Activation(lambda x: x / (absolute(x) + 1)),
+    "leakyrelu": Activation(_leaky, (0.01,)),
+    "thresholdedrelu": Activation(lambda x, alpha: select(x > alpha, x, 0), (1.0,)),
+    "elu": Activation(lambda x, alpha: select(x < 0, unary("EXPM1", x) * alpha, x), (1.0,)),
+    "affine": Activation(lambda x, alpha, beta: x * alpha + beta, (1.0, 0.0)),
+    "scaledtanh": Activation(lambda x, alpha, beta: unary("TANH", x * beta) * alpha, (1.0, 1.0)),
+    "hardsigmoid": Activation(lambda x, alpha, beta: _clipped(x * alpha + beta, 0.0, 1.0), (0.2, 0.5)),
+    "clip": Activation(lambda x, low, high: between(x, constant(low), constant(high)), (-math.inf, math.inf)),
+}
+
+
+def activation_named(name: str) -> Activation:
+    if name.lower() not in _NAMED:
+        raise Refusal(f"the activation {name} is not supported")
+    return _NAMED[name.lower()]
 
 
 @lowers("Elu", "Selu")
@@ -147,4 +187,4 @@ def dropout(node: Node) -> Lowered:
     ratio, training = node.optional(1), node.optional(2)
     if training is not None and training.number != 0 and (ratio is None or ratio.number != 0):
         raise Refusal("it may be in training mode")
-    return [node[0], fill(shape_of(node[0]), constant(1)) if node.wants(1) else None]
+    return [node[0], fill(shape_of(node[0]), constant(1, is_float=node.opset < 10)) if node.wants(1) else None]

@@ -1,9 +1,24 @@
-"""Conv and ConvTranspose. A 1-D one runs as a 2-D one of height 1."""
+"""Conv and ConvTranspose. Those of one dimension and of three run as 2-D ones."""
+
+from typing import NamedTuple
 
 import numpy as np
 
 from graphopt.errors import Refusal
-from graphopt.graph.build.arrange import along, concat, split, squeeze, unsqueeze
+from graphopt.graph.build.arrange import (
+    along,
+    concat,
+    cut,
+    gather,
+    length,
+    move_axis,
+    reshape,
+    shape_of,
+    split,
+    squeeze,
+    unsqueeze,
+    vector,
+)
 from graphopt.graph.build.builder import constant
 from graphopt.graph.build.compute import packed
 from graphopt.graph.tensor import Tensor
@@ -12,7 +27,7 @@ from graphopt.mnn.padding import gpus_miss, set_pads
 from graphopt.mnn.tables import OpType
 from graphopt.onnx_import.node import Node, lowers
 from graphopt.onnx_import.ops.padding import zero_padded
-from graphopt.onnx_import.ops.windows import Window, padded_first, pads_of, same_padding, windows_of
+from graphopt.onnx_import.ops.windows import Window, overlap_add, padded_first, pads_of, same_padding, windows_of
 from graphopt.storage.payload import Zeros
 
 
@@ -44,11 +59,18 @@ def _geometry(rows: Window, columns: Window, inputs: int, outputs: int, groups: 
     return common
 
 
-@lowers("Conv", "ConvTranspose", limits="1-D and 2-D, with weights of a fixed shape")
+class _Layer(NamedTuple):
+    is_transposed: bool
+    inputs: int
+    outputs: int
+    groups: int
+
+
+@lowers("Conv", "ConvTranspose", limits="Up to 3-D, with weights of a fixed shape")
 def convolution(node: Node) -> Tensor:
     x, weights, bias, groups = node[0], node[1], node.optional(2), node.attribute("group", 1)
-    dims, is_transposed = weights.fixed_dims("weights"), node.op == "ConvTranspose"
-    if len(dims) not in (3, 4):
+    dims, is_transposed = weights.fixed_dims("weights"), node.op.startswith("ConvTranspose")
+    if len(dims) not in (3, 4, 5):
         raise Refusal(f"it is {len(dims) - 2}-D")
     inputs, outputs = (dims[0], dims[1] * groups) if is_transposed else (dims[1] * groups, dims[0])
     windows = windows_of(node, dims[2:])
@@ -64,12 +86,53 @@ def convolution(node: Node) -> Tensor:
         if any(window.same for window in windows):
             amounts = {axis: same_padding(x, axis, w) for axis, w in enumerate(windows, 2) if w.same}
             x = zero_padded(x, amounts)
-    if is_flat := len(windows) == 1:
-        x, weights, windows, extra = unsqueeze(x, [2]), unsqueeze(weights, [2]), [Window(), *windows], [0, *extra]
+    layer = _Layer(is_transposed, inputs, outputs, groups)
+    if len(windows) == 1:
+        x, weights = unsqueeze(x, [2]), unsqueeze(weights, [2])
+        return squeeze(_on_pictures(layer, x, weights, bias, [Window(), *windows], [0, *extra]), [2])
+    if len(windows) == 2:
+        return _on_pictures(layer, x, weights, bias, windows, extra)
+    return (_spread_over_volumes if is_transposed else _on_volumes)(layer, x, weights, bias, windows, extra)
 
+
+def _on_volumes(
+    layer: _Layer, x: Tensor, weights: Tensor, bias: Tensor | None, windows: list[Window], extra: list[int]
+) -> Tensor:
+    """The slices under the kernel become channels, and the depth of the output a batch. So the layer stays one op."""
+    (depth, *plane), (outputs, _, _, *kernel) = windows, weights.fixed_dims()
+    x, _ = padded_first(x, [depth])
+    count = (length(x, 2) - depth.extent) / depth.stride + 1
+    slices = move_axis(gather(x, depth._replace(before=0).taps(count), 2), 2, 1)
+    layer = layer._replace(inputs=layer.inputs * depth.kernel)
+    pictures = reshape(slices, vector(-1, layer.inputs, shape_of(x, 3)))
+    y = _on_pictures(layer, pictures, reshape(weights, [outputs, -1, *kernel]), bias, plane, extra[1:])
+    return move_axis(reshape(y, vector(length(x, 0), count, shape_of(y, 1))), 1, 2)
+
+
+def _spread_over_volumes(
+    layer: _Layer, x: Tensor, weights: Tensor, bias: Tensor | None, windows: list[Window], extra: list[int]
+) -> Tensor:
+    """Each slice gives one for each plane of the kernel, and those that land on the same place are added."""
+    (depth, *plane), (inputs, _, _, *kernel) = windows, weights.fixed_dims()
+    pictures = reshape(move_axis(x, 2, 1), vector(-1, inputs, shape_of(x, 3)))
+    wide = layer._replace(outputs=layer.outputs * depth.kernel)
+    y = _on_pictures(wide, pictures, reshape(weights, [inputs, -1, *kernel]), None, plane, extra[1:])
+    planes = reshape(y, vector(length(x, 0), length(x, 2), layer.outputs, depth.kernel, shape_of(y, 2)))
+    size = (length(x, 2) - 1) * depth.stride + (depth.extent + extra[0] - depth.before - depth.after)
+    y = overlap_add(move_axis(planes, 1, 2), 2, depth, size)
+    return y if bias is None else y + along(bias, 1, 5)
+
+
+def _on_pictures(
+    layer: _Layer, x: Tensor, weights: Tensor, bias: Tensor | None, windows: list[Window], extra: list[int]
+) -> Tensor:
+    is_transposed, inputs, outputs, groups = layer
+    is_depthwise, uncropped = 1 < groups == inputs == outputs, windows
     if is_transposed and weights.is_constant and any(window.extent > window.kernel for window in windows):
         weights, windows = _undilated(weights, windows)
-    if not is_transposed and not 1 < groups == inputs == outputs:
+    if is_transposed and is_depthwise:  # MNN crashes where such a one crops more than its kernel reaches
+        windows = [w._replace(before=min(w.before, w.extent - 1), after=min(w.after, w.extent - 1)) for w in windows]
+    if not is_transposed and not is_depthwise:
         geometry = _geometry(windows[0], windows[1], inputs, outputs, groups)
         if gpus_miss(geometry, pads_of(windows[0], windows[1])):
             x, windows = padded_first(x, windows)
@@ -79,17 +142,22 @@ def convolution(node: Node) -> Tensor:
         if any(extra):
             common.outPads = extra
         name = "Deconvolution" if is_transposed else "Convolution"
-        is_depthwise = 1 < common.group == inputs == outputs
-        return convolve(OpType[name + "Depthwise" if is_depthwise else name], x, weights, bias, common)
+        return convolve(OpType[name + "Depthwise" if is_depthwise and share == 1 else name], x, weights, bias, common)
 
-    # MNN has groups only for constant weights, and for a deconvolution only if it is depthwise.
-    if groups == 1 or (weights.is_constant and (not is_transposed or groups == inputs == outputs)):
+    # MNN has groups for a convolution if it is depthwise or its weights are constant, and for a deconvolution if both.
+    if groups == 1 or (all if is_transposed else any)((is_depthwise, weights.is_constant)):
         y = one_op(x, weights, bias, 1)
     else:
-        xs, kernels = split(x, 1, [inputs // groups] * groups), split(weights, 0, [dims[0] // groups] * groups)
+        xs, kernels = (
+            split(x, 1, [inputs // groups] * groups),
+            split(weights, 0, [weights.fixed_dims()[0] // groups] * groups),
+        )
         biases = split(bias, 0, [outputs // groups] * groups) if bias else [None] * groups
         y = concat([one_op(*group, groups) for group in zip(xs, kernels, biases, strict=True)], 1)
-    return squeeze(y, [2]) if is_flat else y
+    for axis, (wanted, done) in enumerate(zip(uncropped, windows, strict=True) if is_transposed else (), 2):
+        if (wanted.before, wanted.after) != (done.before, done.after):
+            y = cut(y, axis, wanted.before - done.before, length(y, axis) - (wanted.after - done.after))
+    return y
 
 
 def _undilated(weights: Tensor, windows: list[Window]) -> tuple[Tensor, list[Window]]:

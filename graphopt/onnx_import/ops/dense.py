@@ -3,7 +3,17 @@
 import functools
 
 from graphopt.errors import Refusal
-from graphopt.graph.build.arrange import move_axis, permute, reshape, shape_of, squeeze, unsqueeze, vector
+from graphopt.graph.build.arrange import (
+    expand,
+    length,
+    move_axis,
+    permute,
+    reshape,
+    shape_of,
+    squeeze,
+    unsqueeze,
+    vector,
+)
 from graphopt.graph.build.builder import emit
 from graphopt.graph.build.compute import floats_only, matmul, reduce
 from graphopt.graph.sizes import fresh
@@ -29,9 +39,17 @@ def _dense(x: Tensor, weights: Tensor, bias: Tensor | None = None) -> Tensor:
     return reshape(y, [*lengths, outputs]).assume(dims=(*leading, outputs))
 
 
+def linear(x: Tensor, weights: Tensor) -> Tensor:
+    """`weights` has a row for each output."""
+    return _dense(x, weights) if weights.is_constant else matmul(x, weights, transpose_b=True)
+
+
 @lowers("MatMul", limits="Floats")
 def product(node: Node) -> Tensor:
-    a, b = node[0], node[1]
+    return matrix_product(node[0], node[1])
+
+
+def matrix_product(a: Tensor, b: Tensor) -> Tensor:
     floats_only(a, b)
     if b.is_constant and b.rank == 2 and a.shape is not None:
         return _dense(a, permute(b, [1, 0]))
@@ -105,6 +123,8 @@ def _contract(a: Tensor, left: list[str], b: Tensor, right: list[str], kept: set
         return _aligned(a, left, order) * _aligned(b, right, order), order
     a, b = _aligned(a, left, batch + rows + summed), _aligned(b, right, batch + summed + columns)
     first = len(batch)
+    for own, other in zip(range(first + len(rows), a.rank), range(first, b.rank), strict=False):
+        a, b = _as_long_as(a, own, b, other), _as_long_as(b, other, a, own)
 
     def as_matrices(x: Tensor, middle: int) -> Tensor:
         sizes = functools.partial(product_of, x)
@@ -113,3 +133,11 @@ def _contract(a: Tensor, left: list[str], b: Tensor, right: list[str], kept: set
     y = matmul(as_matrices(a, first + len(rows)), as_matrices(b, first + len(summed)))
     shape = vector(*[0] * first, shape_of(a, first, first + len(rows)), shape_of(b, first + len(summed)))
     return reshape(y, shape), batch + rows + columns
+
+
+def _as_long_as(x: Tensor, axis: int, other: Tensor, other_axis: int) -> Tensor:
+    """Einsum broadcasts a length of 1 along the axes that it sums over too, and a matrix product does not."""
+    size, wanted = x.dims[axis], other.dims[other_axis]
+    if wanted in (1, size) or (isinstance(size, int) and size != 1):
+        return x
+    return expand(x, vector(length(other, other_axis), *[1] * (x.rank - axis - 1)))

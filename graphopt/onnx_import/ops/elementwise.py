@@ -18,6 +18,7 @@ from graphopt.graph.build.compute import (
     log1p,
     maximum,
     minimum,
+    round_to_even,
     select,
     to_float,
     to_int,
@@ -133,10 +134,8 @@ def modulo(node: Node) -> Tensor:
 
 
 @lowers("Round")
-def round_to_even(node: Node) -> Tensor:
-    x = node[0]
-    away = unary("ROUND", x)  # takes a half away from zero
-    return select(equal(absolute(away - x), 0.5), unary("ROUND", x * 0.5) * 2, away)
+def rounded(node: Node) -> Tensor:
+    return round_to_even(node[0])
 
 
 @lowers("Expm1")

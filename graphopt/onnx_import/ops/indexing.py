@@ -65,14 +65,15 @@ def _from_start(indices: Tensor, x: Tensor, axis: int) -> Tensor:
 @lowers("Slice", limits="Constant `axes`, unless the input is a vector")
 def sliced(node: Node) -> Tensor:
     x, steps = node[0], node.optional(4)
-    axes = [0] if x.rank == 1 else node.ints("axes", 3)
-    for position, axis in enumerate(range(node[1].fixed_dims("starts")[0]) if axes is None else axes):
-        start, stop = (_bound(item(node[which], position)) for which in (1, 2))
-        x = _slice_axis(x, x.axis(axis), start, stop, _bound(item(steps, position)) if steps else constant(1))
+    axes = [0] if x.rank == 1 and node.opset >= 10 else node.ints("axes", 3)
+    starts, stops = node.given("starts", 1) or node[1], node.given("ends", 2) or node[2]
+    for position, axis in enumerate(range(starts.fixed_dims("starts")[0]) if axes is None else axes):
+        start, stop = (within_int32(item(bounds, position)) for bounds in (starts, stops))
+        x = _slice_axis(x, x.axis(axis), start, stop, within_int32(item(steps, position)) if steps else constant(1))
     return x
 
 
-def _bound(value: Tensor) -> Tensor:
+def within_int32(value: Tensor) -> Tensor:
     """No axis is longer than an int32 can count, so a sentinel beyond that means the same as the last one within."""
     return value if value.number is None else constant(min(max(value.number, INT_MIN + 1), INT_MAX))
 
@@ -139,7 +140,8 @@ def _coordinates(indices: Tensor, x: Tensor, first_axis: int = 0) -> tuple[Tenso
 def gathered_nd(node: Node) -> Tensor:
     x, batch = node[0], node.attribute("batch_dims", 0)
     indices, width = _coordinates(node[1], x, batch)
-    if batch or _may_be_huge(x):  # MNN's own `batch_dims` reads every item from the first
+    # MNN's own `batch_dims` reads every item from the first, and for no indices its op gives the wrong shape.
+    if batch or _may_be_huge(x) or indices.size is None:
         columns = [gather(indices, constant(column), -1) for column in range(width)]
         return by_offsets(x, [*(positions(columns[0], axis) for axis in range(batch)), *columns])
     return emit(OpType.GatherND, [x, indices])
@@ -167,7 +169,7 @@ def scattered_nd(node: Node) -> Tensor:
     return emit(OpType.ScatterNd, [indices, updates, shape_of(x), x], main)
 
 
-@lowers("ScatterElements", limits="No `reduction` but `add` or `mul` of floats; at most 2^24 elements")
+@lowers("Scatter", "ScatterElements", limits="No `reduction` but `add` or `mul` of floats; at most 2^24 elements")
 def scattered_elements(node: Node) -> Tensor:
     x, main = node[0], _reduction(node) or t.BinaryOp(opType=t.BinaryOpOperation(-1))
     axis = x.axis(node.attribute("axis", 0))

@@ -19,6 +19,7 @@ def _epsilon(node: Node) -> float:
 @lowers("BatchNormalization", limits="Not in training mode")
 def batch_normalization(node: Node) -> Tensor:
     node.ignore("momentum")
+    node.choice("spatial", 1)
     if node.attribute("training_mode", 0) or any(node.proto.output[1:]):
         raise Refusal("it is in training mode")
     x, gamma, beta, mean, variance = node.operands
@@ -30,16 +31,22 @@ def batch_normalization(node: Node) -> Tensor:
     return x * along(scale, 1, x.rank) + along(offset, 1, x.rank)
 
 
-@lowers("LayerNormalization", "RMSNormalization")
+@lowers("LayerNormalization", "RMSNormalization", "SimplifiedLayerNormalization")
 def layer_normalization(node: Node) -> Tensor | Lowered:
-    if node.wants(1) or node.wants(2):
+    if node.opset >= 17 and node.op != "SimplifiedLayerNormalization" and (node.wants(1) or node.wants(2)):
         return node.context.expand(node)
     node.ignore("stash_type")
-    x, gamma, beta, axis = node[0], node[1], node.optional(2), node.attribute("axis", -1)
+    axis, is_rms = node.attribute("axis", -1), node.op != "LayerNormalization"
+    return normalized(node[0], node[1], node.optional(2), _epsilon(node), axis, is_rms)
+
+
+def normalized(
+    x: Tensor, gamma: Tensor, beta: Tensor | None, epsilon: float, axis: int = -1, is_rms: bool = False
+) -> Tensor:
     axes = list(range(axis if axis < 0 else x.axis(axis) - x.rank, 0))
-    main = t.LayerNorm(axis=axes, epsilon=_epsilon(node), useRMSNorm=node.op == "RMSNormalization")
+    main = t.LayerNorm(axis=axes, epsilon=epsilon, useRMSNorm=is_rms)
     # The op's own scale and bias do not broadcast.
-    if x.shape and all(part.is_constant and part.shape == x.shape[axes[0] :] for part in node.operands[1:]):
+    if x.shape and all(part.is_constant and part.shape == x.shape[axes[0] :] for part in (gamma, beta or gamma)):
         main.gamma, main.beta = gamma.payload, beta.payload if beta else Zeros(gamma.payload.nbytes)
         return layer_norm(x, main)
     scaled = layer_norm(x, main) * gamma

@@ -13,7 +13,7 @@ Amounts = dict[int, tuple[Tensor, Tensor]]  # before and after, by axis
 
 @lowers("Pad", limits="Constant `axes`")
 def pad(node: Node) -> Tensor:
-    x, pads, filler = node[0], node[1], node.optional(2)
+    x, pads, filler = node[0], node.given("pads", 1) or node[1], node.given("value", 2)
     mode = node.choice("mode", "constant", "reflect", "edge", "wrap")
     axes = [x.axis(axis) for axis in node.ints("axes", 3) or range(x.rank)]
     amounts: Amounts = {}

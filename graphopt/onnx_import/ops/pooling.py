@@ -2,10 +2,8 @@
 
 import math
 
-import numpy as np
-
 from graphopt.errors import Refusal
-from graphopt.graph.build.arrange import along, arange, gather, length, squeeze, unsqueeze
+from graphopt.graph.build.arrange import along, gather, length, squeeze, unsqueeze
 from graphopt.graph.build.builder import binary, constant
 from graphopt.graph.build.compute import absolute, clamp, floats_only, minimum, packed, reduce, select, to_float, unary
 from graphopt.graph.sizes import Size
@@ -114,8 +112,7 @@ def _by_gathering(
     count = (size + before + after + (stride - 1 if rounds_up else 0) - window.extent) / stride + 1
     if rounds_up:
         count = minimum(count, (size + before - 1) / stride + 1)
-    # A row for each window, and a column for each of its taps.
-    at = unsqueeze(arange(0, count) * stride - before, [1]) + constant(np.arange(window.kernel) * window.dilation)
+    at = window._replace(before=0).taps(count) - before
     inside = (at >= 0) * (at < size)
     taps = gather(x, clamp(at, 0, size - 1), axis)
     taps = select(along(inside, axis, taps.rank), taps, -math.inf if operation == "MAXIMUM" else 0)

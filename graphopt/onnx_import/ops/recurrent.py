@@ -1,11 +1,10 @@
 """LSTM, GRU and RNN."""
 
-from graphopt.errors import Refusal
 from graphopt.graph.build.arrange import (
-    arange,
     concat,
     cut,
     fill,
+    flipped,
     gather,
     item,
     length,
@@ -20,9 +19,10 @@ from graphopt.mnn import tables as t
 from graphopt.mnn.releases import GRU_RESET_FIRST
 from graphopt.mnn.tables import OpType
 from graphopt.onnx_import.node import Lowered, Node, lowers
+from graphopt.onnx_import.ops.cells import step_by_step
 
 _ACTIVATIONS = {"LSTM": ["Sigmoid", "Tanh", "Tanh"], "GRU": ["Sigmoid", "Tanh"], "RNN": ["Tanh"]}
-_LIMITS = "Default activations; no `clip`, peepholes or `input_forget`; `sequence_lens` only if all are the full length"
+_LIMITS = "Other activations, `clip`, peepholes, `input_forget` and `sequence_lens` need MNN's Module API"
 
 
 @lowers(*_ACTIVATIONS, limits=_LIMITS)
@@ -31,7 +31,7 @@ def recurrent(node: Node) -> Lowered:
     batch_first = node.choice("layout", 0, 1)
     x, w, r = permute(node[0], [1, 0, 2]) if batch_first else node[0], node[1], node[2]
     directions, rows, hidden = r.fixed_dims("recurrent weights")
-    _refuse_variants(node, x, directions, hidden)
+    node.choice("hidden_size", hidden)
     bias = node.optional(3) or fill(integers([directions, 2 * rows]), constant(0.0))
     states = []
     for position in (5, 6) if node.op == "LSTM" else (5,):
@@ -39,34 +39,31 @@ def recurrent(node: Node) -> Lowered:
         zeros = fill(vector(directions, length(x, 1), hidden), constant(0.0))
         states.append(zeros if state is None else permute(state, [1, 0, 2]) if batch_first else state)
 
-    if direction == "reverse":
-        x = _reversed(x)
-    if node.op == "GRU":
-        y, last = _gru(node, x, w, r, bias, states[0])
-        finals = [last]
+    names = node.attribute("activations") or _ACTIVATIONS[node.op] * directions
+    if [name.capitalize() for name in names] != _ACTIVATIONS[node.op] * directions or not _suits_mnn(node, x):
+        y, *finals = step_by_step(node, x, bias, states, names)
     else:
-        inputs = [x, w, r, cut(bias, 1, 0, rows) + cut(bias, 1, rows, 2 * rows), *states]
-        y, *finals = emit_several(OpType[node.op], inputs, t.LSTM(outputCount=hidden), 1 + len(states))
-    if direction == "reverse":
-        y = _reversed(y)
+        x = flipped(x, 0) if direction == "reverse" else x
+        if node.op == "GRU":
+            y, *finals = _gru(node, x, w, r, bias, states[0])
+        else:
+            inputs = [x, w, r, cut(bias, 1, 0, rows) + cut(bias, 1, rows, 2 * rows), *states]
+            y, *finals = emit_several(OpType[node.op], inputs, t.LSTM(outputCount=hidden), 1 + len(states))
+        y = flipped(y, 0) if direction == "reverse" else y
     return [permute(y, [2, 0, 1, 3]), *(permute(final, [1, 0, 2]) for final in finals)] if batch_first else [y, *finals]
 
 
-def _refuse_variants(node: Node, x: Tensor, directions: int, hidden: int) -> None:
-    node.choice("activations", _ACTIVATIONS[node.op] * directions)
-    node.choice("hidden_size", hidden)
-    node.choice("input_forget", 0)
-    if (peepholes := node.optional(7)) and not (peepholes.is_constant and not peepholes.array.any()):
-        raise Refusal("it has peepholes")
-    if (lengths := node.optional(4)) and set(lengths.elements or ()) != {x.dims[0]}:
-        raise Refusal("its sequences may differ in length")
-    if not any(x.is_data for x in node.operands):  # MNN then runs the layer while it works out shapes, and crashes
-        raise Refusal("none of its inputs depends on the model's data")
-
-
-def _reversed(x: Tensor) -> Tensor:
-    size = length(x, 0)
-    return gather(x, size - 1 - arange(0, size), 0)
+def _suits_mnn(node: Node, x: Tensor) -> bool:
+    node.ignore("activation_alpha", "activation_beta")  # which the usual activations do not take
+    lengths, peepholes = node.optional(4), node.optional(7)
+    return (
+        not node.attribute("input_forget", 0)
+        and node.attribute("clip") is None
+        and (peepholes is None or (peepholes.is_constant and not peepholes.array.any()))
+        and (lengths is None or set(lengths.elements or ()) == {x.dims[0]})
+        # Otherwise MNN runs the layer while it works out shapes, and crashes.
+        and any(operand.is_data for operand in node.operands)
+    )
 
 
 def _gru(node: Node, x: Tensor, w: Tensor, r: Tensor, bias: Tensor, state: Tensor) -> tuple[Tensor, Tensor]:

@@ -116,7 +116,7 @@ def _top(x: Tensor, k: Tensor, largest: bool) -> list[Tensor]:
 def top_k(node: Node) -> Lowered:
     node.ignore("sorted")
     axis, largest = node.attribute("axis", -1), bool(node.attribute("largest", 1))
-    x, k = move_axis(node[0], axis, -1), reshape(node[1], [])
+    x, k = move_axis(node[0], axis, -1), reshape(node.given("k", 1) or node[1], [])
     values, _ = _top(x, k, largest)
     indices = move_axis(_stable_indices(x, values, k, largest), -1, axis) if node.wants(1) else None
     return [move_axis(values, -1, axis), indices]

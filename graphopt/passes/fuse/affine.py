@@ -94,7 +94,8 @@ def _broadcast_axis(source: Tensor, operand: Fact, result: Fact, side: int) -> t
 
 def _has_length(x: Tensor, axis: int, length: int) -> bool:
     """An open length could be 1, and be broadcast. But nobody resizes the channels that an input declares."""
-    return length in (x.dims[axis], x.graph.facts.declared_channels.get(x.dims[axis]))
+    size, facts = x.dims[axis], x.graph.facts
+    return size == length or (size in facts.channel_sizes and facts.has_length(size, length))
 
 
 def _stored(y: Tensor, op: Op) -> Affine | None:

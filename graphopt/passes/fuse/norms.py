@@ -132,6 +132,5 @@ def _along_normalised_axes(operand: Tensor, x: Tensor, y: Tensor, norm: LayerNor
     shape = tuple(size for size in y.dims[-count:] if isinstance(size, int))
     if len(shape) != count or math.prod(value.shape[:-count]) != 1 or not np.isfinite(value).all():
         return None
-    # An open length that the constant fixes is taken at its word: nobody normalises a single element.
-    grows = any(isinstance(old, int) and old != new for old, new in zip(x.dims[-count:], shape, strict=True))
+    grows = not all(map(x.graph.facts.has_length, x.dims[-count:], shape))
     return None if grows else np.broadcast_to(value.reshape(value.shape[-count:]), shape).ravel()

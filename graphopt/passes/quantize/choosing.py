@@ -39,15 +39,16 @@ def choose(layer: Layer, setting: Setting, floor: Release) -> Choice:
     if layer.op.type == OpType.Deconvolution and layer.values.size % layer.rows:
         return Choice(FLOAT16, "its weights do not divide among its output channels")
     note, block = None, setting.block
-    if layer.is_a_table:
+    if layer.is_a_table or layer.is_decoded_by_ops:
+        what = "an embedding table" if layer.is_a_table else "a recurrent layer's matrix"
         if bits != 8 and (bits > 4 or layer.shape[1] % 2):
-            bits, note = 8, "an embedding table has 8 bits, or 4 if its rows are of even length"
+            bits, note = 8, f"{what} has 8 bits, or 4 if its rows are of even length"
         elif bits < 4:
-            bits, note = 4, "an embedding table has 4 or 8 bits"
-        if layer.role == "embedding":
+            bits, note = 4, f"{what} has 4 or 8 bits"
+        if layer.is_decoded_by_ops:
             block = 0 if bits == 8 else block or _TABLE_BLOCK
     group = layer.values.size // layer.rows
-    if layer.op.type == OpType.Convolution or layer.role == "embedding":
+    if layer.op.type == OpType.Convolution or layer.is_decoded_by_ops:
         inputs, area = layer.shape[1], math.prod(layer.shape[2:])
         channels = _block_for(inputs, block, block_unit(area)) if block else inputs
         if channels != block < inputs and block == setting.block != 0:
@@ -55,10 +56,10 @@ def choose(layer: Layer, setting: Setting, floor: Release) -> Choice:
         if channels < inputs and area > 1 and floor < BLOCKS_ON_A_KERNEL.first:
             channels, note = inputs, f"blocks on its kernel need MNN {BLOCKS_ON_A_KERNEL.first}"
         group = channels * area
-        if layer.role != "embedding" and inputs % 8 and floor < ODD_CHANNELS.first:
+        if not layer.is_decoded_by_ops and inputs % 8 and floor < ODD_CHANNELS.first:
             return Choice(FLOAT16, f"integer weights on {inputs} input channels need MNN {ODD_CHANNELS.first}")
         grouping = Grouping(bits, inputs, area, group)
-        if bits == 4 and layer.role != "embedding" and (group < _NARROWEST or breaks_dot_product_cores(grouping)):
+        if bits == 4 and not layer.is_decoded_by_ops and (group < _NARROWEST or breaks_dot_product_cores(grouping)):
             bits, note = 8, f"4 bits on {group} weights to a scale go wrong on some ARM cores"
     centred = not setting.symmetric and (setting.fp16_scales or layer.feeds_the_llm_engine)
     encoding = Packed(bits, group, setting.symmetric, setting.fp16_scales, centred)

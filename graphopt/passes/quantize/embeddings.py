@@ -150,52 +150,63 @@ def put_table(old_table: Tensor, encoded: Encoded) -> None:
     """Replace the table and the ops that look up its rows. The Const keeps its name."""
     old, const, encoding = embedding_of(old_table), old_table.producer, encoded.encoding
     assert old is not None and const is not None
-    (count, width), layout = old.shape, old_table.layout or Layout.NCHW
-
-    def stored(data: Payload, dtype: str, dims: list[int]) -> Tensor:
-        blob = blob_of(data, dtype, dims, layout)
-        return declare(OpType.Const, [], blob, [constant_fact(blob, limit=-1)])[0]
-
     with Builder(old_table.graph) as build:
         build.move_to(const)
-        if isinstance(encoding, Packed):
-            dims = [count, width] if encoding.bits == 8 else [count, width // encoding.group, encoding.group // 2, 1]
-            dtype = "float16" if encoding.half_scales else "float32"
-            scales = stored(encoded.scales, dtype, _scale_dims(dims, not encoding.symmetric))
-            table = stored(encoded.stream, "uint8", dims)
-        else:
-            table = stored(encoded.data, encoding.name, [count, width])
+        table, scales = stored_table(encoded, *old.shape, old_table.layout)
         assert table.producer is not None
         table.producer.name = const.name or old_table.name
         for ids, old_rows in old.lookups:
             assert old_rows.producer is not None
             build.move_to(old_rows.producer)
-            rows = _decoded(table, scales, ids, encoding) if isinstance(encoding, Packed) else _rows(table, ids)
+            rows = (
+                _looked_up(table, scales, ids, encoding)
+                if scales and isinstance(encoding, Packed)
+                else _rows(table, ids)
+            )
             if isinstance(old.encoding, Packed) and old.encoding.bits == 4:  # what follows expects that form's blocks
-                rows = reshape(rows, [-1, width // old.encoding.group, old.encoding.group // 2, 2])
+                rows = reshape(rows, [-1, old.shape[1] // old.encoding.group, old.encoding.group // 2, 2])
             build.replace(old_rows.producer, rows)
+
+
+def stored_table(encoded: Encoded, count: int, width: int, layout: Layout | None) -> tuple[Tensor, Tensor | None]:
+    """Its Const, and that of its scales."""
+
+    def stored(data: Payload, dtype: str, dims: list[int]) -> Tensor:
+        blob = blob_of(data, dtype, dims, layout or Layout.NCHW)
+        return declare(OpType.Const, [], blob, [constant_fact(blob, limit=-1)])[0]
+
+    if not isinstance(encoding := encoded.encoding, Packed):
+        return stored(encoded.data, encoding.name, [count, width]), None
+    dims = [count, width] if encoding.bits == 8 else [count, width // encoding.group, encoding.group // 2, 1]
+    dtype = "float16" if encoding.half_scales else "float32"
+    scales = stored(encoded.scales, dtype, _scale_dims(dims, not encoding.symmetric))
+    return stored(encoded.stream, "uint8", dims), scales
 
 
 def _rows(table: Tensor, ids: Tensor) -> Tensor:
     return emit(OpType.GatherV2, [table, ids])
 
 
-def _decoded(table: Tensor, scales: Tensor, ids: Tensor, encoding: Packed) -> Tensor:
+def _looked_up(table: Tensor, scales: Tensor, ids: Tensor, encoding: Packed) -> Tensor:
     # Blocks add axes, so with them the ids go flat, and the rows get their shape back at the end.
     picks = ids if encoding.bits == 8 else reshape(ids, [-1])
-    rows = emit(OpType.Cast, [_rows(table, picks)], CastParam(srcT=DataType.DT_UINT8, dstT=DataType.DT_FLOAT))
+    rows = decoded(_rows(table, picks), _rows(scales, picks), encoding)
+    if encoding.bits == 8:
+        return rows
+    return reshape(rows, concat([shape_of(ids), integers([2 * math.prod(table.fixed_dims()[1:])])], 0))
+
+
+def decoded(stored: Tensor, scales: Tensor, encoding: Packed) -> Tensor:
+    """Some rows of a table as floats, from those of its two Consts."""
+    rows = emit(OpType.Cast, [stored], CastParam(srcT=DataType.DT_UINT8, dstT=DataType.DT_FLOAT))
     if encoding.bits == 4:
         high = unary("FLOOR", rows * (1 / 16))
         rows = concat([high, rows - high * 16.0], 3)
     if encoding.symmetric or encoding.centred:
         rows = rows - float(encoding.middle)
-    numbers = _rows(scales, picks)
 
     def column(number: int) -> Tensor:
         bounds = [integers([bound]) for bound in (number, number + 1, -1)]
-        return emit(OpType.StridedSlice, [numbers, *bounds], StridedSliceParam(fromType=1))
+        return emit(OpType.StridedSlice, [scales, *bounds], StridedSliceParam(fromType=1))
 
-    rows = rows * column(0) if encoding.symmetric else rows * column(1) + column(0)
-    if encoding.bits == 8:
-        return rows
-    return reshape(rows, concat([shape_of(ids), integers([2 * math.prod(table.fixed_dims()[1:])])], 0))
+    return rows * column(0) if encoding.symmetric else rows * column(1) + column(0)

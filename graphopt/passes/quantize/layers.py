@@ -22,6 +22,7 @@ from graphopt.mnn.tables import Blob, Op, OpType
 from graphopt.mnn.values import Values, segment_values
 from graphopt.mnn.weights import CONVOLUTIONS, DECONVOLUTIONS, Weights
 from graphopt.passes.quantize.embeddings import FLOAT_BLOBS, Embedding, embedding_of, put_table
+from graphopt.passes.quantize.recurrent import matrices_in, put_matrix
 from graphopt.passes.reports import UntouchedLayer
 from graphopt.quant.compensated import Rounded
 from graphopt.quant.reencode import put
@@ -45,7 +46,7 @@ class Layer:
     """Anything whose weights can be encoded anew."""
 
     name: str
-    role: Literal["convolution", "embedding", "constant"]
+    role: Literal["convolution", "embedding", "recurrent", "constant"]
     place: Place
     op: Op
     shape: tuple[int, ...]
@@ -59,7 +60,12 @@ class Layer:
 
     @property
     def kind(self) -> str:
-        return "Embedding" if self.role == "embedding" else self.op.type.name
+        return self.role.capitalize() if self.is_decoded_by_ops else self.op.type.name
+
+    @property
+    def is_decoded_by_ops(self) -> bool:
+        """As integers, rather than by the op that uses it."""
+        return self.role in ("embedding", "recurrent")
 
     @property
     def is_a_table(self) -> bool:
@@ -103,8 +109,17 @@ def _survey(document: Document, graph: Graph, number: int) -> Iterator[Layer | U
     scope, in_int8 = graph.scope, int8_convolutions(graph.scope)
     tables = _tables(graph) if scope.is_rewritable() else {}
     scales = {table.scales for table in tables.values()} - {None}
+    matrices = matrices_in(graph) if scope.is_rewritable() else {}
+    matrices = {op: matrix for op, matrix in matrices.items() if matrix.values.size > _SMALL and op not in tables}
+    their_parts = {op for matrix in matrices.values() for op in matrix.ops}
     for position, op in enumerate(scope.ops):
         name, place = scope.op_name(op), Place(number, position)
+        if matrix := matrices.get(op):
+            yield Layer(
+                matrix.name, "recurrent", place, op, matrix.shape, matrix.values, matrix.encoding, matrix.nbytes
+            )
+        if op in their_parts:
+            continue
         if table := tables.get(op):
             nbytes = table.stream.nbytes + size_of(table.scales)
             yield Layer(name, "embedding", place, op, table.shape, table.values, table.encoding, nbytes, table.stream)
@@ -182,14 +197,18 @@ def put_weights(program: Program, results: Mapping[Layer, Rounded]) -> None:
         op, encoded = all_ops[layer.place.graph][layer.place.op], rounded.encoded
         if weights := Weights.of(op):
             put_convolution(document, layer, weights, rounded)
-        elif layer.role == "embedding":
-            tables.append((layer.place.graph, op, encoded))
+        elif layer.is_decoded_by_ops:
+            tables.append((layer, op, encoded))
         elif isinstance(op.main, Blob):
             op.main = blob_of(encoded.data, encoded.encoding.name, layer.shape, op.main.dataFormat)
     if tables:
         with program.rewriting() as graphs:
-            for number, op, encoded in tables:
-                put_table(graphs[number].output(op), encoded)
+            for layer, op, encoded in tables:
+                x = graphs[layer.place.graph].output(op)
+                if layer.role == "embedding":
+                    put_table(x, encoded)
+                else:
+                    put_matrix(x, layer.name.rpartition(":")[2] if layer.place.graph else layer.name, encoded)
     program.tables_may_change()
 
 

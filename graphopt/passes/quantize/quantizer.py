@@ -209,7 +209,7 @@ class Quantizer:
                     note=note,
                 )
             )
-            whole_row = layer.shape[1] if layer.role == "embedding" or layer in self._followers else 0
+            whole_row = layer.shape[1] if layer.is_decoded_by_ops or layer in self._followers else 0
             settings[layer.name] = (
                 Setting(encoding.bits, block or whole_row, encoding.symmetric, encoding.half_scales)
                 if isinstance(encoding, Packed)

@@ -1,0 +1,99 @@
+"""Where the runtime scrambles a run of reshapes and permutes.
+
+It joins such a run into one strided copy. If one end is packed, and the copy is a transposition whose three lengths
+equal that tensor's batch, channels and area, it takes the copy for the conversion to or from NHWC without a look at
+the strides. Lengths can be equal by chance, and open ones can be anything.
+"""
+
+import itertools
+from collections.abc import Iterable, Sequence
+from typing import NamedTuple, Self
+
+from graphopt.graph.sizes import Shape, Size, exact_quotient, may_be_equal, product, symbols_in, with_ones
+
+_MOST_SYMBOLS = 6
+
+
+class _Run(NamedTuple):
+    """Elements that lie evenly spaced in the packed tensor, were that in NCHW order."""
+
+    size: Size
+    stride: Size
+
+
+def _joined(runs: Iterable[_Run]) -> list[_Run]:
+    joined: list[_Run] = []
+    for run in runs:
+        if joined and joined[-1].stride == product(run):
+            joined[-1] = _Run(product([joined[-1].size, run.size]), run.stride)
+        elif run.size != 1:
+            joined.append(run)
+    return joined
+
+
+class View(NamedTuple):
+    """The order in which a tensor holds the elements of a packed one. None is unknown."""
+
+    packed: Shape | None
+    runs: Sequence[_Run] | None
+
+    @classmethod
+    def of(cls, packed: Shape | None) -> Self:
+        return cls(packed, None if packed is None else _joined([_Run(product(packed), 1)]))
+
+    @property
+    def is_always_safe(self) -> bool:
+        """As the ends of a dense layer are."""
+        return self.packed is not None and 1 in (product(self.packed[1:2]), product(self.packed[2:]))
+
+    def permuted(self, dims: Shape | None, order: Sequence[int] | None) -> "View":
+        """After a reshape to `dims`, and then a permute."""
+        axes = None if dims is None or self.runs is None else _regrouped(list(self.runs), dims)
+        if axes is None or order is None:
+            return View(self.packed, None)
+        return View(self.packed, _joined(run for axis in order for run in axes[axis]))
+
+    @property
+    def may_be_scrambled(self) -> bool:
+        if self.packed is None or self.runs is None:
+            return True
+        lengths = self.packed[0], self.packed[1], product(self.packed[2:])
+        symbols = symbols_in([*lengths, *(run.size for run in self.runs)])
+        if len(symbols) > _MOST_SYMBOLS:
+            return True
+        for count in range(len(symbols) + 1):
+            for ones in itertools.combinations(symbols, count):
+                runs = _joined(_Run(with_ones(size, ones), with_ones(stride, ones)) for size, stride in self.runs)
+                if _misleads(runs, *(with_ones(size, ones) for size in lengths)):
+                    return True
+        return False
+
+
+def _regrouped(runs: list[_Run], dims: Shape) -> list[list[_Run]] | None:
+    """The runs that make up each axis."""
+    axes: list[list[_Run]] = []
+    for wanted in dims:
+        axes.append([])
+        while wanted != 1 and runs:
+            size, stride = run = runs.pop(0)
+            if (rest := exact_quotient(size, wanted)) not in (None, 1):
+                run = _Run(wanted, product([stride, rest or 1]))
+                runs.insert(0, _Run(rest or 1, stride))
+            if (missing := exact_quotient(wanted, run.size)) is None:
+                return None
+            axes[-1].append(run)
+            wanted = missing
+    return None if runs else axes
+
+
+def _misleads(runs: list[_Run], batch: Size, channels: Size, area: Size) -> bool:
+    if len(runs) not in (2, 3) or runs[-1].stride == 1:
+        return False
+    last, inner = runs[-1].size, next(run.size for run in runs if run.stride == 1)
+    kept = next((run for run in runs[:-1] if run.stride != 1), None)
+    if not may_be_equal(kept.size if kept else 1, batch):
+        return False
+    is_swapped = may_be_equal(inner, channels) and may_be_equal(last, area)
+    if kept is None or (kept is runs[0] and kept.stride == product([last, inner])):  # the batch stays outermost
+        return is_swapped and inner != area
+    return is_swapped or (may_be_equal(inner, area) and may_be_equal(last, channels))

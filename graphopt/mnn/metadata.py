@@ -1,0 +1,33 @@
+"""What a model says of itself: its business code, its version, and pairs of texts that a Module hands to the app."""
+
+from collections.abc import Mapping
+
+from graphopt.errors import OptionError
+from graphopt.flatbuf.writer import to_bytes
+from graphopt.mnn.fingerprint import KEY, read_metadata
+from graphopt.mnn.releases import NEWEST
+from graphopt.mnn.tables import Attribute, Extra, ExtraInfo, Net
+from graphopt.storage.payload import Memory
+
+FINGERPRINT_KEY = KEY
+
+
+def metadata_of(net: Net) -> dict[str, str]:
+    extra = read_metadata(net) or Extra()
+    return {entry.key: entry.s for entry in extra.attr or () if entry.key and entry.s is not None}
+
+
+def label(net: Net, biz_code: str | None, metadata: Mapping[str, str]) -> None:
+    """Add to what it says. A model without a version gets that of the format which we write."""
+    for key, text in metadata.items():
+        if not (key and isinstance(key, str) and isinstance(text, str)) or key == FINGERPRINT_KEY:
+            raise OptionError(f"--metadata takes a text for each key, and no key that is empty or ours: {key!r}")
+    net.bizCode = net.bizCode if biz_code is None else biz_code
+    info = net.extraInfo = net.extraInfo or ExtraInfo()
+    info.version = info.version or str(NEWEST)
+    if metadata:
+        extra = read_metadata(net) or Extra()
+        entries = {entry.key or "": entry for entry in extra.attr or ()}
+        entries |= {key: Attribute(key=key, s=text) for key, text in metadata.items()}
+        extra.attr = [entries[key] for key in sorted(entries)]
+        info.buffer = Memory(to_bytes(extra))

@@ -1,0 +1,122 @@
+"""Ops that change nothing, but keep the runtime off a wrong path. They come last: a pass would remove them."""
+
+from collections.abc import Iterator
+
+from graphopt.graph.build.arrange import convert
+from graphopt.graph.build.builder import binary, builder, emit
+from graphopt.graph.copies import View
+from graphopt.graph.inference.reshaping import PERMUTES, layout_order, permutation
+from graphopt.graph.op_graph import Graph
+from graphopt.graph.quirks import reverses_a_packed_tensor
+from graphopt.graph.tensor import Tensor
+from graphopt.mnn import releases
+from graphopt.mnn.clipping import LARGEST_FLOAT
+from graphopt.mnn.tables import MNN_DATA_FORMAT as Layout
+from graphopt.mnn.tables import Op, OpType, Relu6
+from graphopt.mnn.weights import DECONVOLUTIONS
+from graphopt.passes.fuse.paths import MOVERS
+from graphopt.passes.rules import sweep
+
+_COPIES = MOVERS | {OpType.Identity}
+
+
+@sweep
+def shield_deconvolutions(graph: Graph, ops: list[Op]) -> int:
+    """For the oldest releases, put a copy between an input and a deconvolution."""
+    changes = 0
+    for op in ops if graph.program.floor < releases.DECONVOLVED_INPUT.first else ():
+        source = graph.input(op).producer if op.type in DECONVOLUTIONS and op.inputs else None
+        if source and source.type == OpType.Input:
+            builder().move_to(op)
+            x, *others = graph.inputs(op)
+            copy = emit(OpType.ReLU6, [x], Relu6(minValue=-LARGEST_FLOAT, maxValue=LARGEST_FLOAT))
+            graph.set_inputs(op, [copy, *others])
+            changes += 1
+    return changes
+
+
+@sweep
+def shield_copies(graph: Graph, ops: list[Op]) -> int:
+    """Multiply by 1 inside each run of copies that the runtime might get wrong if it joined them."""
+    before = len(graph)
+    for op in ops:
+        if op.type == OpType.StridedSlice and reverses_a_packed_tensor(op, graph.producer, graph.fact):
+            _unpack_around(graph, op)
+    if any(op.type in PERMUTES for op in ops):
+        for x in list(_packed_ends(graph, ops, forwards=True)):
+            _shield_after(x)
+        for x in list(_packed_ends(graph, ops, forwards=False)):
+            _shield_before(x)
+    return len(graph) - before
+
+
+def _is_copy(op: Op | None) -> bool:
+    return op is not None and op.type in _COPIES and bool(op.inputs) and len(op.outputs) == 1
+
+
+def _packed_ends(graph: Graph, ops: list[Op], *, forwards: bool) -> Iterator[Tensor]:
+    """The packed tensors that a run of copies starts from, or else those that one ends at."""
+    copies = (op for op in ops if _is_copy(op) and op in graph)
+    for x in dict.fromkeys(graph.input(op) if forwards else graph.output(op) for op in copies):
+        is_end = not _is_copy(x.producer) if forwards else x.is_exposed or not all(map(_is_copy, x.uses))
+        if is_end and x.layout == Layout.NC4HW4 and x.is_float and not View.of(x.shape).is_always_safe:
+            yield x
+
+
+def _order(op: Op, x: Tensor, y: Tensor) -> list[int] | None:
+    if op.type in PERMUTES:
+        return permutation(op, [operand.fact for operand in y.operands])
+    return (
+        layout_order(x.rank, x.layout, y.layout) if x.shape and x.layout is not None and y.layout is not None else None
+    )
+
+
+def _moves_axes(op: Op, x: Tensor, y: Tensor) -> bool:
+    return op.type in PERMUTES or (op.type == OpType.ConvertTensor and Layout.NHWC in (x.layout, y.layout))
+
+
+def _shield_after(packed: Tensor) -> None:
+    graph, waiting = packed.graph, [(packed, View.of(packed.shape))]
+    while waiting:
+        x, view = waiting.pop()
+        for op in x.readers:
+            if _is_copy(op) and graph.input(op) is x:
+                y = graph.output(op)
+                after = view.permuted(x.shape, _order(op, x, y)) if _moves_axes(op, x, y) else view
+                if op.type in PERMUTES and after.may_be_scrambled:
+                    _separate(op, from_its_input=x.layout != Layout.NC4HW4, graph=graph)
+                else:
+                    waiting.append((y, after))
+
+
+def _shield_before(y: Tensor) -> None:
+    view = View.of(y.shape)
+    while (op := y.producer) and _is_copy(op):
+        x = y.operands[0]
+        if _moves_axes(op, x, y):
+            order = _order(op, x, y)
+            view = view.permuted(y.shape, order and [order.index(axis) for axis in range(len(order))])
+            if op.type in PERMUTES and view.may_be_scrambled:
+                _separate(op, from_its_input=y.layout == Layout.NC4HW4, graph=y.graph)
+                return
+        y = x
+
+
+def _separate(op: Op, *, from_its_input: bool, graph: Graph) -> None:
+    """Have the runtime write out the op's input, or else its output."""
+    builder().move_to(op)
+    x, *others = graph.inputs(op)
+    if from_its_input:
+        builder().rewrite(op, op.type, [binary("MUL", x, 1.0), *others], op.main)
+    else:
+        builder().replace(op, binary("MUL", emit(op.type, [x, *others], op.main), 1.0))
+
+
+def _unpack_around(graph: Graph, op: Op) -> None:
+    builder().move_to(op)
+    x, *bounds = graph.inputs(op)
+    if x.layout != Layout.NC4HW4:
+        _separate(op, from_its_input=True, graph=graph)
+        return
+    plain = emit(op.type, [binary("MUL", convert(x, Layout.NCHW), 1.0), *bounds], op.main)
+    builder().replace(op, convert(plain, Layout.NC4HW4))
