@@ -91,6 +91,8 @@ def _misleads(runs: list[_Run], batch: Size, channels: Size, area: Size) -> bool
         return False
     last, inner = runs[-1].size, next(run.size for run in runs if run.stride == 1)
     kept = next((run for run in runs[:-1] if run.stride != 1), None)
+    if kept is None and batch != 1:  # the runtime may have left either run in two parts, of which one equals the batch
+        return any(may_be_equal(size, length) for size in (last, inner) for length in (channels, area))
     if not may_be_equal(kept.size if kept else 1, batch):
         return False
     is_swapped = may_be_equal(inner, channels) and may_be_equal(last, area)

@@ -1,23 +1,12 @@
 """Shapes at which an op goes wrong, most of them in OpenCL's image mode. Writers avoid them; `check` warns."""
 
-from collections.abc import Callable
+from collections.abc import Sequence
 
 from graphopt.graph.inference import Fact
-from graphopt.graph.inference.reshaping import PERMUTES, RESHAPES
 from graphopt.graph.sizes import Shape
-from graphopt.mnn.tables import MNN_DATA_FORMAT, Op, OpType, StridedSliceParam
+from graphopt.mnn.tables import Op, StridedSliceParam
 
 _WIDEST_PACK = 16
-_ONLY_COPY = {
-    *RESHAPES,
-    *PERMUTES,
-    OpType.ConvertTensor,
-    OpType.Identity,
-    OpType.StridedSlice,
-    OpType.Slice,
-    OpType.Concat,
-}
-_LONGEST_RUN = 32
 
 
 def softmax_may_overflow(dims: Shape, axis: int) -> bool:
@@ -42,18 +31,8 @@ def reduction_is_portable(rank: int, axis: int, keeps_axis: bool) -> bool:
     return keeps_axis or rank <= 2 or axis == rank - 1
 
 
-def reverses_a_packed_tensor(op: Op, producer: Callable[[int], Op | None], fact: Callable[[int], Fact]) -> bool:
-    """Whether a StridedSlice steps backwards through what was packed. In a batch, the CPU then writes out of bounds."""
+def steps_backwards_wrongly(op: Op, inputs: Sequence[Fact]) -> bool:
+    """With a negative step and more than three axes, a StridedSlice repeats its copies beyond the end of its output."""
     position = 4 if isinstance(op.main, StridedSliceParam) and op.main.fromType else 3
-    steps = fact(op.inputs[position]).constant if position < len(op.inputs) else None
-    if steps is None or steps.min(initial=0) >= 0:
-        return False
-    tensor = op.inputs[0]
-    for _ in range(_LONGEST_RUN):
-        source = producer(tensor)
-        if fact(tensor).layout == MNN_DATA_FORMAT.NC4HW4 or not (
-            source and source.inputs and source.type in _ONLY_COPY
-        ):
-            break
-        tensor = source.inputs[0]
-    return fact(tensor).layout == MNN_DATA_FORMAT.NC4HW4 and fact(tensor).dtype == "float32"
+    steps = inputs[position].constant if position < len(inputs) else None
+    return steps is not None and steps.min(initial=0) < 0 and inputs[0].rank not in (1, 2, 3)

@@ -117,6 +117,8 @@ class Loader:
         elif path and document.shared_file:
             document.weights = path.with_name(document.shared_file)
             recover(document.weights)  # the journal of a set goes by its weight file's name
+            if isinstance(stored, SourceFile) and not stored.is_at(path):
+                raise FileError(f"{path} was replaced while it was being read")  # which has it read again
         elif path:
             document.weights = (
                 document.llm.weight_path if document.llm and self._open_weights else default_weight_path(path)

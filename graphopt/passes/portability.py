@@ -2,13 +2,18 @@
 
 import math
 
-from graphopt.graph.build.builder import builder
+from graphopt.graph.build.arrange import convert
+from graphopt.graph.build.builder import builder, constant
 from graphopt.graph.build.compute import layer_norm, unary
+from graphopt.graph.build.slicing import slice_axis
+from graphopt.graph.inference.base import INT_MAX
 from graphopt.graph.op_graph import Graph
-from graphopt.graph.quirks import norm_is_portable
+from graphopt.graph.quirks import norm_is_portable, steps_backwards_wrongly
+from graphopt.graph.tensor import Tensor
 from graphopt.mnn import releases
 from graphopt.mnn.clipping import finite_bounds
 from graphopt.mnn.padding import stated_pads, states_both_forms
+from graphopt.mnn.tables import MNN_DATA_FORMAT as Layout
 from graphopt.mnn.tables import (
     Convolution2D,
     LayerNorm,
@@ -16,17 +21,21 @@ from graphopt.mnn.tables import (
     OpType,
     Pool,
     Relu6,
+    StridedSliceParam,
     UnaryOp,
 )
 from graphopt.mnn.tables import UnaryOpOperation as Unary
 from graphopt.mnn.weights import CONVOLUTIONS, DECONVOLUTIONS
 from graphopt.passes.fuse.norms import plain_norm
 from graphopt.passes.rules import rule
+from graphopt.passes.simplify.shapes import spans_of
 
 
-@rule(*CONVOLUTIONS, *DECONVOLUTIONS, OpType.Pooling, OpType.ReLU6, OpType.UnaryOp, OpType.LayerNorm)
+@rule(
+    *CONVOLUTIONS, *DECONVOLUTIONS, OpType.Pooling, OpType.ReLU6, OpType.UnaryOp, OpType.LayerNorm, OpType.StridedSlice
+)
 def make_portable(graph: Graph, op: Op) -> bool:
-    """Respell padding, infinite clips, norms and ops newer than --min-runtime, so that all runtimes agree."""
+    """Respell padding, infinite clips, norms, backward slices and ops newer than --min-runtime, for all runtimes."""
     y = graph.output(op)
     match op.main:
         case (Pool() as window) | Convolution2D(common=window) if window and not states_both_forms(window):
@@ -37,6 +46,26 @@ def make_portable(graph: Graph, op: Op) -> bool:
             builder().replace(op, graph.input(op) * unary("SIGMOID", graph.input(op)))
         case LayerNorm(axis=[*axes]) as norm if plain_norm(y) and not norm_is_portable(y.rank, len(axes)):
             builder().replace(op, layer_norm(graph.input(op), norm))
+        case StridedSliceParam() if steps_backwards_wrongly(op, [x.fact for x in y.operands]):
+            return _gather_backwards(op, y)
         case _:
             return False
+    return True
+
+
+def _gather_backwards(op: Op, y: Tensor) -> bool:
+    x, spans = y.operands[0], spans_of(op, y.operands)
+    slices = []
+    for span in spans or ():
+        first, last = (-1, -INT_MAX) if isinstance(span.step, int) and span.step < 0 else (0, INT_MAX)
+        bounds = first if span.start is None else span.start, last if span.stop is None else span.stop, span.step
+        if span.drops_axis or not all(isinstance(bound, int) for bound in bounds):
+            return False
+        slices.append([constant(max(bound, -INT_MAX)) for bound in bounds if isinstance(bound, int)])
+    if not slices or x.layout is None:
+        return False
+    result = convert(x, Layout.NCHW) if x.layout == Layout.NC4HW4 else x
+    for axis, numbers in enumerate(slices):
+        result = slice_axis(result, axis, *numbers)
+    builder().replace(op, convert(result, x.layout) if x.layout == Layout.NC4HW4 else result)
     return True

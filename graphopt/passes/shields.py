@@ -7,10 +7,10 @@ from graphopt.graph.build.builder import binary, builder, emit
 from graphopt.graph.copies import View
 from graphopt.graph.inference.reshaping import PERMUTES, layout_order, permutation
 from graphopt.graph.op_graph import Graph
-from graphopt.graph.quirks import reverses_a_packed_tensor
 from graphopt.graph.tensor import Tensor
 from graphopt.mnn import releases
 from graphopt.mnn.clipping import LARGEST_FLOAT
+from graphopt.mnn.scope import READ_ONLY_SHAPES
 from graphopt.mnn.tables import MNN_DATA_FORMAT as Layout
 from graphopt.mnn.tables import Op, OpType, Relu6
 from graphopt.mnn.weights import DECONVOLUTIONS
@@ -18,6 +18,9 @@ from graphopt.passes.fuse.paths import MOVERS
 from graphopt.passes.rules import sweep
 
 _COPIES = MOVERS | {OpType.Identity}
+# If their tensor shrinks to one element between two runs, a copy that is joined to theirs may give 0.
+_KEEP_OLD_STRIDES = {OpType.Squeeze, OpType.Unsqueeze, OpType.ExpandDims, OpType.Flatten}
+_NEVER_JOINED = {OpType.BinaryOp, OpType.UnaryOp, OpType.Cast, *READ_ONLY_SHAPES}
 
 
 @sweep
@@ -40,14 +43,28 @@ def shield_copies(graph: Graph, ops: list[Op]) -> int:
     """Multiply by 1 inside each run of copies that the runtime might get wrong if it joined them."""
     before = len(graph)
     for op in ops:
-        if op.type == OpType.StridedSlice and reverses_a_packed_tensor(op, graph.producer, graph.fact):
-            _unpack_around(graph, op)
+        if op.type in _KEEP_OLD_STRIDES and graph.is_editable(op) and _may_be_lost(graph.output(op)):
+            _separate(op, from_its_input=False, graph=graph)
     if any(op.type in PERMUTES for op in ops):
         for x in list(_packed_ends(graph, ops, forwards=True)):
             _shield_after(x)
         for x in list(_packed_ends(graph, ops, forwards=False)):
             _shield_before(x)
     return len(graph) - before
+
+
+def _may_be_lost(x: Tensor) -> bool:
+    if x.layout == Layout.NC4HW4 or all(reader.type in _NEVER_JOINED for reader in x.uses):
+        return False
+    lengths = [x.graph.facts.declared(size) for size in x.shape or ()]
+    is_open = any(not isinstance(size, int) for size in lengths)
+    return (
+        is_open and x.dtype in ("float32", "int32") and all(size == 1 or not isinstance(size, int) for size in lengths)
+    )
+
+
+def _written_out(x: Tensor) -> Tensor:
+    return binary("MUL", x, 1.0) if x.is_float else binary("ADD", x, 0)
 
 
 def _is_copy(op: Op | None) -> bool:
@@ -84,7 +101,7 @@ def _shield_after(packed: Tensor) -> None:
                 y = graph.output(op)
                 after = view.permuted(x.shape, _order(op, x, y)) if _moves_axes(op, x, y) else view
                 if op.type in PERMUTES and after.may_be_scrambled:
-                    _separate(op, from_its_input=x.layout != Layout.NC4HW4, graph=graph)
+                    _separate(op, from_its_input=True, graph=graph)
                 else:
                     waiting.append((y, after))
 
@@ -97,7 +114,7 @@ def _shield_before(y: Tensor) -> None:
             order = _order(op, x, y)
             view = view.permuted(y.shape, order and [order.index(axis) for axis in range(len(order))])
             if op.type in PERMUTES and view.may_be_scrambled:
-                _separate(op, from_its_input=y.layout == Layout.NC4HW4, graph=y.graph)
+                _separate(op, from_its_input=False, graph=y.graph)
                 return
         y = x
 
@@ -106,17 +123,10 @@ def _separate(op: Op, *, from_its_input: bool, graph: Graph) -> None:
     """Have the runtime write out the op's input, or else its output."""
     builder().move_to(op)
     x, *others = graph.inputs(op)
-    if from_its_input:
-        builder().rewrite(op, op.type, [binary("MUL", x, 1.0), *others], op.main)
+    if x.layout == Layout.NC4HW4:  # between two packed tensors the runtime has yet other short cuts, so take none
+        plain = emit(op.type, [_written_out(convert(x, Layout.NCHW)), *others], op.main)
+        builder().replace(op, convert(_written_out(plain), Layout.NC4HW4))
+    elif from_its_input:
+        builder().rewrite(op, op.type, [_written_out(x), *others], op.main)
     else:
-        builder().replace(op, binary("MUL", emit(op.type, [x, *others], op.main), 1.0))
-
-
-def _unpack_around(graph: Graph, op: Op) -> None:
-    builder().move_to(op)
-    x, *bounds = graph.inputs(op)
-    if x.layout != Layout.NC4HW4:
-        _separate(op, from_its_input=True, graph=graph)
-        return
-    plain = emit(op.type, [binary("MUL", convert(x, Layout.NCHW), 1.0), *bounds], op.main)
-    builder().replace(op, convert(plain, Layout.NC4HW4))
+        builder().replace(op, _written_out(emit(op.type, [x, *others], op.main)))

@@ -2,12 +2,11 @@ import itertools
 import os
 
 import numpy as np
-import onnxruntime
 import pytest
 
 import graphopt
 from graphopt.runtime.runnable import Runnable
-from tests.onnx_import.models import narrowed
+from tests.onnx_import.models import narrowed, one_node, reference_session
 from tests.support.mnn import Runtime, relative_error
 
 # By default models take turns at being optimised, which halves the time.
@@ -28,10 +27,7 @@ def agrees(runtime, tmp_path):
     turns = itertools.cycle([True, False, True])  # an odd cycle, as tests alternate between fixed and open shapes
 
     def check(model, *samples):
-        options = onnxruntime.SessionOptions()
-        options.log_severity_level, options.intra_op_num_threads = 4, 1
-        options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
-        session = onnxruntime.InferenceSession(model.SerializeToString(), options)
+        session = reference_session(model)
         names = [output.name for output in model.graph.output]
         references = [session.run(names, sample) for sample in samples]
         for optimize in EVERY_WAY or [next(turns)]:
@@ -51,3 +47,25 @@ def agrees(runtime, tmp_path):
                         np.testing.assert_array_equal(outputs[name], expected, err_msg=what)
 
     return check
+
+
+@pytest.fixture
+def op(agrees):
+    """Check a node with fixed shapes on the first sample, and with open ones on all."""
+
+    def check(name, operands, *samples, **options):
+        samples = [sample if isinstance(sample, dict) else {"x": sample} for sample in samples]
+        agrees(one_node(name, operands, samples[:1], **options), samples[0])
+        if len(samples) > 1:
+            agrees(one_node(name, operands, samples, **options), *samples, samples[0])
+
+    return check
+
+
+@pytest.fixture
+def reference():
+    def outputs(model, sample):
+        names = [output.name for output in model.graph.output]
+        return dict(zip(names, reference_session(model).run(names, sample), strict=True))
+
+    return outputs

@@ -4,19 +4,13 @@ import math
 
 import numpy as np
 import onnx
-import onnxruntime
 from onnx import helper, numpy_helper
+
+from tests.onnx_import.models import reference_session
 
 # Few and small, so that lengths are often equal by chance. 8 and 16 are whole packs of channels.
 LENGTHS = [1, 2, 3, 4, 4, 5, 8, 8, 16]
 FAMILIES = {}
-
-
-def reference_session(model):
-    options = onnxruntime.SessionOptions()
-    options.log_severity_level, options.intra_op_num_threads = 4, 1
-    options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
-    return onnxruntime.InferenceSession(model.SerializeToString(), options)
 
 
 class Unfit(Exception):

@@ -101,18 +101,20 @@ def test_one_message_lists_every_node_that_is_refused(cli, tmp_path):
     graph = """(float[1,2,4,4] x, int64[2] n) => (float[] d, float[] e, int64[] f, float[] g) {
         a = Det(x)   b = Relu(a)   c = Det(b)   d = Resize<antialias=1, mode="linear">(x, , , sizes)
         e = own.Mystery(c)   f = Add(n, big)   unread = Det(x)
-        g = LSTM<hidden_size=1, clip=1.0>(b3, w, w) }""".replace("g = LSTM", "b3 = Reshape(b, shape) g = LSTM")
+        g = LSTM<hidden_size=1, activations=["Tanh"]>(b3, w, w) }""".replace(
+        "g = LSTM", "b3 = Reshape(b, shape) g = LSTM"
+    )
     model = parsed(graph, sizes=ints(1, 2, 2, 2), big=ints(2**40), shape=ints(2, 1, 1), w=normal(1, 4, 1))
     result = cli("convert", saved(model, tmp_path / "m.onnx"), "-o", tmp_path / "m.mnn")
     assert result.exit_code == 2 and result.stderr.count("\n") == 1 and listing(tmp_path) == ["m.onnx"]
     for part in (
         "m.onnx: cannot be converted faithfully",
-        "Det 'a', 'c': the op is not supported",
+        "Det 'a' and 1 more: the op is not supported",
         "Resize 'd': antialias=1 is not supported",
         "Mystery 'e': ONNX does not define it in the domain own",
         f"Add 'f': the constant {2**40} does not fit",
-        "LSTM 'g': its attribute 'clip' is not supported",
-        "MNNConvert followed by `graphopt optimize`",
+        "LSTM 'g': it names too few activations",
+        "--outputs",
     ):
         assert part in result.stderr
 

@@ -12,19 +12,6 @@ from tests.support.mnn import run_on
 HUGE = 2**63 - 1
 
 
-@pytest.fixture
-def op(agrees):
-    """Check a node with fixed shapes on the first sample, and with open ones on all."""
-
-    def check(name, operands, *samples, **options):
-        samples = [sample if isinstance(sample, dict) else {"x": sample} for sample in samples]
-        agrees(one_node(name, operands, samples[:1], **options), samples[0])
-        if len(samples) > 1:
-            agrees(one_node(name, operands, samples, **options), *samples, samples[0])
-
-    return check
-
-
 def some(count, **choices):
     """Seeded combinations of attributes."""
     pick = np.random.default_rng(1)

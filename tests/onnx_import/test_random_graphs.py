@@ -14,7 +14,8 @@ import graphopt
 from tests.onnx_import.random_graphs import FAMILIES, RandomGraph
 from tests.support.mnn import Runtime, mnnconvert, run_on
 
-SEEDS = range(48)
+SEEDS = [*range(36), 86, 95, 118, 186, 420, 501, 587]  # the last have each found a fault
+APIS = "module", "session"
 
 
 def fault_of(runtime, path, graph, names, api):
@@ -49,13 +50,13 @@ def faults_of(runtime, seed, folder):
     (source := folder / f"{seed}.onnx").write_bytes(model.SerializeToString())
     with suppress(subprocess.CalledProcessError):
         mnnconvert(source, "--MNNModel", path["peer"], "--useGeluApproximation", 0)
-    faults = {}
-    for api in ("module", "session"):
-        # Where MNNConvert's own file is wrong, there is nothing to keep right.
-        if path["peer"].exists() and not fault_of(runtime, path["peer"], graph, names, api):
-            graphopt.optimize(path["peer"], path["optimize"].with_suffix(f".{api}"))
-            faults["optimize", api] = fault_of(runtime, path["optimize"].with_suffix(f".{api}"), graph, names, api)
-        faults |= {(step, api): fault_of(runtime, file, graph, names, api) for step, file in written.items()}
+    faults = {(step, api): fault_of(runtime, file, graph, names, api) for step, file in written.items() for api in APIS}
+    # Where MNNConvert's own file is wrong, there is nothing to keep right. It may also spoil its process's memory.
+    with Runtime() as own:
+        apis = [api for api in APIS if path["peer"].exists() and not fault_of(own, path["peer"], graph, names, api)]
+    if apis:
+        graphopt.optimize(path["peer"], path["optimize"])
+        faults |= {("optimize", api): fault_of(runtime, path["optimize"], graph, names, api) for api in apis}
     return faults
 
 

@@ -202,9 +202,9 @@ ENCODING_HAZARDS = (
 OP_HAZARDS = (
     Hazard(
         "copy",
-        "on a batch, a backward slice of a packed tensor can crash or overwrite another; `graphopt optimize` mends it",
+        "on a batch, a backward slice of more than three axes can crash or overwrite another tensor; `graphopt optimize` mends it",
         {OpType.StridedSlice},
-        lambda op, site: quirks.reverses_a_packed_tensor(op, site.producers.get, site.facts.of),
+        lambda op, site: quirks.steps_backwards_wrongly(op, list(map(site.facts.of, op.inputs))),
     ),
     Hazard(
         "softmax",

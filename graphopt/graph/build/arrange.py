@@ -87,35 +87,12 @@ def _scalar(x: Tensor) -> Tensor:
 
 def unsqueeze(x: Tensor, axes: Sequence[int]) -> Tensor:
     axes = list(axes) if x.shape is None else sorted(axis % (x.rank + len(axes)) for axis in axes)
-    if axes and _may_shrink_to_one(x):
-        kept = iter(range(x.rank))
-        return _with_axes(x, [None if axis in axes else next(kept) for axis in range(x.rank + len(axes))])
     return _relabel(OpType.Unsqueeze, [x], t.SqueezeParam(squeezeDims=axes)) if axes else x
 
 
 def squeeze(x: Tensor, axes: Sequence[int]) -> Tensor:
     axes = list(axes) if x.shape is None else sorted(map(x.axis, axes))
-    if 0 < len(axes) < len(x.shape or ()) and _may_shrink_to_one(x):
-        return _with_axes(x, [axis for axis in range(x.rank) if axis not in axes])
     return _relabel(OpType.Squeeze, [x], t.SqueezeParam(squeezeDims=axes)) if axes else x
-
-
-def _may_shrink_to_one(x: Tensor) -> bool:
-    """When a tensor shrinks to one element between runs, Squeeze and Unsqueeze keep old strides, and may give 0."""
-    return (
-        x.is_data
-        and x.size is None
-        and bool(x.shape)
-        and all(size == 1 or not isinstance(size, int) for size in x.dims)
-    )
-
-
-def _with_axes(x: Tensor, axes: Sequence[int | None]) -> Tensor:
-    """As a Reshape. None is a new axis."""
-    dims = tuple(1 if axis is None else x.dims[axis] for axis in axes)
-    if sum(size != 1 for size in dims) <= 1:
-        return reshape(x, [1 if size == 1 else -1 for size in dims]).assume(dims=dims)
-    return reshape(x, vector(*(1 if axis is None else length(x, axis) for axis in axes))).assume(dims=dims)
 
 
 def along(values: Tensor, axis: int, rank: int) -> Tensor:

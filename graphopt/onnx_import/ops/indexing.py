@@ -6,7 +6,6 @@ from graphopt.errors import Refusal
 from graphopt.graph.build.arrange import (
     along,
     arange,
-    cut,
     expand,
     gather,
     gather_elements,
@@ -25,18 +24,15 @@ from graphopt.graph.build.arrange import (
 from graphopt.graph.build.builder import constant, emit
 from graphopt.graph.build.compute import (
     EXACT_IN_FLOAT,
-    clamp,
     equal,
     exact_product,
     floats_only,
-    maximum,
-    minimum,
     select,
     to_int,
     unequal,
 )
+from graphopt.graph.build.slicing import is_natural, slice_axis
 from graphopt.graph.inference.base import INT_MAX, INT_MIN
-from graphopt.graph.sizes import is_positive
 from graphopt.graph.tensor import Tensor
 from graphopt.mnn import tables as t
 from graphopt.mnn.tables import OpType
@@ -47,19 +43,12 @@ _REDUCTIONS = {"add": "ADD", "mul": "MUL"}
 _LARGE_WHEN_OPEN = 1024
 
 
-def _is_natural(x: Tensor) -> bool:
-    """Whether no element can be negative."""
-    if x.is_constant:
-        return bool((x.array >= 0).all())
-    return x.elements is not None and all(size == 0 or is_positive(size) for size in x.elements)
-
-
 def _from_start(indices: Tensor, x: Tensor, axis: int) -> Tensor:
     """ONNX counts a negative index from the end, and MNN does not."""
     size = x.shape[x.axis(axis)] if x.shape else None
     if indices.is_constant and isinstance(size, int) and ((indices.array < -size) | (indices.array >= size)).any():
         raise Refusal(f"an index is out of range for a dimension of {size}")
-    return indices if _is_natural(indices) else indices % length(x, axis)
+    return indices if is_natural(indices) else indices % length(x, axis)
 
 
 @lowers("Slice", limits="Constant `axes`, unless the input is a vector")
@@ -69,32 +58,13 @@ def sliced(node: Node) -> Tensor:
     starts, stops = node.given("starts", 1) or node[1], node.given("ends", 2) or node[2]
     for position, axis in enumerate(range(starts.fixed_dims("starts")[0]) if axes is None else axes):
         start, stop = (within_int32(item(bounds, position)) for bounds in (starts, stops))
-        x = _slice_axis(x, x.axis(axis), start, stop, within_int32(item(steps, position)) if steps else constant(1))
+        x = slice_axis(x, x.axis(axis), start, stop, within_int32(item(steps, position)) if steps else constant(1))
     return x
 
 
 def within_int32(value: Tensor) -> Tensor:
     """No axis is longer than an int32 can count, so a sentinel beyond that means the same as the last one within."""
     return value if value.number is None else constant(min(max(value.number, INT_MIN + 1), INT_MAX))
-
-
-def _slice_axis(x: Tensor, axis: int, start: Tensor, stop: Tensor, stride: Tensor) -> Tensor:
-    size = length(x, axis)
-
-    def from_start(bound: Tensor) -> Tensor:
-        if _is_natural(bound):
-            return bound
-        return bound + size if bound.is_constant else select(bound < 0, bound + size, bound)
-
-    if stride.number is not None and stride.number > 0:
-        start, stop = (bound if _is_natural(bound) else maximum(from_start(bound), 0) for bound in (start, stop))
-        if stride.number > 1:
-            stride = clamp(minimum(stop, size) - minimum(start, size), 1, stride)
-        return cut(x, axis, start, stop, stride)
-    backwards = stride < 0
-    start = clamp(from_start(start), 0, size - backwards)
-    stop = clamp(from_start(stop), 0 - backwards, size - backwards)
-    return gather(x, arange(start, stop, stride), axis)
 
 
 @lowers("Gather")
@@ -133,7 +103,7 @@ def _coordinates(indices: Tensor, x: Tensor, first_axis: int = 0) -> tuple[Tenso
         raise Refusal("the last dimension of its indices is not fixed")
     if not width:
         raise Refusal("its indices are empty tuples")
-    return indices if _is_natural(indices) else indices % shape_of(x, first_axis, first_axis + width), width
+    return indices if is_natural(indices) else indices % shape_of(x, first_axis, first_axis + width), width
 
 
 @lowers("GatherND")
