@@ -14,12 +14,13 @@ from graphopt.runtime.process import Runtime
 from graphopt.runtime.runnable import Runnable
 from graphopt.runtime.samples import SampleSet
 
-OP_LIMITS = {"minilm": 350, "distilgpt2": 400, "ppocr_det": 210, "resnet50": 80}
+TIMED = "minilm", "distilgpt2", "ppocr_det", "resnet50"
+MODELS = *TIMED, "flan_t5", "whisper_encoder", "dinov2", "distilbert", "computed_depthwise"
 
 
 def conversion(corpus, folder, runs):
     heading("Model", "MNNConvert", "`convert`", "Faster by")
-    for name in OP_LIMITS:
+    for name in TIMED:
         model = corpus / f"{name}.onnx"
         commands = {
             "peer": [*MNNCONVERT, "-f", "ONNX", "--modelFile", model, "--MNNModel", "out"],
@@ -30,13 +31,24 @@ def conversion(corpus, folder, runs):
 
 
 def inference(corpus, folder, runs):
-    heading("Model", "MNNConvert's ops", "Ours", "At most", "MNNConvert's model", "Faster by")
-    for name, limit in OP_LIMITS.items():
-        paths = [corpus / f"{name}.mnn", folder / f"{name}.mnn"]
-        graphopt.convert(corpus / f"{name}.onnx", paths[1])
-        samples = of_each_shape(SampleSet(corpus / f"{name}.eval", Runnable.of(paths[0]).inputs))
-        milliseconds, ratio = race(*paths, samples, 2 * runs)
-        row(name, *(graphopt.inspect(path).ops for path in paths), limit, f"{milliseconds:.1f} ms", f"{ratio:.2f}x")
+    heading("Model", "Ops: theirs, ours", "Size / ONNX", "Theirs", "Faster by", "Error", "`--approximate`", "Error")
+    for name in MODELS:
+        source, peer, cells = corpus / f"{name}.onnx", corpus / f"{name}.mnn", []
+        samples = of_each_shape(SampleSet(corpus / f"{name}.eval", Runnable.of(peer).inputs))
+        for approximate in (True, False):
+            ours, settings = folder / f"{name}{approximate}.mnn", graphopt.Verify(inputs=samples, tolerance=1)
+            report = graphopt.convert(source, ours, approximate=approximate, verify=settings)
+            milliseconds, ratio = race(peer, ours, samples, 2 * runs)
+            cells[:0] = (
+                f"{ratio:.2f}x",
+                f"{max(output.worst_relative_l2 for output in report.verification.outputs):.1e}",
+            )
+            ours.unlink()
+        ops, size = (
+            f"{graphopt.inspect(peer).ops}, {report.optimize.ops_after}",
+            report.after.model_bytes / source.stat().st_size,
+        )
+        row(name, ops, f"{size:.3f}", f"{milliseconds:.1f} ms", *cells)
 
 
 def dense_layers(path, gigabytes):

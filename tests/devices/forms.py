@@ -203,3 +203,59 @@ form(
     ROWS | {"c": np.array(True)},
     "y = If(c) <then_branch = a () => (float[] p) { p = Relu(x) }, else_branch = b () => (float[] q) { q = Neg(x) }>",
 )
+form("small gelu", {"x": (10,)}, "y = Gelu(x)")
+form("large gelu", {"x": (2, 200)}, 'y = Gelu(x) z = Gelu<approximate="tanh">(x)', "y z")
+form("short softmax", {"x": (1, 2, 40)}, "y = Softmax<axis=1>(x)")
+form("shielded", {"x": (4, 4, 6)}, "c = Conv(x, w) y = Transpose<perm=[2,1,0]>(c)", w=normal(4, 4, 1))
+form("fed depthwise", PICTURE | {"w": (8, 1, 3, 3)}, "y = Conv<group=8, pads=[1,1,1,1]>(x, w)")
+form("cropped", PICTURE, "y = ConvTranspose<group=8, pads=[0,2,0,2]>(x, w)", w=normal(8, 1, 2, 1))
+each(
+    "volumes",
+    {"x": (1, 4, 4, 5, 3)},
+    ["Conv<pads=[1,0,0,1,0,0]>", "ConvTranspose<strides=[2,1,1]>"],
+    "x, w",
+    w=normal(4, 4, 3, 2, 2, scale=0.2),
+)
+form("columns", {"x": (1, 8, 12)}, "y = Col2Im(x, size, block)", size=ints(4, 5), block=ints(2, 2))
+form("nearest by sizes", {"x": (1, 2, 3, 20)}, "y = Resize(x, , , size)", size=ints(1, 2, 3, 26))
+_OTHER_SAMPLERS = ['GridSample<mode="cubic">', 'GridSample<mode="nearest", padding_mode="reflection">']
+each("other grids", {"x": (1, 3, 4, 4), "grid": number([[[[0.3, -0.6], [1.2, 0.1]]]])}, _OTHER_SAMPLERS, "x, grid")
+form(
+    "spectra",
+    {"x": (1, 600, 1)},
+    "y = STFT(x, hop, w) z = DFT<inverse=1>(y)",
+    "y z",
+    hop=np.array(200),
+    w=np.hanning(200).astype("float32"),
+)
+_BOXES = number([[0, 0, 4, 4], [1, 1, 4, 4], [5, 2, 8, 6], [4, 2, 8, 6]])
+_ALIGNERS = [
+    f"RoiAlign<output_height=2, output_width=2, {how}>" for how in ("sampling_ratio=0", 'mode="max", sampling_ratio=2')
+]
+each("regions", PICTURE | {"boxes": _BOXES, "items": ints(0, 1, 1, 0)}, _ALIGNERS, "x, boxes, items")
+form(
+    "suppression",
+    {"boxes": _BOXES[None], "scores": number([[[0.5, 0.75, 0.25, 0.125]]])},
+    "y = NonMaxSuppression(boxes, scores, most, half) z = GatherND(scores, y)",
+    "y z",
+    most=ints(9),
+    half=number([0.5]),
+)
+form(
+    "loop",
+    ROWS | {"count": np.array(3)},
+    "y, z = Loop(count, , x) <body = b (int64 i, bool c, float[3,10] h) => (bool d, float[] n, float[] s) "
+    "{ d = Identity(c) m = MatMul(h, w) n = Add(m, x) s = Neg(n) }>",
+    "y z",
+    w=normal(10, 10, scale=0.3),
+)
+form(
+    "stepwise LSTM",
+    {"x": (3, 2, 6), "lengths": np.int32([3, 2])},
+    "y, h = LSTM<hidden_size=5, clip=2.0>(x, w, r, , lengths)",
+    "y h",
+    w=normal(1, 20, 6, scale=0.3),
+    r=normal(1, 20, 5, scale=0.3),
+)
+form("large mask", {"x": (40, 30)}, "y = Where(mask, x, zero)", mask=normal(40, 30) > 0, zero=number(0))
+form("shared weights", {"x": (2, 64)}, "m = MatMul(x, w) y = MatMul(m, w)", w=normal(64, 64, scale=0.1))

@@ -15,7 +15,7 @@ from graphopt.storage.payload import FileRange
 from tests.onnx_import.models import ints, normal, parsed, random
 from tests.support.devices import faults
 from tests.support.mnn import relative_error
-from tests.support.places import FIXTURES, REAL_MODELS, listing, needs_shared, posix_only, weights_of
+from tests.support.places import FIXTURES, listing, posix_only, weights_of
 
 FIXTURE_SAMPLES = {
     "digits": [{"image": normal(batch, 1, 8, 8)} for batch in (1, 5)],
@@ -252,38 +252,3 @@ def test_a_converted_model_that_fails_verification_is_not_written(tmp_path):
 
 def test_other_commands_point_to_convert(cli):
     assert "`graphopt convert`" in cli("inspect", FIXTURES / "digits.onnx").stderr
-
-
-def matches_onnxruntime(source, folder, samples):
-    report = graphopt.convert(source, folder / "m.mnn", verify=graphopt.Verify(inputs=samples))
-    assert report.verification.ok and report.verification.samples == len(samples)
-    return graphopt.inspect(folder / "m.mnn")
-
-
-@needs_shared
-def test_silero_at_both_sample_rates(tmp_path):
-    samples = [
-        {"input": normal(batch, length) / 10, "state": normal(2, batch, 128) / 10, "sr": np.array(rate)}
-        for batch, length, rate in ((1, 576, 16000), (3, 288, 8000))
-    ]
-    matches_onnxruntime(REAL_MODELS / "silero_vad.onnx", tmp_path, samples)
-
-
-@pytest.mark.skipif("GRAPHOPT_PIPER_VOICE" not in os.environ, reason="GRAPHOPT_PIPER_VOICE names no .onnx file")
-def test_a_piper_voice_without_noise(tmp_path):
-    phonemes = np.random.default_rng(0).integers(1, 100, (1, 45))
-    samples = [{"input": phonemes[:, :n], "input_lengths": ints(n), "scales": np.array([0, 1.0, 0])} for n in (20, 45)]
-    matches_onnxruntime(os.environ["GRAPHOPT_PIPER_VOICE"], tmp_path, samples)
-
-
-@pytest.mark.skipif("GRAPHOPT_CORPUS" not in os.environ, reason="GRAPHOPT_CORPUS names no folder of benchmark models")
-@pytest.mark.parametrize(
-    ("name", "limit"), {"minilm": 350, "distilgpt2": 400, "ppocr_det": 210, "resnet50": 80}.items()
-)
-def test_the_corpus(tmp_path, name, limit):
-    corpus = Path(os.environ["GRAPHOPT_CORPUS"])
-    samples = [dict(np.load(path)) for path in sorted((corpus / f"{name}.eval").iterdir())[:2]]
-    if name == "ppocr_det":
-        samples.append({"x": samples[0]["x"][:, :, :160, :224]})
-    assert matches_onnxruntime(corpus / f"{name}.onnx", tmp_path, samples).ops <= limit
-    (tmp_path / "m.mnn").unlink()

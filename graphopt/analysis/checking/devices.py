@@ -202,7 +202,7 @@ ENCODING_HAZARDS = (
 OP_HAZARDS = (
     Hazard(
         "copy",
-        "on a batch, a backward slice of more than three axes can crash or overwrite another tensor; `graphopt optimize` mends it",
+        "on a batch, a backward slice of over three axes can crash or overwrite a tensor; `graphopt optimize` mends it",
         {OpType.StridedSlice},
         lambda op, site: quirks.steps_backwards_wrongly(op, list(map(site.facts.of, op.inputs))),
     ),
