@@ -11,9 +11,9 @@ from common import OTHERS, arguments, heading, row, sample_of, scratch
 
 import graphopt
 
-# Emulation is a hundred times slower, so pictures and texts are small. Whisper's 3,000 frames cannot be.
+# Emulation is a hundred times slower, so pictures and texts are small. Whisper's and DINOv2's are fixed.
 _SMALL = {"resnet50": (1, 3, 64, 64), "ppocr": (1, 3, 64, 96), "ultraface": (1, 3, 64, 96)}
-_TOO_SLOW_TO_EMULATE = {"whisper_encoder"}
+_TOO_SLOW_TO_EMULATE = {"whisper_encoder", "dinov2"}
 COLUMNS = {
     "3.0.0": ("mnn-3.0.0", "high"),
     "3.5.0": ("mnn-3.5.0", "high"),

@@ -36,3 +36,8 @@ def steps_backwards_wrongly(op: Op, inputs: Sequence[Fact]) -> bool:
     position = 4 if isinstance(op.main, StridedSliceParam) and op.main.fromType else 3
     steps = inputs[position].constant if position < len(inputs) else None
     return steps is not None and steps.min(initial=0) < 0 and inputs[0].rank not in (1, 2, 3)
+
+
+def lacks_a_width_scale(inputs: Sequence[Fact]) -> bool:
+    """An Interp of three axes by float scales takes the scale of a fourth from memory that was never written."""
+    return len(inputs) == 2 and inputs[0].rank == 3 and inputs[1].dtype == "float32"

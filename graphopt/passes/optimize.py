@@ -160,7 +160,8 @@ def _settle(graph: Graph, passes: Sequence[GraphPass]) -> Counter[str]:
             break
     if idle < len(passes):
         raise PassError(f"{graph.program.name}: the pass '{changes.most_common(1)[0][0]}' never stops changing it")
-    shields.shield_copies.run(graph, ops)
+    # A shield that was removed, only to be put back now, is no change.
+    changes -= Counter({identities.remove_identities.name: shields.shield_copies.run(graph, ops)})
     shields.shield_deconvolutions.run(graph, ops)
     return changes
 

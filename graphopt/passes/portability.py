@@ -2,13 +2,13 @@
 
 import math
 
-from graphopt.graph.build.arrange import convert
+from graphopt.graph.build.arrange import convert, squeeze, unsqueeze
 from graphopt.graph.build.builder import builder, constant
-from graphopt.graph.build.compute import layer_norm, unary
+from graphopt.graph.build.compute import layer_norm, packed, unary
 from graphopt.graph.build.slicing import slice_axis
 from graphopt.graph.inference.base import INT_MAX
 from graphopt.graph.op_graph import Graph
-from graphopt.graph.quirks import norm_is_portable, steps_backwards_wrongly
+from graphopt.graph.quirks import lacks_a_width_scale, norm_is_portable, steps_backwards_wrongly
 from graphopt.graph.tensor import Tensor
 from graphopt.mnn import releases
 from graphopt.mnn.clipping import finite_bounds
@@ -16,6 +16,7 @@ from graphopt.mnn.padding import stated_pads, states_both_forms
 from graphopt.mnn.tables import MNN_DATA_FORMAT as Layout
 from graphopt.mnn.tables import (
     Convolution2D,
+    Interp,
     LayerNorm,
     Op,
     OpType,
@@ -32,10 +33,17 @@ from graphopt.passes.simplify.shapes import spans_of
 
 
 @rule(
-    *CONVOLUTIONS, *DECONVOLUTIONS, OpType.Pooling, OpType.ReLU6, OpType.UnaryOp, OpType.LayerNorm, OpType.StridedSlice
+    *CONVOLUTIONS,
+    *DECONVOLUTIONS,
+    OpType.Pooling,
+    OpType.ReLU6,
+    OpType.UnaryOp,
+    OpType.LayerNorm,
+    OpType.StridedSlice,
+    OpType.Interp,
 )
 def make_portable(graph: Graph, op: Op) -> bool:
-    """Respell padding, infinite clips, norms, backward slices and ops newer than --min-runtime, for all runtimes."""
+    """Respell padding, infinite clips, norms, backward slices, 1-D resizes and ops newer than --min-runtime."""
     y = graph.output(op)
     match op.main:
         case (Pool() as window) | Convolution2D(common=window) if window and not states_both_forms(window):
@@ -48,8 +56,20 @@ def make_portable(graph: Graph, op: Op) -> bool:
             builder().replace(op, layer_norm(graph.input(op), norm))
         case StridedSliceParam() if steps_backwards_wrongly(op, [x.fact for x in y.operands]):
             return _gather_backwards(op, y)
+        case Interp() as main if lacks_a_width_scale([x.fact for x in y.operands]):
+            return _resize_as_a_picture(op, main, y)
         case _:
             return False
+    return True
+
+
+def _resize_as_a_picture(op: Op, main: Interp, y: Tensor) -> bool:
+    x, scales = y.operands[0], y.operands[1].fact.constant
+    if scales is None or scales.size != 3 or x.layout not in (Layout.NCHW, Layout.NC4HW4):
+        return False
+    picture = unsqueeze(convert(x, Layout.NCHW), [3])
+    result = squeeze(packed(OpType.Interp, [picture, constant([*scales.flat, 1.0])], main), [3])
+    builder().replace(op, convert(result, x.layout))
     return True
 
 

@@ -250,6 +250,14 @@ form(
     w=normal(10, 10, scale=0.3),
 )
 form(
+    "counting loop",
+    {"x": (4, 3), "count": np.array(4)},
+    "y, z, k = Loop(count, , one) <body = b (int64 i, bool c, float h) => (bool d, float n, float[] r, int64 j) "
+    "{ d = Identity(c) r = Gather(x, i) s = ReduceSum<keepdims=0>(r) n = Add(h, s) j = Identity(i) }>",
+    "y z k",
+    one=number(1),
+)
+form(
     "stepwise LSTM",
     {"x": (3, 2, 6), "lengths": np.int32([3, 2])},
     "y, h = LSTM<hidden_size=5, clip=2.0>(x, w, r, , lengths)",
@@ -258,4 +266,11 @@ form(
     r=normal(1, 20, 5, scale=0.3),
 )
 form("large mask", {"x": (40, 30)}, "y = Where(mask, x, zero)", mask=normal(40, 30) > 0, zero=number(0))
+form(
+    "float16 model",
+    {"x": (2, 16)},
+    "h = Cast<to=10>(x) m = MatMul(h, w) s = Add(m, c) y = Cast<to=1>(s)",
+    w=normal(16, 80).astype("float16"),
+    c=normal(2, 80).astype("float16"),
+)
 form("shared weights", {"x": (2, 64)}, "m = MatMul(x, w) y = MatMul(m, w)", w=normal(64, 64, scale=0.1))

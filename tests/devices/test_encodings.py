@@ -37,7 +37,12 @@ def all_kinds_of_layer():
     outputs += [b.conv(x, 32, 16, 2, OpType.Deconvolution), b.conv(x, 32, 16, group=2)]
     ids = b.plain_input(1, 5, name="ids", value=np.array([[0, 39, 7, 7, 20]], "int32"))
     outputs.append(b.op(OpType.GatherV2, [b.const(b.normal(40, 64)), ids]))
-    return b, outputs
+    weights = [b.const(b.normal(*shape) / 6) for shape in ((1, 128, 32), (1, 128, 32), (1, 128))]
+    zeros = b.const(np.zeros((1, 1, 32), "float32"))
+    b.op(
+        OpType.LSTM, [b.plain_input(3, 1, 32, name="steps"), *weights, zeros, zeros], t.LSTM(outputCount=32), outputs=3
+    )
+    return b, [*outputs, b.last.outputs[0]]
 
 
 @pytest.fixture(scope="module")

@@ -127,7 +127,7 @@ BAD_FILES = {
     "html": (b"<!DOCTYPE html><html>404</html>", "an HTML or XML page"),
     "lfs": (b"version https://git-lfs.github.com/spec/v1\n", "git lfs pull"),
     "mnn": ((FIXTURES / "digits.mnn").read_bytes(), "not an ONNX model"),
-    "old": (parsed("(float[1] x) => (float[1] y) { y = Relu(x) }", 9).SerializeToString(), "its opset is 9"),
+    "old": (parsed("(float[1] x) => (float[1] y) { y = Relu(x) }", 6).SerializeToString(), "its opset is 6"),
     "new": (parsed("(float[1] x) => (float[1] y) { y = Relu(x) }", 999).SerializeToString(), "upgrade onnx"),
     "cycle": (parsed("(float[1] x) => (float[1] y) { y = Add(x, y) }").SerializeToString(), "read before"),
     "invalid": (parsed("(float[2] x, float[3] z) => (float[] y) { y = Add(x, z) }").SerializeToString(), "not valid"),
@@ -251,4 +251,4 @@ def test_a_converted_model_that_fails_verification_is_not_written(tmp_path):
 
 
 def test_other_commands_point_to_convert(cli):
-    assert "`graphopt convert`" in cli("inspect", FIXTURES / "digits.onnx").stderr
+    assert "`graphopt convert`" in cli("check", FIXTURES / "digits.onnx").stderr

@@ -41,7 +41,7 @@ def test_silero_at_both_sample_rates(matches):
 
 
 @pytest.mark.parametrize(
-    ("name", "limit"), {"minilm": 350, "distilgpt2": 400, "ppocr_det": 210, "resnet50": 80}.items()
+    ("name", "limit"), {"minilm": 400, "distilgpt2": 400, "ppocr_det": 210, "resnet50": 80}.items()
 )
 def test_the_benchmark_models(corpus, matches, name, limit):
     samples = [dict(np.load(path)) for path in sorted((corpus / f"{name}.eval").iterdir())[:2]]

@@ -8,8 +8,9 @@ import graphopt
 from graphopt.mnn import tables as t
 from graphopt.mnn.tables import MNN_DATA_FORMAT as Layout
 from graphopt.mnn.tables import OpType
+from tests.devices.forms import FORMS
 from tests.onnx_import.models import ints, normal, parsed
-from tests.support.mnn import relative_error
+from tests.support.mnn import mnnconvert, relative_error
 from tests.support.nets import Builder
 
 TRAPS = {
@@ -116,6 +117,22 @@ def test_a_backward_slice_in_a_batch_is_found_and_mended(run, tmp_path):
             + weights[f"{layer}.bias"][:, None, None]
         )
     assert relative_error(expected[..., ::-1], run(tmp_path / "mended.mnn", b.sample)["y"]) < 1e-5
+
+
+def test_a_resize_of_one_axis_is_found_and_mended(run, tmp_path):
+    b = Builder()
+    main = t.Interp(resizeType=2, ctm=t.CoordinateTransformationMode.HalfPixels)
+    b.op(OpType.Interp, [b.input(1, 4, 2, value=np.float32([[[0, 4]] * 4])), b.const([1.0, 1.0, 2.0])], main, name="y")
+    path, mended = b.write(tmp_path / "m.mnn"), tmp_path / "mended.mnn"
+    graphopt.optimize(path, mended)
+    assert ["resize" in {found.code for found in graphopt.check(each).findings} for each in (path, mended)] == [1, 0]
+    assert run(mended, b.sample)["y"].tolist() == [[[0, 1, 3, 4]] * 4]
+
+
+def test_mnnconverts_loops_are_warned_of(tmp_path):
+    (tmp_path / "m.onnx").write_bytes(FORMS["loop"][0].SerializeToString())
+    mnnconvert(tmp_path / "m.onnx", "--MNNModel", tmp_path / "m.mnn")
+    assert any("round number stays 0" in finding.message for finding in graphopt.check(tmp_path / "m.mnn").findings)
 
 
 def test_a_pool_without_strides_is_an_error(tmp_path):

@@ -278,7 +278,7 @@ ROOT = math.sqrt(2 / math.pi)
 )
 def test_spelt_out_activations(name, formula, b, left, tmp_path):
     formula(Formula(b, b.plain_input(3, 50, value=b.normal(3, 50) * 3)))
-    assert left(tolerance=1e-4) == {"UnaryOp": 1}
+    assert left(tolerance=1e-4, skip=["speed-up-gelu"]) == {"UnaryOp": 1}
     assert only_op(tmp_path).opType.name == name
 
 

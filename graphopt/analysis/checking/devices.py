@@ -130,6 +130,20 @@ def _may_have_a_batch(axis: int) -> Callable[[Op, InferredSite], bool]:
     return lambda op, site: (site.fact(op).dims or ())[axis : axis + 1] != (1,)
 
 
+def _repeats_its_first_round(op: Op, site: InferredSite) -> bool:
+    """A body that reads the round's number, or that stacks a result whose shape is not worked out in each round."""
+    if not isinstance(op.main, t.WhileParam) or op.main.cond_graph:
+        return False
+    table = site.facts.context.branches.get(op.main.body_graph)
+    if table is None or not table.inputs:
+        return False
+    body = Site(Scope(table))
+    stacked = [body.producers.get(tensor) for tensor in body.scope.outputs()[len(table.inputs) - 1 :]]
+    stops = [last and last.type == OpType.StridedSlice and body.source(last, 2) for last in stacked]
+    reads_its_number = any(table.inputs[0] in reader.inputs for reader in body.scope.ops)
+    return reads_its_number or not all(stop and stop.type != OpType.Const for stop in stops)
+
+
 def _gathers_bytes(op: Op, site: InferredSite) -> bool:
     return site.fact(op).dtype == "uint8"
 
@@ -207,6 +221,12 @@ OP_HAZARDS = (
         lambda op, site: quirks.steps_backwards_wrongly(op, list(map(site.facts.of, op.inputs))),
     ),
     Hazard(
+        "resize",
+        "a 1-D resize by scales reads unset memory, and is wrong now and then; `graphopt optimize` mends it",
+        {OpType.Interp},
+        lambda op, site: quirks.lacks_a_width_scale(list(map(site.facts.of, op.inputs))),
+    ),
+    Hazard(
         "softmax",
         "along a short axis that is not the last, the CPU clips logits to ±87",
         {OpType.Softmax},
@@ -260,6 +280,12 @@ OP_HAZARDS = (
         "in float16 on ARM, MNN 3.5.0 to 3.6.1 take the alignCorners of a 2-D GridSample at random",
         {OpType.GridSample},
         lambda op, site: site.fact(op).rank != 5,
+    ),
+    Hazard(
+        "float16",
+        "in float16 and on GPUs, this loop's round number stays 0, or all that it stacks equals the first round's",
+        {OpType.While},
+        _repeats_its_first_round,
     ),
     # For these no other form is known, so a conversion writes them, and says so.
     Hazard("opencl", "OpenCL is wrong about the extremes of integers", {OpType.Reduction}, _seeks_an_extreme_integer),

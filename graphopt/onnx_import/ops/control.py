@@ -5,7 +5,7 @@ from collections.abc import Callable, Sequence
 from onnx import GraphProto, TensorProto
 
 from graphopt.errors import Refusal
-from graphopt.graph.build.arrange import cut, flipped, gather, length, move_axis, reshape
+from graphopt.graph.build.arrange import cut, flipped, gather, length, move_axis, reshape, squeeze, unsqueeze
 from graphopt.graph.build.builder import constant, declare
 from graphopt.graph.build.compute import maximum, select
 from graphopt.graph.inference import Fact
@@ -60,16 +60,22 @@ def repeat(node: Node, count: Tensor, going: Tensor | None, start: Sequence[Valu
     Without `going`, it runs for `count` rounds whatever the body says.
     """
 
+    # In float16 and on GPUs a body goes on seeing MNN's own round number as 0. So the last carried value is a counter.
+    initial = [*start, Value(constant(0))]
+
     def build(inner: Surroundings, parameters: list[Tensor]) -> list[Value]:
-        number, condition, *tensors = parameters
+        _, condition, *tensors, number = parameters
         carried = [Value(x, value.onnx_type, not x.is_float) for x, value in zip(tensors, start, strict=True)]
         goes_on, *results = body(inner, number, condition, carried)
         if len(results) < len(start):
             raise Refusal("its body does not give back what it carries")
-        return [Value(condition if going is None else _scalar(goes_on.tensor)), *results]
+        following = number + 1
+        rows = [value._replace(tensor=_new_row(value.tensor, following)) for value in results[len(start) :]]
+        goes_on = Value(condition if going is None else _scalar(goes_on.tensor))
+        return [goes_on, *results[: len(start)], Value(following), *rows]
 
     # A length that the body changes is open in it. That may change another, so lower it until none does.
-    carried, varying = [value.tensor.fact._replace(value=None) for value in start], set[tuple[int, int]]()
+    carried, varying = [value.tensor.fact._replace(value=None) for value in initial], set[tuple[int, int]]()
     while True:
         branch = node.context.subgraph(f"{node.name}/body", build, [_SCALAR, _SCALAR, *carried])
         if not (changed := _changed_axes(carried, branch.facts[1:]) - varying):
@@ -79,14 +85,23 @@ def repeat(node: Node, count: Tensor, going: Tensor | None, start: Sequence[Valu
 
     rounds = count.elements[0] if going is None and count.elements else fresh()
     stacked = [
-        fact._replace(dims=None if fact.dims is None else (rounds, *fact.dims))
-        for fact in branch.facts[1 + len(start) :]
+        fact._replace(dims=None if fact.dims is None else (rounds, 1, *fact.dims[1:]))
+        for fact in branch.facts[1 + len(initial) :]
     ]
-    inputs = [count, going or constant(1), *(value.tensor for value in start), *branch.captured]
+    inputs = [count, going or constant(1), *(value.tensor for value in initial), *branch.captured]
     facts = [*_opened(carried, varying), *(x.fact._replace(value=None) for x in branch.captured), *stacked]
     outputs = declare(t.OpType.While, inputs, t.WhileParam(body_graph=branch.table.name), facts)
-    del outputs[len(start) : len(start) + len(branch.captured)]
-    return [Value(x, value.onnx_type) for x, value in zip(outputs, branch.results[1:], strict=True)]
+    tensors = [*outputs[: len(start)], *(squeeze(x, [1]) for x in outputs[len(outputs) - len(stacked) :])]
+    values = [*branch.results[1 : len(initial)], *branch.results[1 + len(initial) :]]
+    return [Value(x, value.onnx_type) for x, value in zip(tensors, values, strict=True)]
+
+
+def _new_row(x: Tensor, rounds_so_far: Tensor) -> Tensor:
+    """`x` under an axis of 1, through a slice that depends on the round: of that the runtime makes a new tensor.
+
+    Otherwise the rounds' results share one identity, and in float16 or on a GPU the first is stacked for them all.
+    """
+    return cut(unsqueeze(x, [0]), 0, 0, rounds_so_far)
 
 
 def _changed_axes(before: Sequence[Fact], after: Sequence[Fact]) -> set[tuple[int, int]]:

@@ -118,7 +118,7 @@ def _kept(mask: Tensor, scores: Tensor) -> Tensor:
 
 
 def _attend(node: Node, query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None, bias: Tensor | None) -> Tensor:
-    scale = node.attribute("scale") or unary("RSQRT", to_float(length(query, 3)))
+    scale = node.attribute("scale") or constant(1.0) / unary("SQRT", to_float(length(query, 3)))
     scores = matmul(query * scale, key, transpose_b=True)
     penalty = float(node.attribute("mask_filter_value", -10000))
     offsets = mask and to_float(1 - _kept(mask, scores)) * penalty
