@@ -14,10 +14,10 @@ import graphopt
 PLOT = Path(__file__).resolve().parents[1] / "docs" / "quantize.svg"
 
 
-def run_with_children(command):
+def run_with_children(command, stdout=subprocess.DEVNULL):
     """Calibration runs the model in other processes, so their memory is sampled and added up."""
     start, peak = time.perf_counter(), 0
-    process = psutil.Popen(list(map(str, command)), stdout=subprocess.DEVNULL)
+    process = psutil.Popen(list(map(str, command)), stdout=stdout)
     while process.poll() is None:
         with suppress(psutil.Error):
             peak = max(peak, sum(member.memory_info().rss for member in (process, *process.children())))

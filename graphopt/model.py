@@ -144,6 +144,7 @@ class Model:
         self,
         bits: int | None = None,
         *,
+        int8: bool = False,
         block: int = 0,
         symmetric: bool = False,
         fp16_scales: bool = False,
@@ -160,6 +161,7 @@ class Model:
     ) -> QuantizeReport:
         """Encode the weights anew, in place: as integers of 2 to 8 `bits`, or as floats of 16 or 32.
 
+        With `int8` and `calibration`, the model is optimised, and computes in int8 wherever it can.
         With `calibration`, `max_error` or `max_size` (bytes, or such as "6MB") can choose each layer's bits instead,
         among `widths`. Sizes are then reckoned for a save with the same `external`.
         """
@@ -173,11 +175,13 @@ class Model:
         goal = Goal(max_error, None if max_size is None else size_in_bytes(max_size), external)
         calibration = list(calibration) if isinstance(calibration, Iterator) else calibration
         self._keep_to(min_runtime)
-        setting, floor = Setting(bits, block, symmetric, fp16_scales), self._history.floor
+        setting, floor = Setting(bits, block, symmetric, fp16_scales, int8), self._history.floor
         request = Request(
             setting, embedding_bits, listed(skip), recipe, calibration, goal, listed_widths(widths), floor
         )
-        report, expected_error = Quantizer(self._program, request, progress).run()
+        quantizer = Quantizer(self._program, request, progress)
+        report, expected_error = quantizer.run()
+        self._program = quantizer.program
         self._expect(expected_error, is_pooled=request.searches)
         if calibration is not None and self._history.old_names is None:
             self._note(calibration=calibration)

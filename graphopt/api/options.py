@@ -26,6 +26,7 @@ class FileOptions(LoadOptions, SaveOptions, total=False):
 
 
 class QuantizeOptions(TypedDict, total=False):
+    int8: bool
     fp16: bool
     fp32: bool
     block: int

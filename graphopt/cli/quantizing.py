@@ -17,6 +17,7 @@ def _embedding_bits(context: click.Context, option: click.Parameter, text: str |
 
 _OPTIONS = options.together(
     click.option("--bits", type=click.IntRange(2, 8), help="Store weights as integers of this width."),
+    click.option("--int8", is_flag=True, help="Compute in int8, with ranges from --calibration."),
     click.option("--fp16", is_flag=True, help="Store weights as float16. This changes storage only, not arithmetic."),
     click.option("--fp32", is_flag=True, help="Store weights as float32."),
     click.option("--block", type=int, metavar="N", help="Give every N input channels their own scale."),
@@ -31,7 +32,12 @@ _OPTIONS = options.together(
     click.option("--skip", multiple=True, metavar="GLOB", help="Leave these layers as they are."),
     click.option("--recipe", type=options.PATH, metavar="FILE.toml", help="Rules for particular layers."),
     click.option("--calibration", type=options.PATH, metavar="PATH", help="Samples to round for, as for --inputs."),
-    click.option("--max-error", type=float, metavar="E", help="Find the smallest model within this relative L2 error."),
+    click.option(
+        "--max-error",
+        type=float,
+        metavar="E",
+        help="Stay within this relative L2 error, with the fewest bytes or, for --int8, the least work in float.",
+    ),
     click.option("--max-size", metavar="BYTES", help="Find the most accurate model of this size."),
     click.option("--widths", metavar="4,8", help="The widths that those two may choose from."),
     click.option(
@@ -63,6 +69,6 @@ def quantization(command: options.Command) -> options.Command:
 def quantize(**arguments: Any) -> None:
     """Store MODEL's weights in fewer bits, or in more.
 
-    Any encoding can be turned into any other. Embedding tables are quantised too.
+    Any encoding can be turned into any other. Embedding tables are quantised too. With --int8, so are activations.
     """
     run_and_report(api.quantize, **arguments)

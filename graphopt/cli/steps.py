@@ -60,6 +60,11 @@ def say_quantized(report: QuantizeReport) -> None:
     before, after = report.bytes_before, report.bytes_after
     totals = [(name, size(before.get(name, 0)), size(after.get(name, 0))) for name in before | after]
     say_table([("weights", "before", "after"), *totals], "<>>")
+    if int8 := report.int8:
+        say(
+            f"In int8: {int8.convolutions:,} of {count(int8.all_convolutions, 'convolution')} and "
+            f"{int8.multiply_add_share:.1%} of the multiply-adds, with {count(int8.casts, 'cast')}."
+        )
     if report.output_error is not None:
         say(f"The output error is {report.output_error:.3g} on {count(report.held_out_samples, 'held-out sample')}.")
     for note in report.notes:

@@ -150,6 +150,23 @@ class Graph(GuardedGraph):
         self.redirect(output, output)
         self.prune(inputs)
 
+    def divert(self, tensor: Tensor, kind: OpType, main: Table | None) -> Tensor:
+        """Have its producer write a new tensor instead, from which a new op makes this one. Returns the new tensor."""
+        source, fact = tensor.producer, tensor.fact
+        assert source is not None
+        op = Op(type=kind, main=main, defaultDimentionFormat=Layout.NCHW)
+        (inner,) = self.insert(op, [], [self.name_after(tensor)], source)
+        source.name = source.name or tensor.name  # which is what it went by
+        edges = [(source, reader, at) for reader, positions in tensor.uses.items() for at in positions]
+        for edge in edges:
+            nx.MultiDiGraph.remove_edge(self, *edge)
+        source.outputs[source.outputs.index(tensor.index)], op.outputIndexes = inner.index, [tensor.index]
+        inner.producer, tensor.producer = source, op
+        self.facts.set(inner.index, fact)
+        self._connect(op, [inner])
+        self.redirect(tensor, tensor)
+        return inner
+
     def bypass(self, op: Op, replacements: Sequence[SupportsIndex]) -> bool:
         """Remove `op`, whose outputs equal the tensors `replacements`. False if an exposed output stops that."""
         self._start_edit()
@@ -294,11 +311,15 @@ class Graph(GuardedGraph):
         self.results = [self._tensors[index] for index in scope.outputs()]
         for tensor in (*self.results, *map(self.tensor, self.program.read_by_name(scope))):
             tensor.is_exposed = True
-        for index in (grids := tensors_with_grids(scope)):
-            self._tensors[index].is_quantized = True
-        self._has_grids = bool(grids)
         self.forget_facts()
         self._remember_tables()
+        self.find_grids()
+
+    def find_grids(self) -> None:
+        self.write_tables()
+        for index in (grids := tensors_with_grids(self.scope)):
+            self._tensors[index].is_quantized = True
+        self._has_grids = bool(grids)
 
     def _wiring(self) -> int:
         ops = tuple((op, *op.inputs, None, *op.outputs) for op in self.scope.ops)

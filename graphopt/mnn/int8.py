@@ -1,6 +1,7 @@
-"""Which convolutions the runtime would run in int8."""
+"""Tensors that have an int8 grid, and what the runtime then runs in int8."""
 
 from collections import defaultdict
+from typing import NamedTuple
 
 from graphopt.mnn.scope import Scope
 from graphopt.mnn.tables import DataType, Op, OpType
@@ -17,6 +18,19 @@ _STOPS_QUANT_INFO = (
 _JOIN_THEIR_INPUTS = {OpType.Concat, OpType.Pack, OpType.Select, OpType.Raster, OpType.ScatterNd}
 
 
+class Int8Grid(NamedTuple):
+    """value = (level - zero) * scale, with the level from `low` to `high`."""
+
+    scale: float
+    zero: int
+    low: int = -128
+    high: int = 127
+
+
+def spreads_grids(op: Op) -> bool:
+    return op.type not in _STOPS_QUANT_INFO
+
+
 def tensors_with_grids(scope: Scope, only: DataType | None = None) -> set[int]:
     """The tensors that have `quantInfo`, of the type `only` if given, or that may inherit it."""
     found = {d.index for d in scope.describes if d.quantInfo and only in (None, d.quantInfo.type)}
@@ -24,16 +38,16 @@ def tensors_with_grids(scope: Scope, only: DataType | None = None) -> set[int]:
         return found
     passes_through: defaultdict[int, list[Op]] = defaultdict(list)
     for op in scope.ops:
-        if op.type not in _STOPS_QUANT_INFO:
-            for tensor in _data_tensors(op):
+        if spreads_grids(op):
+            for tensor in data_tensors(op):
                 passes_through[tensor].append(op)
     waiting, crossed = list(found), set()
     while waiting:
         for op in passes_through[waiting.pop()]:
             if op not in crossed:
                 crossed.add(op)
-                waiting += set(_data_tensors(op)) - found
-                found.update(_data_tensors(op))
+                waiting += set(data_tensors(op)) - found
+                found.update(data_tensors(op))
     return found
 
 
@@ -48,7 +62,10 @@ def int8_convolutions(scope: Scope) -> set[Op]:
     }
 
 
-def _data_tensors(op: Op) -> list[int]:
-    """The other inputs are shapes, axes and indexes."""
-    inputs = op.inputs
-    return [*(inputs if op.type in _JOIN_THEIR_INPUTS else inputs[:1]), *op.outputs]
+def data_inputs(op: Op) -> list[int]:
+    """Of an op that moves values. Its other inputs are shapes, axes and indexes."""
+    return op.inputs if op.type in _JOIN_THEIR_INPUTS else op.inputs[:1]
+
+
+def data_tensors(op: Op) -> list[int]:
+    return [*data_inputs(op), *op.outputs]

@@ -150,6 +150,9 @@ BLOCKS_ON_A_KERNEL = Form(
 GRU_RESET_FIRST = Form(
     "a GRU without linearBeforeReset", Release(3, 2, 2), "is wrong", {OpType.RNNSequenceGRU}, _misreads_its_bias
 )
+ZERO_POINTS = Form(
+    "int8 activations with zero points", Release(3, 5, 0), "may be wrong", CONVOLUTIONS, _has_zero_points
+)
 HALF_SCALES = Form(
     "float16 scales",
     Release(3, 6, 0),
@@ -181,7 +184,7 @@ FORMS = (
         is_in_tie=lambda tie: tie.get("quant_bit") != 16 and not tie.get("quant_block"),
     ),
     Form("the LinearAttention op", Release(3, 4, 1), "fails", {OpType.LinearAttention}),
-    Form("int8 activations with zero points", Release(3, 5, 0), "may be wrong", CONVOLUTIONS, _has_zero_points),
+    ZERO_POINTS,
     Form(
         "a Shape op with a start or an end",
         Release(3, 5, 0),

@@ -137,6 +137,11 @@ def optimize(
     )
 
 
+def prepare_for_int8(program: Program) -> None:
+    """No pass can touch an int8 region, so they all run first. Layers stay apart, to be chosen by their names."""
+    optimize(program, [step for step in PASSES if step is not convolutions.merge_convolutions], {}, False, False)
+
+
 def _op_counts(net: Net) -> Counter[str]:
     return Counter(op.type.name for scope in scopes(net) for op in scope.ops)
 

@@ -39,6 +39,7 @@ class QuantizedLayer:
     calibrated: bool
     error: float  # relative L2, of the weights
     note: str | None  # why it did not get just what was asked for
+    computes_in_int8: bool = False
 
 
 @dataclass(frozen=True)
@@ -48,6 +49,14 @@ class UntouchedLayer:
     encoding: str
     bytes: int
     reason: str
+
+
+@dataclass(frozen=True)
+class Int8Report:
+    convolutions: int  # that compute in int8; dense layers are convolutions too
+    all_convolutions: int
+    multiply_add_share: float  # of all that the model does on the first sample
+    casts: int  # between float and int8, in each run
 
 
 @dataclass(frozen=True)
@@ -62,3 +71,4 @@ class QuantizeReport:
     held_out_samples: int
     recipe: str  # TOML that makes the same choices again
     notes: list[str] = field(default_factory=list)
+    int8: Int8Report | None = None

@@ -1,21 +1,28 @@
 """What a model's tensors hold on the calibration samples."""
 
-from collections.abc import Callable, Mapping, Sequence
+import math
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import NamedTuple, Protocol
 
 import numpy as np
 
 from graphopt.errors import UnsupportedError
+from graphopt.mnn.values import Array
 from graphopt.quant.moments import Moments, ReceptiveField
 from graphopt.runtime.metrics import sum_of_squares
-from graphopt.runtime.process import Runtime
+from graphopt.runtime.process import Arrays, Outputs, Runtime
 from graphopt.runtime.runnable import Runnable
 from graphopt.runtime.samples import SampleSet
-from graphopt.runtime.target import Target
+from graphopt.runtime.target import TWO_THREADS, Target
 
 # A sample whose values are ten times the usual size would count as a hundred others.
 _OUTLYING_ENERGY = 100
+_TENSORS_PER_RUN, _RUNS_OF_A_DEEP_MODEL = 96, 8
+
+
+class Watcher(Protocol):
+    def add(self, x: Array, sample: int) -> None: ...
 
 
 class Tap(NamedTuple):
@@ -56,22 +63,40 @@ class CalibrationStatistics:
         return found
 
 
+def observe(
+    model: Runnable, tensors: Iterable[str], samples: Iterable[Arrays], target: Target = TWO_THREADS
+) -> Iterator[Outputs]:
+    """The tensors on each sample, with the model's inputs."""
+    given = {port.name: port.layout for port in model.inputs}
+    with Runtime() as runtime:
+        inner = [name for name in tensors if name not in given]
+        runtime.load(model.giving(inner or model.outputs).on(target))
+        for sample in samples:
+            outputs = runtime.run(sample)
+            outputs.update(sample)
+            outputs.layouts |= given
+            yield outputs
+
+
+def in_batches(tensors: Sequence[str]) -> list[Sequence[str]]:
+    """A run holds all the tensors that are observed. A very deep model has larger batches, not ever more of them."""
+    size = max(_TENSORS_PER_RUN, math.ceil(len(tensors) / _RUNS_OF_A_DEEP_MODEL))
+    return [tensors[start : start + size] for start in range(0, len(tensors), size)]
+
+
 def gather_statistics(
     model: Runnable,
     taps: Sequence[Tap],
     samples: SampleSet,
     outliers: Mapping[int, Outlier],
     progress: Callable[[int], None],
+    watchers: Mapping[str, Watcher] | None = None,
 ) -> CalibrationStatistics:
-    """Run the model once on each sample."""
-    statistics = CalibrationStatistics({tap.tensor: [] for tap in taps}, {tap: Moments(tap.field) for tap in taps})
-    given = {port.name: port.layout for port in model.inputs}
-    with Runtime() as runtime, np.errstate(all="ignore"):
-        inner = [name for name in statistics.spreads if name not in given]
-        runtime.load(model.giving(inner or model.outputs).on(Target(threads=2)))
-        for number, sample in enumerate(samples):
-            outputs = runtime.run(sample)
-            seen, layouts = outputs | sample, outputs.layouts | given
+    """Run the model once on each sample. A watcher is shown its tensor on each one that is not an outlier."""
+    names = [*(tap.tensor for tap in taps), *(watchers or ())]
+    statistics = CalibrationStatistics({name: [] for name in names}, {tap: Moments(tap.field) for tap in taps})
+    with np.errstate(all="ignore"):
+        for number, seen in enumerate(observe(model, statistics.spreads, samples)):
             for name, spreads in statistics.spreads.items():
                 x = seen[name]
                 spreads.append(
@@ -83,6 +108,9 @@ def gather_statistics(
             for (name, _), moments in statistics.moments.items():
                 if (x := seen[name]).size:
                     weight = outliers[number].weight if number in outliers else 1
-                    moments.add(np.moveaxis(x, -1, 1) if layouts[name] == "NHWC" else x, weight)
+                    moments.add(np.moveaxis(x, -1, 1) if seen.layouts[name] == "NHWC" else x, weight)
+            for name, watcher in (watchers or {}).items():
+                if number not in outliers and seen[name].size:
+                    watcher.add(seen[name], number)
             progress(number + 1)
     return statistics

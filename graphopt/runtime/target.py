@@ -51,3 +51,6 @@ class Target:
             "precision": PRECISIONS[self.precision],
             "memory": _MEMORY_LOW if self.low_memory else 0,
         }
+
+
+TWO_THREADS = Target(threads=2)

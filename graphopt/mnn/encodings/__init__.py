@@ -5,7 +5,7 @@ Only decoding and encoding need NumPy, and import it late: `externalize` has to 
 
 from graphopt.mnn.encodings.base import Encoded, Encoding, Idst, Piece, Writable
 from graphopt.mnn.encodings.floats import FLOAT16, FLOAT32, FLOATS, Float, SparseFloat
-from graphopt.mnn.encodings.integers import Integers, Packed, RawInt8, SparsePacked
+from graphopt.mnn.encodings.integers import ForInt8, Integers, Packed, RawInt8, SparsePacked
 from graphopt.mnn.tables import Convolution2D
 
 __all__ = [
@@ -15,6 +15,7 @@ __all__ = [
     "Encoded",
     "Encoding",
     "Float",
+    "ForInt8",
     "Integers",
     "Packed",
     "Piece",

@@ -35,8 +35,8 @@ def reciprocal(scale: Array) -> Array:
 def spanning(low: Array, high: Array, encoding: Packed) -> Grid:
     """The finest grid that reaches from `low` to `high`, exactly as the runtime will read it back."""
     if encoding.symmetric:
-        scale = _stored(np.maximum(high / max(1, encoding.middle - 1), low / -encoding.middle), encoding, upward=True)
-        return Grid(scale, scale * -encoding.middle, scale[..., None])
+        scale = _stored(np.maximum(high / max(1, encoding.middle - 1), low / -encoding.depth), encoding, upward=True)
+        return Grid(scale, scale * -encoding.depth, scale[..., None])
     scale = _stored(high / encoding.top - low / encoding.top, encoding, upward=True)
     offset = _stored(low / 2 + high / 2 + scale / 2 if encoding.centred else low, encoding)
     return Grid(scale, offset - scale * encoding.middle if encoding.centred else offset, np.stack([offset, scale], -1))

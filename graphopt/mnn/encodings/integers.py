@@ -161,6 +161,11 @@ class Packed(Integers, Writable):
         return 1 << self.bits - 1
 
     @property
+    def depth(self) -> int:
+        """How many levels of a symmetric grid lie below zero."""
+        return self.middle
+
+    @property
     def unit(self) -> int:
         return math.lcm(self.group, 8)  # whole groups, that end on a byte
 
@@ -224,6 +229,26 @@ class Packed(Integers, Writable):
         else:
             quan.alpha = encoded.scales
         conv.quanParameter = quan
+
+
+@dataclass(frozen=True)
+class ForInt8(Packed):
+    """Symmetric 8-bit weights that leave out -128: NEON adds two products in 16 bits, which two of those overflow."""
+
+    @classmethod
+    def with_rows_of(cls, weights: int) -> Self:
+        return cls(8, weights, symmetric=True)
+
+    @property
+    def top(self) -> int:
+        return 254
+
+    @property
+    def depth(self) -> int:
+        return 127
+
+    def pack(self, indexes: Array, grid: Grid) -> tuple[bytes, bytes]:
+        return super().pack(indexes + 1, grid)
 
 
 @dataclass(frozen=True)

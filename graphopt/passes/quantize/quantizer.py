@@ -1,34 +1,42 @@
 """From the options to the report. Every layer is encoded before the first is replaced, so a refusal changes nothing."""
 
 import math
-from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import replace
+from functools import cache
+from itertools import islice
 
 from graphopt.analysis.options import FLOAT16_ERROR, INTEGER_ERROR
 from graphopt.errors import OptionError, UnsupportedError
 from graphopt.graph.program import Program
-from graphopt.mnn.encodings import FLOAT16, FLOAT32, Packed, Writable
+from graphopt.mnn.encodings import FLOAT16, FLOAT32, ForInt8, Packed, Writable
 from graphopt.mnn.interface import interface_of
-from graphopt.mnn.releases import HALF_SCALES, refuse_newer_forms
+from graphopt.mnn.releases import HALF_SCALES, ZERO_POINTS, refuse_newer_forms
 from graphopt.mnn.tables import Usage
-from graphopt.passes.quantize.choosing import Choice, block_of, choose
+from graphopt.passes.int8.regions import following_the_inputs, obstacle
+from graphopt.passes.optimize import prepare_for_int8
+from graphopt.passes.quantize.choosing import Choice, choose
+from graphopt.passes.quantize.computing import Int8Layers
 from graphopt.passes.quantize.layers import Layer, find_layers, put_weights
-from graphopt.passes.quantize.recipe import RecipeRule, Setting, assign, read_recipe, write_recipe
+from graphopt.passes.quantize.recipe import RecipeRule, Setting, assign, read_recipe
+from graphopt.passes.quantize.reporting import report_on
 from graphopt.passes.quantize.request import SEARCHED_WIDTHS, Request
 from graphopt.passes.quantize.rounding import Results, Rounder
 from graphopt.passes.quantize.search import Found, Search
 from graphopt.passes.quantize.trials import Trials
-from graphopt.passes.reports import QuantizedLayer, QuantizeReport, UntouchedLayer
+from graphopt.passes.reports import QuantizeReport
 from graphopt.quant.compensated import Rounded
-from graphopt.runtime.runnable import snapshot
-from graphopt.runtime.samples import Samples, SampleSet
+from graphopt.quant.nearest import encode
+from graphopt.runtime.process import Arrays
+from graphopt.runtime.runnable import Runnable, snapshot
+from graphopt.runtime.samples import SampleSet
 from graphopt.storage.stream import Progress
 
 # A search holds out a third of the samples, up to this many. Two in three of those choose, and the rest measure.
 _MAX_HELD_OUT = 24
 # Samples vary, so a model that meets its goal on some may be this much worse on others.
 _GOAL_MARGIN = 1.3
+_SAMPLES_FOR_A_GLANCE = 4
 _FLOAT16_NOTE = (
     "--fp16 changes storage only, not arithmetic: the runtime's precision setting chooses that, "
     "and `graphopt verify --precision low` tries it"
@@ -40,7 +48,11 @@ class Quantizer:
         if program.document.net.usage == Usage.INFERENCE_STATIC:
             raise UnsupportedError(f"{program.document.name} is a static model; quantise the model it came from")
         program.tables_may_change()
-        self._program, self._request = program, request
+        self._rules = [] if request.recipe is None else read_recipe(request.recipe)
+        self._floor = request.floor or program.floor
+        if request.setting.int8 or any(rule.changes.get("int8") for rule in self._rules):
+            program = self._for_int8(program, request)
+        self.program, self._request = program, request
         self._progress = progress or (lambda label, done, total: None)
         self._layers, self._untouched = find_layers(program)
         self._rounder = Rounder(program, self._progress)
@@ -49,19 +61,32 @@ class Quantizer:
         self._followers: dict[Layer, Layer] = {}  # output layers that take their table's weights
         self._open: dict[Layer, Setting] = {}  # layers whose width the search chooses
         self._fixed: dict[Layer, Writable] = {}
-        self._floor = request.floor or program.floor
+        self._in_int8: list[Layer] = []
+        self._changeable: list[Layer] = []  # all but those that are to be left alone, or are tied to a table
         self._decide()
         if request.floor:
             changing = {layer.op for layer in (*self._fixed, *self._open, *self._followers)}
             hint = "; `graphopt optimize --min-runtime` may be able to respell it"
             refuse_newer_forms(program.document, request.floor, {None, *changing}, hint)
 
+    def _for_int8(self, program: Program, request: Request) -> Program:
+        """A copy, since the graph changes before it is known whether all will go well."""
+        if request.calibration is None:
+            raise OptionError(f"{request.recipe} has layers compute in int8, which needs --calibration")
+        if self._floor < ZERO_POINTS.first:
+            raise OptionError(f"--int8 needs MNN {ZERO_POINTS.first}, and --min-runtime is {self._floor}")
+        if request.searches and not request.setting.int8:
+            raise OptionError(f"{request.recipe} has layers compute in int8, so a search needs --int8")
+        prepare_for_int8(copy := program.copy())
+        return copy
+
     def _decide(self) -> None:
         request, names = self._request, [layer.name for layer in self._layers]
         others = [layer.name for layer in self._untouched]
-        rules = assign(read_recipe(request.recipe), names, others) if request.recipe is not None else {}
+        rules = assign(self._rules, names, others)
         for pattern in request.skip:
-            rules |= assign([RecipeRule("--skip", [pattern], {"bits": None})], names, others)
+            rules |= assign([RecipeRule("--skip", [pattern], {"bits": None, "int8": False})], names, others)
+        live = cache(lambda: following_the_inputs(self.program.graphs[0]))
         for layer in sorted(self._layers, key=lambda layer: layer.role != "embedding"):
             rule, setting = rules.get(layer.name), self._default_setting(layer)
             has_width = bool(rule and "bits" in rule.changes)
@@ -77,7 +102,16 @@ class Quantizer:
                 if not has_width or same_as_table:
                     self._followers[layer], self._notes[layer] = table, f"it shares the weights of '{table.name}'"
                     continue
-            is_given = has_width or (request.embedding_bits is not None and (layer.is_a_table))
+            if setting.bits and layer.role == "convolution" and not (table or layer.is_a_table):
+                self._changeable.append(layer)
+            why_not = None
+            if setting.int8 and layer.role == "convolution":
+                why_not = obstacle(self.program.graphs[0], layer.op, live())
+                if why_not is None and not layer.is_a_table:
+                    self._in_int8.append(layer)
+                    self._fixed[layer] = ForInt8.with_rows_of(layer.values.size // layer.rows)
+                    continue
+            is_given = request.setting.int8 or has_width or (request.embedding_bits is not None and (layer.is_a_table))
             if request.searches and not is_given and layer.role != "constant":
                 self._open[layer] = setting
                 continue
@@ -88,12 +122,13 @@ class Quantizer:
                 )
             elif choice.encoding == layer.encoding:
                 choice = Choice(None, choice.note or "it has that encoding already")
-            self._notes[layer] = choice.note
+            self._notes[layer] = f"it computes in float: {why_not}" if why_not else choice.note
             if choice.encoding is not None:
                 self._fixed[layer] = choice.encoding
 
     def _default_setting(self, layer: Layer) -> Setting:
         setting, bits = self._request.setting, self._request.embedding_bits
+        setting = setting._replace(bits=8) if setting.int8 else setting
         if bits is not None and (layer.is_a_table):
             return setting._replace(bits=None if bits == "keep" else bits)
         if self._request.searches and layer.role == "constant":
@@ -105,13 +140,15 @@ class Quantizer:
         wanted = {layer: [encoding] for layer, encoding in self._fixed.items()}
         wanted |= {layer: self._widths(layer) for layer in self._open}
         found, unseen = None, 0
+        if self._in_int8 or self._request.setting.int8:
+            return self._run_in_int8(wanted)
         if self._request.calibration is None:
             results = self._of_fixed_layers(self._rounder.round_plainly(wanted))
         else:
-            results, found, unseen = self._calibrated(wanted, self._request.calibration)
+            results, found, unseen = self._calibrated(wanted)
         results = self._with_followers(results)
         report = self._report(results, found.unseen_error if found else None, unseen)
-        put_weights(self._program, results)
+        put_weights(self.program, results)
         if found:
             return report, _GOAL_MARGIN * (
                 self._request.goal.max_error or max(found.choosing_error, found.unseen_error)
@@ -119,41 +156,80 @@ class Quantizer:
         encodings = {result.encoded.encoding for result in results.values()}
         return report, INTEGER_ERROR if encodings - {FLOAT16, FLOAT32} else FLOAT16_ERROR if FLOAT16 in encodings else 0
 
-    def _calibrated(
-        self, wanted: Mapping[Layer, Sequence[Writable]], calibration: Samples
-    ) -> tuple[dict[Layer, Rounded], Found | None, int]:
-        """The results; and of a search, what it found and how many samples it never saw."""
-        request, document = self._request, self._program.document
-        samples = SampleSet(calibration, interface_of(document.net).inputs)
+    def _run_in_int8(self, wanted: Mapping[Layer, Sequence[Writable]]) -> tuple[QuantizeReport, float]:
+        if not self._in_int8:
+            reasons = [*filter(None, self._notes.values()), *(layer.reason for layer in self._untouched)]
+            why = f"; of one, {reasons[0].removeprefix('it computes in float: ')}" if reasons else ""
+            raise UnsupportedError(f"{self.program.name} has no layer that can be made to compute in int8{why}")
+        (samples, choosing, unseen), limit = self._split_samples(), self._request.goal.max_error
+        layers = Int8Layers(self.program, self._in_int8, self._changeable, samples, self._progress)
+        self._rounder.outliers = dict(layers.outliers)
+        with snapshot(self.program.document) as original:
+            layers.calibrate(original)
+            results = self._with_followers(self._of_fixed_layers(self._round_for(wanted, original, samples)))
+            chosen = [layer for layer in self._in_int8 if layer in results]
+            if limit is None:  # no one should learn on a phone that the model took it badly
+                usual = (sample for number, sample in enumerate(samples) if number not in self._rounder.outliers)
+                glance = layers.reference(list(islice(usual, _SAMPLES_FOR_A_GLANCE)))
+                error = layers.error(results, chosen, [glance])
+                advice = "; --max-error keeps the worst layers in float" if error > INTEGER_ERROR / 2 else ""
+                self._remarks.append(f"the output error is {error:.3g} on the first calibration samples{advice}")
+            else:
+                chosen, choosing_error = layers.within(limit, results, choosing)
+                error = layers.error(results, chosen, [layers.reference(unseen)])
+                self._remark_on_a_miss(choosing_error, error)
+        for layer in set(self._in_int8).intersection(results).difference(chosen):
+            self._notes[layer] = "it computes in float, to meet --max-error"
+            results[layer] = Rounded(encode(layer.values, layer.rows, FLOAT32, self.program.spill), None, 0)
+        report = self._report(results, None if limit is None else error, len(unseen), chosen)
+        return replace(report, int8=layers.apply(results, chosen)), _GOAL_MARGIN * limit if limit else INTEGER_ERROR
+
+    def _split_samples(self) -> tuple[SampleSet, list[Arrays], list[Arrays]]:
+        """Those that calibrate; and for a search, those that choose and those that only measure."""
+        request = self._request
+        assert request.calibration is not None
+        samples = SampleSet(request.calibration, interface_of(self.program.document.net).inputs)
         count = len(samples)
         if request.searches and count < 3:
             raise OptionError(f"a search needs at least 3 calibration samples, to hold some out; there are {count}")
         for _ in samples:  # a bad sample should not show only after minutes of work
             pass
         held_out = min(max(2, count // 3), _MAX_HELD_OUT) if request.searches else 0
-        with snapshot(document) as original:
-            rounded = self._rounder.round_for(wanted, original, samples[: count - held_out])
-            self._remarks += [
-                f"{samples.names[number]} is far larger than the other samples, reaching {outlier.peak:.3g} in "
-                f"'{outlier.tensor}'; it was scaled down to count as one of them"
-                for number, outlier in self._rounder.outliers.items()
-            ]
+        # Neighbouring samples tend to be alike, so both parts draw on all that were held out.
+        choosing = list(samples[count - held_out :])
+        unseen = choosing[::-3]
+        del choosing[::-3]
+        return samples[: count - held_out], choosing, unseen
+
+    def _round_for(self, wanted: Mapping[Layer, Sequence[Writable]], model: Runnable, samples: SampleSet) -> Results:
+        rounded = self._rounder.round_for(wanted, model, samples)
+        self._remarks += [
+            f"{samples.names[number]} is far larger than the other samples, reaching {outlier.peak:.3g} in "
+            f"'{outlier.tensor}'; it was scaled down to count as one of them"
+            for number, outlier in self._rounder.outliers.items()
+        ]
+        return rounded
+
+    def _calibrated(self, wanted: Mapping[Layer, Sequence[Writable]]) -> tuple[dict[Layer, Rounded], Found | None, int]:
+        """The results; and of a search, what it found and how many samples it never saw."""
+        samples, choosing, unseen = self._split_samples()
+        with snapshot(self.program.document) as original:
+            rounded = self._round_for(wanted, original, samples)
             results = self._of_fixed_layers(rounded)
-            if not request.searches:
+            if not self._request.searches:
                 return results, None, 0
             candidates = {layer: versions for layer in self._open if (versions := self._usable(layer, rounded))}
-            search = Search(Trials(self._program, original), candidates, results, self._with_followers, self._progress)
-            # Neighbouring samples tend to be alike, so both parts draw on all that were held out.
-            choosing = list(samples[count - held_out :])
-            unseen = choosing[::-3]
-            del choosing[::-3]
-            found = search.run(request.goal, choosing, unseen)
-        if found.unseen_error > (request.goal.max_error or math.inf):
+            search = Search(Trials(self.program, original), candidates, results, self._with_followers, self._progress)
+            found = search.run(self._request.goal, choosing, unseen)
+        self._remark_on_a_miss(found.choosing_error, found.unseen_error)
+        return results | found.chosen, found, len(unseen)
+
+    def _remark_on_a_miss(self, choosing_error: float, unseen_error: float) -> None:
+        if unseen_error > (self._request.goal.max_error or math.inf):
             self._remarks.append(
-                f"the error is {found.choosing_error:.3g} on the samples that chose the widths, but above --max-error "
+                f"the error is {choosing_error:.3g} on the samples that made the choice, but above --max-error "
                 "on those that did not; more samples would narrow the gap"
             )
-        return results | found.chosen, found, len(unseen)
 
     def _widths(self, layer: Layer) -> list[Writable]:
         settings = (self._open[layer]._replace(bits=bits) for bits in sorted(self._request.widths or SEARCHED_WIDTHS))
@@ -180,56 +256,8 @@ class Quantizer:
     def _with_followers(self, results: Mapping[Layer, Rounded]) -> dict[Layer, Rounded]:
         return {**results, **{layer: results[table] for layer, table in self._followers.items() if table in results}}
 
-    def _report(self, results: Mapping[Layer, Rounded], error: float | None, held_out: int) -> QuantizeReport:
-        changed, untouched, settings = [], list(self._untouched), {}
-        for layer in self._layers:
-            note = self._notes.get(layer)
-            if layer not in results:
-                untouched.append(
-                    UntouchedLayer(
-                        layer.name, layer.kind, layer.encoding.name, layer.nbytes, note or "its table was left alone"
-                    )
-                )
-                settings[layer.name] = Setting()
-                continue
-            encoded, bias_change, _ = results[layer]
-            encoding, block = encoded.encoding, block_of(layer, encoded.encoding)
-            changed.append(
-                QuantizedLayer(
-                    name=layer.name,
-                    kind=layer.kind,
-                    shape=list(layer.shape),
-                    encoding_before=layer.encoding.name,
-                    encoding_after=encoding.name,
-                    bytes_before=layer.nbytes,
-                    bytes_after=encoded.nbytes,
-                    block=block,
-                    calibrated=bias_change is not None,
-                    error=encoded.error,
-                    note=note,
-                )
-            )
-            whole_row = layer.shape[1] if layer.is_decoded_by_ops or layer in self._followers else 0
-            settings[layer.name] = (
-                Setting(encoding.bits, block or whole_row, encoding.symmetric, encoding.half_scales)
-                if isinstance(encoding, Packed)
-                else Setting(encoding.bits)
-            )
-        before: Counter[str] = Counter()
-        after: Counter[str] = Counter()
-        for entry in changed:
-            before[entry.encoding_before] += entry.bytes_before
-            after[entry.encoding_after] += entry.bytes_after
-        for other in untouched:
-            before[other.encoding] += other.bytes
-            after[other.encoding] += other.bytes
-        return QuantizeReport(
-            dict(before.most_common()),
-            dict(after.most_common()),
-            changed,
-            untouched,
-            error,
-            held_out,
-            write_recipe(settings),
-            self._remarks,
-        )
+    def _report(
+        self, results: Mapping[Layer, Rounded], error: float | None, held_out: int, in_int8: Collection[Layer] = ()
+    ) -> QuantizeReport:
+        report = report_on(self._layers, self._untouched, results, self._notes, set(in_int8))
+        return replace(report, output_error=error, held_out_samples=held_out, notes=self._remarks)

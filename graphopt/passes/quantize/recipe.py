@@ -12,11 +12,11 @@ from typing import Any, NamedTuple
 
 from graphopt.errors import FormatError, OptionError, file_errors
 
-VERSION = 1
+VERSION = 2  # which has `int8`. A recipe without that is written as version 1
 WIDTHS = (2, 3, 4, 5, 6, 7, 8, 16, 32)
 _MAX_BYTES = 16 << 20
 _SPELLINGS = {int: "a whole number", bool: "true or false"}
-_TYPES = {"bits": int, "block": int, "symmetric": bool, "fp16_scales": bool, "skip": bool}
+_TYPES = {"bits": int, "block": int, "symmetric": bool, "fp16_scales": bool, "int8": bool, "skip": bool}
 
 
 class Setting(NamedTuple):
@@ -26,6 +26,7 @@ class Setting(NamedTuple):
     block: int = 0  # 0 for a whole output channel
     symmetric: bool = False
     fp16_scales: bool = False
+    int8: bool = False  # it computes in int8
 
 
 class RecipeRule(NamedTuple):
@@ -43,8 +44,8 @@ def read_recipe(path: str | os.PathLike[str]) -> list[RecipeRule]:
         recipe = tomllib.loads(data.decode("utf-8-sig"))
     except (ValueError, RecursionError) as error:
         raise FormatError(f"{path} is not TOML in UTF-8: {error}") from error
-    if recipe.get("version", VERSION) != VERSION:
-        raise FormatError(f"{path} has version {recipe['version']!r}, and this graphopt reads version {VERSION}")
+    if recipe.get("version", VERSION) not in range(1, VERSION + 1):
+        raise FormatError(f"{path} has version {recipe['version']!r}, and this graphopt reads up to {VERSION}")
     rules = recipe.get("rule")
     if (
         recipe.keys() - {"version", "rule"}
@@ -72,6 +73,10 @@ def _rule(label: str, table: dict[str, Any]) -> RecipeRule:
         if table:
             raise FormatError(f"{label} skips its layers, so it cannot also set `{next(iter(table))}`")
         table["bits"] = None
+    if table.get("int8") and table.keys() - {"int8"}:
+        raise FormatError(f"{label} has its layers compute in int8, which fixes their weights; set nothing else")
+    if "int8" in table or "bits" in table:  # a layer that is given a width computes in float
+        table = {"int8": False, "bits": 8} | table
     return RecipeRule(label, patterns, table)
 
 
@@ -101,18 +106,20 @@ def write_recipe(settings: Mapping[str, Setting]) -> str:
     by_setting: dict[Setting, list[str]] = {}
     for name, setting in settings.items():
         by_setting.setdefault(setting, []).append(name)
-    lines = [f"version = {VERSION}"]
+    lines = [f"version = {VERSION if any(setting.int8 for setting in by_setting) else 1}"]
     for setting, names in by_setting.items():
-        keys = (
-            {"skip": True}
-            if setting.bits is None
-            else {"bits": setting.bits}
-            if setting.bits > 8
-            else setting._asdict()
-        )
-        lines += ["", "[[rule]]", *(f"{key} = {json.dumps(value)}" for key, value in keys.items())]
+        lines += ["", "[[rule]]", *(f"{key} = {json.dumps(value)}" for key, value in _keys(setting).items())]
         lines += ["layers = [", *(f"    {_quoted(name)}," for name in names), "]"]
     return "\n".join(lines) + "\n"
+
+
+def _keys(setting: Setting) -> dict[str, Any]:
+    if setting.int8:
+        return {"int8": True}
+    if setting.bits is None:
+        return {"skip": True}
+    keys = ["bits"] if setting.bits > 8 else ["bits", "block", "symmetric", "fp16_scales"]
+    return {key: getattr(setting, key) for key in keys}
 
 
 def _quoted(name: str) -> str:

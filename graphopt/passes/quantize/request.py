@@ -56,7 +56,15 @@ class Request:
         shapes_integers = (
             self.setting.block or self.setting.symmetric or self.setting.fp16_scales or self.calibration is not None
         )
+        int8 = self.setting.int8
+        goals = goals or int(int8)
         for wrong, message in [
+            (int8 and self.calibration is None, "--int8 needs --calibration, to find the range of each tensor"),
+            (int8 and bits not in (None, 8), "--int8 takes 8-bit weights; a recipe can give other layers other widths"),
+            (
+                int8 and (max_size is not None or self.widths or self.setting.block or self.setting.fp16_scales),
+                "--int8 fixes the form of the weights, so it takes no --max-size, --widths, --block or --fp16-scales",
+            ),
             (
                 not all(isinstance(n, Integral) for n in (bits or 0, self.setting.block)),
                 "--bits and --block take whole numbers",
@@ -64,7 +72,7 @@ class Request:
             (goals > 1, "give only one of --bits, --fp16, --fp32, --max-error and --max-size"),
             (
                 not goals and self.recipe is None,
-                "give one of --bits, --fp16, --fp32, --max-error, --max-size or --recipe",
+                "give one of --bits, --int8, --fp16, --fp32, --max-error, --max-size or --recipe",
             ),
             (bits not in (None, *WIDTHS), f"--bits must be from 2 to 8, not {bits}"),
             (self.setting.block < 0, "--block cannot be negative"),

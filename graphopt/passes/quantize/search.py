@@ -5,20 +5,19 @@ mixtures from smallest to best, and real runs then pick one of them.
 """
 
 import math
-import queue
 from bisect import bisect_left
 from collections.abc import Callable, Mapping, Sequence
-from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from functools import cache
 from typing import NamedTuple
 
 from graphopt.errors import UnsupportedError
 from graphopt.passes.quantize.layers import Layer
-from graphopt.passes.quantize.trials import TWO_THREADS, Reference, Trials
+from graphopt.passes.quantize.trials import Reference, Trials, on_two_cores
 from graphopt.quant.allocation import Allocation, Option, filled, frontier, size_of
 from graphopt.quant.compensated import Rounded
 from graphopt.runtime.process import Arrays, Runtime
+from graphopt.runtime.target import TWO_THREADS
 from graphopt.storage.stream import Progress
 
 # Coarse enough to stand out from float noise, and fine enough that the effect is still about linear.
@@ -68,7 +67,7 @@ class Search:
             # Each half must meet the goal, which leaves a margin for the samples to come.
             halves = [Reference(runtime, original.name, part) for part in (choosing[:half], choosing[half:]) if part]
             last = Reference(runtime, original.name, unseen)
-            options = self._options(runtime, halves[0], goal.external)
+            options = self._options(halves[0], goal.external)
             ranked = frontier(options)
 
             def attempt(allocation: Allocation, references: Sequence[Reference]) -> Trial:
@@ -114,19 +113,14 @@ class Search:
             for bits in (*range(2, 9), 16)
         ]
 
-    def _options(self, runtime: Runtime, reference: Reference, external: bool) -> list[list[Option]]:
-        idle: queue.SimpleQueue[Runtime] = queue.SimpleQueue()
-
-        def options_of(layer: Layer) -> list[Option]:
+    def _options(self, reference: Reference, external: bool) -> list[list[Option]]:
+        def options_of(layer: Layer, runtime: Runtime) -> list[Option]:
             versions = self.candidates[layer]
             probe = min(versions, key=lambda version: abs(_bits(version) - _PROBE_BITS))
-            alone, own = self.with_followers({layer: probe}), idle.get()
-            try:
-                with self.trials.patched(alone) as model:
-                    own.load(model)
-                    damage = min(reference.error(own, _PROBE_SAMPLES), 1e3) ** 2 + 1e-14
-            finally:
-                idle.put(own)
+            alone = self.with_followers({layer: probe})
+            with self.trials.patched(alone) as model:
+                runtime.load(model)
+                damage = min(reference.error(runtime, _PROBE_SAMPLES), 1e3) ** 2 + 1e-14
             copies = 1 if external else len(alone)
 
             def share(version: Rounded) -> float:
@@ -137,14 +131,7 @@ class Search:
 
             return [Option(version.encoded.nbytes * copies, damage * share(version)) for version in versions]
 
-        with Runtime() as second, ThreadPoolExecutor(2) as pool:
-            idle.put(runtime)
-            idle.put(second)
-            options = []
-            for found in pool.map(options_of, self.candidates):
-                options.append(found)
-                self.progress("Trying each layer", len(options), len(self.candidates))
-            return options
+        return list(on_two_cores(options_of, self.candidates, self.progress).values())
 
     def _smallest_within(
         self,

@@ -1,9 +1,12 @@
 """Run versions of the model that is being quantised."""
 
 import math
-from collections.abc import Iterator, Mapping, Sequence
+import queue
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, suppress
 from dataclasses import replace
+from typing import TypeVar
 
 import numpy as np
 
@@ -19,11 +22,31 @@ from graphopt.quant.compensated import Rounded
 from graphopt.runtime.metrics import RelativeError
 from graphopt.runtime.process import Arrays, Runtime
 from graphopt.runtime.runnable import Runnable, snapshot
-from graphopt.runtime.target import Target
 from graphopt.storage.source import SourceFile
-from graphopt.storage.stream import write_payloads
+from graphopt.storage.stream import Progress, write_payloads
 
-TWO_THREADS = Target(threads=2)
+T = TypeVar("T")
+
+
+def on_two_cores(trial: Callable[[Layer, Runtime], T], layers: Collection[Layer], progress: Progress) -> dict[Layer, T]:
+    """Try each layer, on whichever of two runtimes is idle."""
+    idle: queue.SimpleQueue[Runtime] = queue.SimpleQueue()
+
+    def work(layer: Layer) -> T:
+        runtime = idle.get()
+        try:
+            return trial(layer, runtime)
+        finally:
+            idle.put(runtime)
+
+    found: dict[Layer, T] = {}
+    with Runtime() as first, Runtime() as second, ThreadPoolExecutor(2) as pool:
+        idle.put(first)
+        idle.put(second)
+        for layer, result in zip(layers, pool.map(work, layers), strict=True):
+            found[layer] = result
+            progress("Trying each layer", len(found), len(layers))
+    return found
 
 
 class Trials:

@@ -1,0 +1,84 @@
+"""Measure the tensors that may become int8, even out their channels, and give any set of layers its grids."""
+
+from collections.abc import Collection, Mapping, Sequence
+
+from graphopt.graph.program import Program
+from graphopt.graph.tensor import Tensor
+from graphopt.mnn.int8 import Int8Grid
+from graphopt.mnn.tables import Op
+from graphopt.passes.fuse.paths import MOVERS
+from graphopt.passes.int8.equalising import Lanes
+from graphopt.passes.int8.marking import lowest_level, mark
+from graphopt.passes.int8.regions import TABLED, Regions, plan, tabled
+from graphopt.quant.activations import Extremes, Histogram, best_grid
+from graphopt.quant.statistics import Outlier, Watcher, gather_statistics, in_batches
+from graphopt.runtime.runnable import Runnable, snapshot
+from graphopt.runtime.samples import SampleSet
+from graphopt.storage.stream import Progress
+
+
+class Calibration:
+    """Tensors go by name, so that it also serves copies of the program."""
+
+    def __init__(self, samples: SampleSet, progress: Progress) -> None:
+        self._samples, self._progress = samples, progress
+        self._histograms: dict[str, Histogram] = {}
+        self._origins: dict[str, str] = {}  # of the tensors that only hold another's values in another order
+        self._grids: dict[object, Int8Grid] = {}
+        self.outliers: dict[int, Outlier] = {}
+
+    def equalise(self, program: Program, convolutions: Collection[Op], changeable: Collection[Op]) -> None:
+        """`convolutions` may come to run in int8. Only the weights of those `changeable` are touched."""
+        graph = program.graphs[0]
+        regions, lanes = plan(graph, convolutions), Lanes(graph, changeable)
+        groups = [[x for x in group if not _is_moved(x, regions)] for group in regions.groups]
+        # A tensor's channels may be known only further on, but then they are in no lane.
+        extremes = {x: Extremes(lanes.axes.get(x)) for group in groups for x in group}
+        with snapshot(program.document) as model:
+            self._watch(model, {x.name: watcher for x, watcher in extremes.items()}, "Measuring channels")
+        reaches = {x: watcher.reach(self.outliers) for x, watcher in extremes.items()}
+        factors = lanes.factors([{x: reaches[x] for x in group} for group in groups])
+        lanes.apply(factors)
+        for x, reach in reaches.items():
+            below, above = (reach * lanes.of(x, factors)).max(1)
+            self._histograms[x.name] = Histogram(-below, above)
+        for op in (op for op in regions.ops if op.type in MOVERS):
+            source = graph.input(op).name
+            self._origins[graph.output(op).name] = self._origins.get(source, source)
+
+    def count(self, model: Runnable) -> None:
+        """`model` is the program once it is equalised."""
+        self._watch(model, self._histograms, "Measuring ranges")
+
+    def _watch(self, model: Runnable, watchers: Mapping[str, Watcher], label: str) -> None:
+        batches, count, found = in_batches(list(watchers)), len(self._samples), dict[int, Outlier]()
+        for number, batch in enumerate(batches):
+
+            def report(done: int, before: int = number * count) -> None:
+                self._progress(label, before + done, count * len(batches))
+
+            own = {name: watchers[name] for name in batch}
+            found = gather_statistics(model, [], self._samples, self.outliers, report, own).outliers() | found
+        self.outliers = found | self.outliers
+
+    def apply(self, program: Program, outputs: Collection[str]) -> Regions:
+        """Have the convolutions that write these tensors run in int8. They must have their weights for it."""
+        with program.rewriting() as (graph, *_):
+            regions = plan(graph, {op for op in graph if op.outputs and graph.output(op).name in outputs})
+            grids = {x: grid for group in regions.groups for grid in [self._grid(group, regions)] for x in group}
+            mark(graph, regions, grids)
+        return regions
+
+    def _grid(self, group: Sequence[Tensor], regions: Regions) -> Int8Grid:
+        sources = tuple(self._origins.get(x.name, x.name) for x in group if x.producer not in regions.copies)
+        readers = {tabled(op) for x in group for op in x.uses if op not in regions.copies}
+        only = readers.pop() if len(readers) == 1 and not any(x.is_exposed for x in group) else None
+        key = sources, lowest_level(list(group), regions), only
+        if key not in self._grids:
+            histograms = [self._histograms[name] for name in sources]
+            self._grids[key] = best_grid(histograms, key[1], None if only is None else TABLED[only])
+        return self._grids[key]
+
+
+def _is_moved(x: Tensor, regions: Regions) -> bool:
+    return x.producer in regions.copies and x.producer.type in MOVERS
