@@ -83,7 +83,7 @@ def report_of(
     if document.original:  # we chose its ops, so we say where they fail
         from graphopt.analysis.checking.devices import OP_HAZARDS, warnings_of
 
-        written.notes += warnings_of(document, OP_HAZARDS)
+        written.notes += [*document.notes, *warnings_of(document, OP_HAZARDS)]
     release, reason = oldest_runtime(document)
     return SaveReport(
         before=_files_of(document),

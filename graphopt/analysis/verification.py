@@ -21,6 +21,10 @@ from graphopt.runtime.target import Target
 from graphopt.storage.stream import Progress
 
 _ONLY_THE_ORDER = "only the order of near-equal scores differs; the figures are for the rows in the reference's order"
+_AGAINST_FLOAT = "{} is quantised, so the reference is its weights on unrounded activations; onnxruntime errs by {:.3g}"
+# Two runtimes that round alike still err differently by chance, above all on a few outputs.
+_LIKE_ROUNDING = 2
+_MOST_ROUNDING = 0.4
 
 
 def compare(
@@ -38,6 +42,12 @@ def compare(
     With `pooled`, `expected_error` is that of all samples together.
     With `old_names`, the candidate is a part of the reference, which called its renamed tensors so.
     """
+    if reference.unrounded and options.tolerance is None and not candidate.is_onnx:
+        exact = replace(reference, path=reference.unrounded, unrounded=None)
+        rounding = _own_rounding(exact, reference, options, progress)
+        expected_error = max(expected_error, _LIKE_ROUNDING * rounding)
+        report = compare(exact, candidate, options, progress, expected_error=expected_error, old_names=old_names)
+        return replace(report, notes=[*report.notes, _AGAINST_FLOAT.format(reference.name, rounding)])
     target = target_of(options)
     if candidate.is_onnx and not target.is_here:
         raise OptionError(f"--python, --precision and --backend are for MNN, and {candidate.name} is an ONNX model")
@@ -113,6 +123,19 @@ def compare(
         if output.ok and not pooled and distances[output.name].worst_relative_l2 > tolerance
     ]
     return VerifyReport(is_ok, tolerance, len(samples), shapes, outputs, first, runtime, pooled, notes)
+
+
+def _own_rounding(exact: Runnable, quantised: Runnable, options: Verify, progress: Progress | None) -> float:
+    """How far onnxruntime's result is from the model that does not round its activations."""
+    settings = Verify(inputs=options.inputs, input_shapes=options.input_shapes, timeout=options.timeout, tolerance=1)
+    errors = [output.worst_relative_l2 for output in compare(exact, quantised, settings, progress).outputs]
+    worst = max(math.inf if error is None else error for error in errors)
+    if worst > _MOST_ROUNDING:
+        raise RunError(
+            f"on these inputs, onnxruntime's own rounding moves the outputs of {quantised.name} by {worst:.3g}, so a "
+            "conversion cannot be judged; pass --inputs like those that it was calibrated on"
+        )
+    return worst
 
 
 def _culprit(pair: Pair, sample: Arrays, distances: Mapping[str, Distance], tolerance: float) -> str | None:

@@ -1,7 +1,7 @@
 """A model in memory, with what is known of the files that it came from."""
 
 import copy
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from pathlib import Path
@@ -27,6 +27,8 @@ class Original:
     on_disk: Callable[[Callable[[], Path]], Path]  # a file that onnxruntime will open, given a maker of folders
     interface: Callable[[], Interface]
     weight_sources: list[SourceFile]
+    # Of a quantised model: the same for the one that has its weights, but does not round its activations.
+    unrounded: Callable[[Callable[[], Path]], Path] | None = None
 
     @property
     def name(self) -> str:
@@ -58,6 +60,7 @@ class Document:
     fingerprint: Fingerprint | None = None
     shared_file: str | None = None  # the name of its weight file, if it is one of a set that share it
     original: Original | None = None  # in place of `stored`, if the model was converted
+    notes: Sequence[str] = ()  # of that conversion, for the report
 
     @cached_property
     def spill(self) -> Spill:

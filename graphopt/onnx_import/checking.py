@@ -12,6 +12,7 @@ from graphopt.onnx_import.node import Node, Value
 _SHOWN_ELEMENTS = 64  # shapes, axes and pads are no longer
 # These pass a clamped integer on unchanged, or use it where clamping makes no difference.
 _TAKE_CLAMPED = {"Concat": slice(None), "Identity": slice(None), "Slice": slice(1, 3)}
+_WIDEN = {"Cast", "CastLike", "QuantizeLinear", "DequantizeLinear", "MatMulNBits"}  # they take narrow integers
 # 8-bit integers are held as int32, which makes no difference to these.
 _ONLY_REARRANGE = {
     *(
@@ -55,7 +56,7 @@ def output_types(node: Node, schema: onnx.defs.OpSchema, opsets: dict[str, int])
 
 def refuse_other_types(node: Node, outputs: dict[str, onnx.TypeProto]) -> None:
     types = [found.tensor_type.elem_type for found in outputs.values() if found.HasField("tensor_type")]
-    if node.op not in ("Cast", "CastLike"):  # which can widen 8-bit integers
+    if node.op not in _WIDEN:
         types += [value.onnx_type for value in node.values if value]
     for onnx_type in types:
         if onnx_type and onnx_type not in (HELD_AS if node.op in _ONLY_REARRANGE else COMPUTED_TYPES):

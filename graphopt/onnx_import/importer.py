@@ -24,6 +24,7 @@ from graphopt.onnx_import.lowering import Blocked, Conversion, GraphLowering
 from graphopt.onnx_import.model import (
     COMPUTED_TYPES,
     HELD_AS,
+    LEVELS,
     OnnxModel,
     fed_inputs,
     lengths_in,
@@ -32,6 +33,8 @@ from graphopt.onnx_import.model import (
 )
 from graphopt.onnx_import.narrowing import store_halves
 from graphopt.onnx_import.node import Value
+from graphopt.onnx_import.quantised.finishing import requantise
+from graphopt.onnx_import.quantised.unrounding import is_quantised, unrounded
 from graphopt.onnx_import.refusals import last_sound_tensors, not_convertible
 from graphopt.passes.simplify.constants import hold_input
 
@@ -43,10 +46,13 @@ def import_onnx(model: OnnxModel, input_shapes: Shapes, floor: Release) -> Docum
     net = t.Net(oplists=[], tensorName=[], sourceType=t.NetSource.ONNX)
     program = Program(Document(net, original=model.as_original(), weight_sources=model.file.data_files))
     program.floor, conversion = floor, Conversion(model, program)
+    floating = unrounded(model) if is_quantised(model.proto) else None
     with Assembly(program.graphs[0], conversion.names.unique) as assembly, np.errstate(all="ignore"):
-        net.outputName = _convert(conversion, assembly, input_shapes)
+        net.outputName = _convert(conversion, assembly, floating.proto if floating else model.proto, input_shapes)
     net.subgraphs = conversion.subgraphs or None
     program.drop_uncalled_subgraphs()
+    if floating:
+        program.document.notes = requantise(program, conversion.quantisations, floating.grids)
     if model.has_float16:
         store_halves(program.document)
     own = {entry.key: entry.value for entry in model.proto.metadata_props}
@@ -64,9 +70,9 @@ def import_onnx(model: OnnxModel, input_shapes: Shapes, floor: Release) -> Docum
     return program.document
 
 
-def _convert(conversion: Conversion, assembly: Assembly, input_shapes: Shapes) -> list[str]:
+def _convert(conversion: Conversion, assembly: Assembly, proto: onnx.ModelProto, input_shapes: Shapes) -> list[str]:
     """Returns the names of the outputs."""
-    proto = _without_functions(conversion.model.proto)
+    proto = _without_functions(proto)
     graph, lowering = proto.graph, GraphLowering(conversion, assembly, opsets_of(proto))
     lowering.add_initializers(graph)
     declared = fed_inputs(graph)
@@ -145,7 +151,7 @@ def _as_computed(x: Tensor, onnx_type: int) -> Value:
 def _check_output(value: Value) -> None:
     if value.is_clamped:
         raise Refusal("one holds an integer that does not fit MNN's int32")
-    if value.onnx_type in (TensorProto.UINT8, TensorProto.INT8):
+    if value.onnx_type in LEVELS:
         raise Refusal(f"MNN does not compute on {type_name(value.onnx_type)}")
     if value.tensor.is_constant:
         _ = value.tensor.payload  # refuses what does not fit

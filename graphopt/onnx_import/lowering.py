@@ -26,12 +26,13 @@ from graphopt.onnx_import.assembly import Assembly, Names
 from graphopt.onnx_import.checking import output_types, refuse_other_types, shape_with
 from graphopt.onnx_import.model import COMPUTED_TYPES, HELD_AS, OnnxModel, fed_inputs, needed_nodes, opsets_of
 from graphopt.onnx_import.node import LOWERINGS, Branch, Build, Node, Value
+from graphopt.onnx_import.quantised.levels import Quantisation
 from graphopt.onnx_import.refusals import Refused
 
 _GIVE_POSITIONS = {"Shape", "Size", "NonZero", "ArgMax", "ArgMin", "TopK", "NonMaxSuppression"}
 _CALL_SUBGRAPHS = {"If", "Loop", "Scan"}
 # Than ONNX's inference, which would copy their large attributes, and rejects the STFT that PyTorch exports.
-_KNOW_BETTER = {"Constant", "STFT", *_CALL_SUBGRAPHS}
+_KNOW_BETTER = {"Constant", "STFT", "QuantizeLinear", "DequantizeLinear", *_CALL_SUBGRAPHS}
 _ONNXRUNTIMES_WITHOUT_A_DOMAIN = {"LayerNormalization", "SimplifiedLayerNormalization"}
 
 
@@ -47,6 +48,7 @@ class Conversion:
     program: Program
     names: Names = field(default_factory=Names)
     subgraphs: list[SubGraphProto] = field(default_factory=list)
+    quantisations: list[Quantisation] = field(default_factory=list)
     refused: list[Refused] = field(default_factory=list)
     lost: set[str] = field(default_factory=set)  # the outputs of the nodes that were refused, or that hold one that was
 
@@ -73,6 +75,9 @@ class GraphLowering:
     def tensor(self, proto: TensorProto) -> Value:
         dtype, dims, data = self.conversion.model.tensor(proto)
         return Value(Constant(data, dtype, dims, self.conversion.program.spill), proto.data_type)
+
+    def remember(self, quantisation: Quantisation) -> None:
+        self.conversion.quantisations.append(quantisation)
 
     def readers(self, name: str) -> set[str]:
         return self.read_by.get(name, set())

@@ -2,6 +2,7 @@
 
 from graphopt.onnx_import import ops as ops  # fills LOWERINGS
 from graphopt.onnx_import.node import LOWERINGS
+from graphopt.onnx_import.quantised.expansions import EXPANSIONS
 
 
 def table_of_ops() -> str:
@@ -9,5 +10,6 @@ def table_of_ops() -> str:
     rows: dict[tuple[str, str], list[str]] = {}
     for op, (lower, limits) in sorted(LOWERINGS.items()):
         rows.setdefault((lower.__module__.rpartition(".")[2].capitalize(), limits), []).append(op)
+    rows["Quantised", "[Between floats](int8.md#quantised-onnx)"] = ["DynamicQuantizeLinear", *sorted(EXPANSIONS)]
     lines = [f"| {family} | {', '.join(names)} | {limits} |" for (family, limits), names in sorted(rows.items())]
     return "\n".join(["| Family | Ops | Limits |", "|---|---|---|", *lines]) + "\n"

@@ -1,12 +1,14 @@
 """An ONNX model's graph, as the `onnx` package's messages. Its weights stay in their files."""
 
 import copy
+import math
 import os
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from difflib import get_close_matches
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import onnx
 from google.protobuf.message import DecodeError  # type: ignore[import-untyped, unused-ignore]
 from onnx import TensorProto
@@ -32,6 +34,15 @@ HELD_AS: dict[int, str] = {
     **dict.fromkeys(FLOAT_TYPES, "float32"),
     TensorProto.UINT8: "uint8",
     TensorProto.INT8: "int8",
+}
+# The types of quantised tensors, with their lowest and highest levels.
+LEVELS: dict[int, tuple[int, int]] = {
+    TensorProto.UINT4: (0, 15),
+    TensorProto.INT4: (-8, 7),
+    TensorProto.UINT8: (0, 255),
+    TensorProto.INT8: (-128, 127),
+    TensorProto.UINT16: (0, 65535),
+    TensorProto.INT16: (-32768, 32767),
 }
 
 
@@ -135,22 +146,39 @@ class OnnxModel:
         return any(map(_has_float16, graphs_in(self.proto.graph)))
 
     def tensor(self, proto: TensorProto) -> StoredTensor:
-        if proto.data_type not in HELD_AS:
+        if proto.data_type in (TensorProto.UINT4, TensorProto.INT4):
+            return self._nibbles(proto)
+        if proto.data_type not in HELD_AS | LEVELS:
             raise Refusal(f"MNN has no {type_name(proto.data_type)} tensors")
         stored = self.file.tensor(Message(proto.SerializeToString()), in_file=False)
         return stored._replace(data=Memory(stored.data.read())) if isinstance(stored.data, Computed) else stored
 
+    def _nibbles(self, proto: TensorProto) -> StoredTensor:
+        """As bytes. The low half of each stored one comes first."""
+        pairs, count = copy.deepcopy(proto), math.prod(proto.dims)
+        pairs.data_type, pairs.dims[:] = TensorProto.UINT8, [(count + 1) // 2]
+        stored = self.tensor(pairs).data.array("uint8")
+        upper = np.stack([stored << 4, stored], -1).ravel()[:count]
+        levels = (upper.view(np.int8) if proto.data_type == TensorProto.INT4 else upper) >> 4
+        return StoredTensor("int8", tuple(proto.dims), Memory(levels.tobytes()))
+
     def as_original(self) -> Original:
         """As something to run, the reference for its conversion."""
-        return Original(self.file.source, self._on_disk, self._interface, self.file.data_files)
+        from graphopt.onnx_import.quantised.unrounding import is_quantised, unrounded  # which needs this module
 
-    def _on_disk(self, new_folder: Callable[[], Path]) -> Path:
+        def without_rounding(new_folder: Callable[[], Path]) -> Path:
+            return self._on_disk(new_folder, unrounded(self).proto)
+
+        other = without_rounding if is_quantised(self.proto) else None
+        return Original(self.file.source, self._on_disk, self._interface, self.file.data_files, other)
+
+    def _on_disk(self, new_folder: Callable[[], Path], rewritten: onnx.ModelProto | None = None) -> Path:
         """onnxruntime follows no path or link out of a model's folder, so then it gets a copy with its data."""
         path, data_files = self.file.path, self.file.data_files
         is_whole = path and all(source.path.resolve().is_relative_to(path.parent.resolve()) for source in data_files)
-        if path and is_whole and not self._is_cut:
+        if path and is_whole and not self._is_cut and rewritten is None:
             return path.absolute()
-        folder, proto, names = new_folder(), copy.deepcopy(self.proto), dict[str, str]()
+        folder, proto, names = new_folder(), rewritten or copy.deepcopy(self.proto), dict[str, str]()
         for tensor in _tensors(proto):
             for entry in tensor.external_data if tensor.data_location == TensorProto.EXTERNAL else ():
                 if entry.key == "location":

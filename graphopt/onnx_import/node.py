@@ -12,6 +12,7 @@ from graphopt.graph.inference import Fact
 from graphopt.graph.tensor import Tensor
 from graphopt.mnn.releases import Release
 from graphopt.mnn.tables import SubGraphProto
+from graphopt.onnx_import.quantised.levels import Quantisation
 
 
 class Value(NamedTuple):
@@ -37,6 +38,9 @@ class Surroundings(Protocol):
 
     def branch(self, graph: onnx.GraphProto, arguments: Sequence[Value] = ()) -> list[Value]:
         """Lower a graph that can see this one's tensors."""
+
+    def remember(self, quantisation: Quantisation) -> None:
+        """So that the weights get their levels back."""
 
     def readers(self, name: str) -> set[str]:
         """The ops that read a tensor. The empty name stands for the graph's outputs."""

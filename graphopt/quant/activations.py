@@ -13,8 +13,6 @@ _BINS = 2048
 _MOST_VALUES = 1 << 18  # of one tensor on one sample, that are counted
 # A sample that reaches this much further than three quarters of them do is taken for a fluke, and clipped.
 _FURTHEST = 4
-# The samples to come will reach further than those seen, so clipping costs more than it shows.
-_CLIPPING_WEIGHT = 4
 _SHRINKS = np.geomspace(1, 1 / 64, 85)
 
 
@@ -30,12 +28,14 @@ class Extremes:
         self._seen[sample] = np.stack([-x.min(others, initial=0), x.max(others, initial=0)]).reshape(2, -1)
 
     def reach(self, outliers: Collection[int]) -> Array:
-        """How far each channel goes below zero, and above it: [2, channels]."""
+        """How far each channel can be expected to go below zero, and above it: [2, channels]."""
         seen = np.array([own for sample, own in self._seen.items() if sample not in outliers] or [np.zeros((2, 1))])
         peaks = seen.max((1, 2))
         usual = np.quantile(peaks[peaks > 0], 0.75, method="lower") if peaks.any() else 0
         sound = seen[peaks <= _FURTHEST * usual]
-        return np.asarray(sound.max(0), np.float64)
+        furthest = sound.max(0).astype(np.float64)
+        # Where the samples differ, those to come will go further than any: allow as much again.
+        return np.asarray(2 * furthest - np.median(sound, 0))
 
 
 class Histogram:
@@ -49,7 +49,11 @@ class Histogram:
 
     @property
     def centres(self) -> Array:
-        return self.low + (np.arange(_BINS) + 0.5) * (self.high - self.low) / _BINS
+        """Stretched, so that the values which were seen reach as far as they are expected to."""
+        centres = self.low + (np.arange(_BINS) + 0.5) * (self.high - self.low) / _BINS
+        seen = centres[self.counts > 0]
+        below, above = self.low / seen.min(initial=-1e-30), self.high / seen.max(initial=1e-30)
+        return np.asarray(centres * np.where(centres < 0, below, above))
 
     def add(self, x: Array, sample: int) -> None:
         values, weight = x.ravel(), max(1, x.size / _MOST_VALUES)
@@ -79,7 +83,7 @@ def best_grid(histograms: Sequence[Histogram], lowest_level: int = -128, reader:
     def errors(lows: Array | float, highs: Array | float) -> Array:
         clipped = read(values.clip(np.reshape(lows, (-1, 1)), np.reshape(highs, (-1, 1))))
         clipping = np.square(clipped - exact) @ counts
-        return np.asarray(_CLIPPING_WEIGHT * clipping + rounding * np.square((highs - lows) / steps))
+        return np.asarray(clipping + rounding * np.square((highs - lows) / steps))
 
     lows, highs = low * _SHRINKS, high * _SHRINKS
     for _ in range(2):

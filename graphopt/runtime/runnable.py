@@ -35,6 +35,7 @@ class Runnable:
     engine: str = "module"  # a key of `worker.ENGINES`
     weights: Path | None = None
     external_paths: Sequence[str] = ()  # the files that single ops name
+    unrounded: Path | None = None  # as in `Original`
     target: Target = field(default_factory=Target)
 
     @classmethod
@@ -90,7 +91,8 @@ def as_stored(model: Document | Original) -> Iterator[Runnable]:
         if isinstance(model, Original):
             with naming(model.name):
                 interface = model.interface()
-            yield Runnable(model.name, model.on_disk(new_folder), *interface, engine="onnx")
+            unrounded = model.unrounded and model.unrounded(new_folder)
+            yield Runnable(model.name, model.on_disk(new_folder), *interface, engine="onnx", unrounded=unrounded)
         else:
             assert model.stored is not None
             weights = None if model.weights is None else on_disk(model.weights)

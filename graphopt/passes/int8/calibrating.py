@@ -2,19 +2,24 @@
 
 from collections.abc import Collection, Mapping, Sequence
 
+import numpy as np
+
 from graphopt.graph.program import Program
 from graphopt.graph.tensor import Tensor
 from graphopt.mnn.int8 import Int8Grid
-from graphopt.mnn.tables import Op
+from graphopt.mnn.tables import BinaryOp, BinaryOpOperation, Op, Pool, PoolType
+from graphopt.mnn.values import Array
 from graphopt.passes.fuse.paths import MOVERS
 from graphopt.passes.int8.equalising import Lanes
 from graphopt.passes.int8.marking import lowest_level, mark
-from graphopt.passes.int8.regions import TABLED, Regions, plan, tabled
+from graphopt.passes.int8.regions import TABLED, Regions, arithmetic, plan, tabled
 from graphopt.quant.activations import Extremes, Histogram, best_grid
 from graphopt.quant.statistics import Outlier, Watcher, gather_statistics, in_batches
 from graphopt.runtime.runnable import Runnable, snapshot
 from graphopt.runtime.samples import SampleSet
 from graphopt.storage.stream import Progress
+
+_MARGIN = 1.25  # for samples that reach further than these did
 
 
 class Calibration:
@@ -23,7 +28,7 @@ class Calibration:
     def __init__(self, samples: SampleSet, progress: Progress) -> None:
         self._samples, self._progress = samples, progress
         self._histograms: dict[str, Histogram] = {}
-        self._origins: dict[str, str] = {}  # of the tensors that only hold another's values in another order
+        self._origins: dict[str, str] = {}  # of the tensors that only hold some of another's values
         self._grids: dict[object, Int8Grid] = {}
         self.outliers: dict[int, Outlier] = {}
 
@@ -37,14 +42,17 @@ class Calibration:
         with snapshot(program.document) as model:
             self._watch(model, {x.name: watcher for x, watcher in extremes.items()}, "Measuring channels")
         reaches = {x: watcher.reach(self.outliers) for x, watcher in extremes.items()}
+        _forget_what_relu_hides(reaches)
         factors = lanes.factors([{x: reaches[x] for x in group} for group in groups])
         lanes.apply(factors)
         for x, reach in reaches.items():
             below, above = (reach * lanes.of(x, factors)).max(1)
             self._histograms[x.name] = Histogram(-below, above)
-        for op in (op for op in regions.ops if op.type in MOVERS):
-            source = graph.input(op).name
-            self._origins[graph.output(op).name] = self._origins.get(source, source)
+        for op in graph.ops_in_order():
+            is_maximum = isinstance(op.main, Pool) and op.main.type == PoolType.MAXPOOL
+            if (op.type in MOVERS and op in regions.ops) or is_maximum:
+                source = self._origins.get(name := graph.input(op).name, name)
+                self._origins |= {graph.output(op).name: source} if source in self._histograms else {}
 
     def count(self, model: Runnable) -> None:
         """`model` is the program once it is equalised."""
@@ -78,6 +86,16 @@ class Calibration:
             histograms = [self._histograms[name] for name in sources]
             self._grids[key] = best_grid(histograms, key[1], None if only is None else TABLED[only])
         return self._grids[key]
+
+
+def _forget_what_relu_hides(reaches: Mapping[Tensor, Array]) -> None:
+    """In ReLU(a + b), it makes no difference how far `a` goes below the most that `b` can make up for."""
+    for x, reach in reaches.items():
+        op = x.sole_reader
+        if op and isinstance(op.main, BinaryOp) and op.main.activationType and arithmetic(op) == BinaryOpOperation.ADD:
+            other = reaches.get(next((each for each in x.graph.inputs(op) if each is not x), x))
+            if other is not None and other.shape == reach.shape:
+                np.minimum(reach[0], _MARGIN * other[1], out=reach[0])
 
 
 def _is_moved(x: Tensor, regions: Regions) -> bool:

@@ -29,6 +29,7 @@ def lowest_level(group: list[Tensor], regions: Regions) -> int:
 def mark(graph: Graph, regions: Regions, grids: Mapping[Tensor, Int8Grid]) -> None:
     """`grids` are for every tensor of the regions. The convolutions must have their 8-bit weights."""
     marks = dict(grids)
+    _keep_pools_in_float(graph, regions, marks)
     with Builder(graph):
         for op in regions.ops:
             _fit(graph, op, marks)
@@ -42,6 +43,16 @@ def mark(graph: Graph, regions: Regions, grids: Mapping[Tensor, Int8Grid]) -> No
         describes.setdefault(x.index, t.TensorDescribe(index=x.index)).quantInfo = info
     graph.scope.table.extraTensorDescribe = [describes[index] for index in sorted(describes)] or None
     graph.find_grids()
+
+
+def _keep_pools_in_float(graph: Graph, regions: Regions, marks: dict[Tensor, Int8Grid]) -> None:
+    """A pool runs in int8 if both its sides have one grid. The last bit of a scale is enough to tell them apart."""
+    groups = {x: group for group in regions.groups for x in group}
+    for op in graph.ops_in_order():
+        if op.type == OpType.Pooling and (x := graph.input(op)) in marks and (y := graph.output(op)) in marks:
+            for each in groups[y] if marks[x][:2] == marks[y][:2] else ():
+                scale = np.nextafter(np.float32(marks[each].scale), np.float32(np.inf))
+                marks[each] = marks[each]._replace(scale=float(scale))
 
 
 def _fit(graph: Graph, op: Op, marks: dict[Tensor, Int8Grid]) -> None:

@@ -11,7 +11,7 @@ from graphopt.graph.tensor import Tensor
 from graphopt.mnn.int8 import data_inputs
 from graphopt.mnn.scope import READ_ONLY_SHAPES
 from graphopt.mnn.tables import MNN_DATA_FORMAT as Layout
-from graphopt.mnn.tables import BinaryOp, Eltwise, Interp, Op, OpType, Pool, PoolType, UnaryOp
+from graphopt.mnn.tables import BinaryOp, Eltwise, Interp, Op, OpType, UnaryOp
 from graphopt.mnn.tables import BinaryOpOperation as Binary
 from graphopt.mnn.tables import UnaryOpOperation as Unary
 from graphopt.mnn.weights import CONVOLUTIONS, Weights
@@ -35,15 +35,7 @@ class Regions:
     ops: dict[Op, None]  # those that run in int8, in order
     copies: set[Op]  # those of them that keep their input's levels
     groups: list[list[Tensor]]  # each has one grid
-
-    def casts(self) -> int:
-        """Between float and int8, as the runtime will put them in."""
-        tensors = (x for group in self.groups for x in group)
-        return sum(
-            x.is_exposed
-            or any((op in self.ops) != (x.producer in self.ops) for op in x.uses if op.type not in READ_ONLY_SHAPES)
-            for x in tensors
-        )
+    casts: int  # between float and int8, as the runtime will put them in
 
 
 def following_the_inputs(graph: Graph) -> set[Tensor]:
@@ -88,13 +80,10 @@ def arithmetic(op: Op) -> Binary | None:
 
 
 def _is_copy(graph: Graph, op: Op) -> bool:
-    """An average is not one: the runtime's rounds down, on its input's grid."""
-    is_packed = graph.input(op).layout == Layout.NC4HW4 and graph.input(op).fact.rank == 4
-    match op.main:
-        case Pool(type=PoolType.MAXPOOL):
-            return op.type == OpType.Pooling and is_packed and len(op.outputs) == 1
-        case Interp(resizeType=kind):
-            return op.type == OpType.Interp and is_packed and kind in _NEAREST
+    """No pool is one. In int8 an average rounds down, and on x86 a maximum takes the upper levels for the lower."""
+    if op.type == OpType.Interp and isinstance(op.main, Interp):
+        x = graph.input(op)
+        return op.main.resizeType in _NEAREST and x.layout == Layout.NC4HW4 and x.fact.rank == 4
     return op.type in MOVERS | _SELECTORS
 
 
@@ -154,4 +143,9 @@ def plan(
         if op in copies:
             nx.add_star(sharing, tensors)
     groups = [sorted(group, key=lambda x: x.index) for group in nx.connected_components(sharing)]
-    return Regions(ops, copies & ops.keys(), groups)
+    return Regions(ops, copies & ops.keys(), groups, sum(_is_cast(x, ops) for x in sharing))
+
+
+def _is_cast(x: Tensor, ops: Collection[Op]) -> bool:
+    readers = {op in ops for op in x.uses if op.type not in READ_ONLY_SHAPES} | ({False} if x.is_exposed else set())
+    return bool(readers - {x.producer in ops})

@@ -57,7 +57,7 @@ class Int8Layers:
         put_weights(self._program, results)
         regions = self._calibration.apply(self._program, {self._outputs[layer] for layer in chosen})
         share = sum(self._work.get(layer.op, 0) for layer in chosen) / max(1, sum(self._work.values()))
-        return Int8Report(len(chosen), all_convolutions, share, regions.casts())
+        return Int8Report(len(chosen), all_convolutions, share, regions.casts)
 
     @contextmanager
     def version(self, results: Results, chosen: Collection[Layer]) -> Iterator[Runnable]:
