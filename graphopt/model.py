@@ -18,6 +18,7 @@ from graphopt.mnn.sharing import save_set
 from graphopt.mnn.storing import LeftInline, mark_external, mark_inline
 from graphopt.mnn.tables import Net
 from graphopt.mnn.weight_files import default_weight_path
+from graphopt.runtime.preprocessing import Numbers, Preprocessing
 from graphopt.save_report import SaveReport, SetReport, report_of, set_report
 from graphopt.storage.stream import Progress
 
@@ -41,6 +42,7 @@ class _History:
     floor: Release | None = None  # once one has been asked for, every step keeps to it
     input_shapes: Shapes = field(default_factory=dict)  # that it was made for
     calibration: Samples | None = None  # that it was rounded for
+    built_in: Preprocessing | None = None  # what it now does to the pixels of one input
     expected_error: float = EXACT_ERROR
     is_pooled: bool = False  # that error is of all samples together, as a search measures it
     old_names: Mapping[str, str] | None = None  # set once it is cut: what the whole called its renamed tensors
@@ -96,22 +98,42 @@ class Model:
         extra_passes: Iterable[GraphPass] = (),
         approximate: bool = False,
         min_runtime: str | None = None,
+        image_input: str | None = None,
+        mean: Numbers = None,
+        std: Numbers = None,
+        bgr: bool = False,
+        alpha: bool = False,
     ) -> OptimizeReport:
         """Fuse and simplify the graph, in place. `only` and `skip` name passes; `extra_passes` are made by `rule`.
 
         Inputs stay resizable, except those in `input_shapes` and, with `static`, every size that they declare.
         `approximate` allows GELU's tanh form, and folds that round float16 weights again.
         `min_runtime` is the oldest MNN release to serve.
+        `image_input` names an input that is to take RGB bytes, or RGBA with `alpha`, and to preprocess them itself.
         """
         from graphopt.passes.optimize import choose_passes, optimize
 
         passes = choose_passes(listed(only), listed(skip), extra_passes)
         self._keep_to(min_runtime)
+        input_shapes = self._take_pixels(image_input, Preprocessing.of(mean, std, bgr), alpha, input_shapes or {})
         report = optimize(self._program, passes, input_shapes or {}, static, approximate)
         self._note(input_shapes={**self._history.input_shapes, **(input_shapes or {})})
         self._expect(FLOAT16_ERROR if report.lossy else 0)
         self._refuse_newer_forms()
         return report
+
+    def _take_pixels(self, name: str | None, preprocessing: Preprocessing, alpha: bool, shapes: Shapes) -> Shapes:
+        """Returns the shapes, as they are for the new inputs."""
+        if name is None:
+            if preprocessing or alpha:
+                raise OptionError("--mean, --std, --bgr and --alpha need --image-input, or pictures as samples")
+            return shapes
+        from graphopt.passes.pixels import take_pixels
+
+        known = {**self._history.input_shapes, **shapes}
+        shape = take_pixels(self._program, name, preprocessing, alpha, known.get(name))
+        self._note(built_in=preprocessing, input_shapes=known | ({name: shape} if shape else {}), calibration=None)
+        return {**shapes, name: shape} if shape and name in shapes else shapes
 
     def cut(
         self,
@@ -158,22 +180,34 @@ class Model:
         min_runtime: str | None = None,
         external: bool | None = None,
         progress: Progress | None = None,
+        mean: Numbers = None,
+        std: Numbers = None,
+        bgr: bool = False,
+        fit: str | None = None,
+        input_shapes: Shapes | None = None,
     ) -> QuantizeReport:
         """Encode the weights anew, in place: as integers of 2 to 8 `bits`, or as floats of 16 or 32.
 
         With `int8` and `calibration`, the model is optimised, and computes in int8 wherever it can.
         With `calibration`, `max_error` or `max_size` (bytes, or such as "6MB") can choose each layer's bits instead,
         among `widths`. Sizes are then reckoned for a save with the same `external`.
+        `mean`, `std`, `bgr`, `fit` and `input_shapes` say how pictures become samples.
         """
         from graphopt.analysis.checking.devices import ENCODING_HAZARDS, warnings_of
         from graphopt.passes.quantize.quantizer import Quantizer
         from graphopt.passes.quantize.recipe import Setting
         from graphopt.passes.quantize.request import Request, listed_widths, size_in_bytes
         from graphopt.passes.quantize.search import Goal
+        from graphopt.runtime.samples import with_pictures
 
         external = any(self._program.document.external.values()) if external is None else external
         goal = Goal(max_error, None if max_size is None else size_in_bytes(max_size), external)
         calibration = list(calibration) if isinstance(calibration, Iterator) else calibration
+        shapes, preprocessing = {**self._history.input_shapes, **(input_shapes or {})}, Preprocessing.of(mean, std, bgr)
+        if calibration is not None:
+            calibration = with_pictures(calibration, preprocessing, fit, shapes)
+        elif preprocessing or fit:
+            raise OptionError("--mean, --std, --bgr and --fit are for pictures; name some with --calibration")
         self._keep_to(min_runtime)
         setting, floor = Setting(bits, block, symmetric, fp16_scales, int8), self._history.floor
         request = Request(
@@ -183,8 +217,8 @@ class Model:
         report, expected_error = quantizer.run()
         self._program = quantizer.program
         self._expect(expected_error, is_pooled=request.searches)
-        if calibration is not None and self._history.old_names is None:
-            self._note(calibration=calibration)
+        if self._history.old_names is None:
+            self._note(input_shapes=shapes, **({} if calibration is None else {"calibration": calibration}))
         self._refuse_newer_forms()
         return replace(report, notes=[*report.notes, *warnings_of(self._program.document, ENCODING_HAZARDS)])
 
@@ -260,6 +294,8 @@ class Model:
         loaded, history, options = self._program.document, self._history, Verify() if asked is True else asked
         if options.inputs is None and not options.input_shapes:  # noise is not what it was rounded for
             options = replace(options, inputs=history.calibration)
+        if (built_in := history.built_in) is not None:
+            options = replace(options, mean=built_in.mean, std=built_in.std, bgr=built_in.bgr)
         shapes = fixed_shapes(options.input_shapes) if loaded.original else options.input_shapes
         options = replace(options, input_shapes={**history.input_shapes, **shapes})
         with as_stored(loaded) as original:

@@ -8,6 +8,7 @@ from dataclasses import dataclass, field
 from typing import TYPE_CHECKING
 
 from graphopt.errors import OptionError
+from graphopt.runtime.preprocessing import Numbers, Preprocessing, checked_fit
 from graphopt.runtime.target import Target
 
 if TYPE_CHECKING:
@@ -25,7 +26,7 @@ class Verify:
     """The settings of a comparison on the runtime."""
 
     inputs: Samples | None = None
-    """An .npz keyed by input name, a folder of them, or mappings of arrays. Without it, inputs are seeded."""
+    """An .npz keyed by input name, a picture, a folder of either, or mappings of arrays. By default, seeded noise."""
     input_shapes: Mapping[str, Sequence[int]] = field(default_factory=dict)
     """The shapes of seeded inputs, by name."""
     tolerance: float | None = None
@@ -40,6 +41,13 @@ class Verify:
     """The second model's back end."""
     timeout: float | None = None
     """The seconds that a model may take to load, or to run one sample."""
+    mean: Numbers = None
+    """For pictures: the model wants (pixel - mean) / std, with pixels from 0 to 255."""
+    std: Numbers = None
+    bgr: bool = False
+    """The model wants blue first. `mean` and `std` are in its order."""
+    fit: str | None = None
+    """How a picture gets to the model's size: "stretch", the default, "crop" or "letterbox"."""
 
     def __post_init__(self) -> None:
         if self.tolerance is not None and not 0 <= self.tolerance < float("inf"):
@@ -47,6 +55,8 @@ class Verify:
         if self.python == "":
             raise OptionError("--python is empty; name a program")
         target_of(self)
+        preprocessing_of(self)
+        checked_fit(self.fit)
         if isinstance(self.inputs, Iterator):  # samples are gone through more than once
             object.__setattr__(self, "inputs", list(self.inputs))
 
@@ -55,3 +65,7 @@ def target_of(settings: Verify) -> Target:
     python = None if settings.python is None else os.fspath(settings.python)
     precision, backend = settings.precision.lower(), settings.backend.lower()
     return Target(python, precision, backend, settings.low_memory, timeout=settings.timeout)
+
+
+def preprocessing_of(settings: Verify) -> Preprocessing:
+    return Preprocessing.of(settings.mean, settings.std, settings.bgr)

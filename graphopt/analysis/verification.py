@@ -6,17 +6,16 @@ from contextlib import suppress
 from dataclasses import replace
 
 from graphopt.analysis.divergence import first_difference, first_non_finite
+from graphopt.analysis.feeding import matched, samples_for
 from graphopt.analysis.options import EXACT_ERROR, FLOAT16_ARITHMETIC_ERROR, INTEGER_ERROR, Verify, target_of
 from graphopt.analysis.pair import Pair
 from graphopt.analysis.reports import OutputComparison, VerifyReport
 from graphopt.analysis.ties import in_the_references_order
 from graphopt.errors import OptionError, RunError
-from graphopt.mnn.interface import Port
 from graphopt.runtime.capability import examine
 from graphopt.runtime.metrics import Distance, noise_floor
 from graphopt.runtime.process import Arrays
 from graphopt.runtime.runnable import Runnable
-from graphopt.runtime.samples import SampleSet, seeded_sample
 from graphopt.runtime.target import Target
 from graphopt.storage.stream import Progress
 
@@ -42,6 +41,8 @@ def compare(
     With `pooled`, `expected_error` is that of all samples together.
     With `old_names`, the candidate is a part of the reference, which called its renamed tensors so.
     """
+    if old_names is None:
+        reference, options = matched(reference, candidate, options)
     if reference.unrounded and options.tolerance is None and not candidate.is_onnx:
         exact = replace(reference, path=reference.unrounded, unrounded=None)
         rounding = _own_rounding(exact, reference, options, progress)
@@ -54,15 +55,9 @@ def compare(
     # Low-memory mode rounds activations, each processor in its own way, so only here do two models round alike.
     rounds_the_same = target.is_here and candidate is not reference
     pooled = pooled and options.tolerance is None
-    if old_names is None:
-        _refuse_other_interface(reference, candidate)
-        reference = replace(reference, inputs=_as_fixed_since(reference.inputs, candidate.inputs))
     here = Target(low_memory=options.low_memory and rounds_the_same, timeout=options.timeout)
     is_seeded = options.inputs is None
-    samples = SampleSet(
-        seeded_sample(reference.inputs, options.input_shapes) if options.inputs is None else options.inputs,
-        reference.inputs,
-    )
+    samples = samples_for(reference.inputs, options)
     shapes = {name: list(array.shape) for name, array in next(iter(samples)).items()}
     guessed = [port.name for port in reference.inputs if port.is_open and port.name not in options.input_shapes]
 
@@ -102,12 +97,12 @@ def compare(
                 raise
             sizes = ", ".join(f"'{name}' {shapes[name]}" for name in guessed)
             raise RunError(f"{error}; the shape of {sizes} was a guess: pass --input-shape or --inputs") from None
-        notes = []
+        notes = list(samples.notes)
         if failing_sample is not None and reference.rankings and tolerance:
             with suppress(RunError):  # the verdict stands
                 reordered, still_failing = measure(reference.rankings)
                 if still_failing is None:
-                    distances, failing_sample, notes = reordered, None, [_ONLY_THE_ORDER]
+                    distances, failing_sample, notes = reordered, None, [*notes, _ONLY_THE_ORDER]
         outputs = [_summary(name, distance, tolerance, pooled) for name, distance in distances.items()]
         if is_ok := all(output.ok for output in outputs):
             failing_sample = None
@@ -127,7 +122,7 @@ def compare(
 
 def _own_rounding(exact: Runnable, quantised: Runnable, options: Verify, progress: Progress | None) -> float:
     """How far onnxruntime's result is from the model that does not round its activations."""
-    settings = Verify(inputs=options.inputs, input_shapes=options.input_shapes, timeout=options.timeout, tolerance=1)
+    settings = replace(options, tolerance=1, low_memory=False, python=None, precision="high", backend="cpu")
     errors = [output.worst_relative_l2 for output in compare(exact, quantised, settings, progress).outputs]
     worst = max(math.inf if error is None else error for error in errors)
     if worst > _MOST_ROUNDING:
@@ -143,20 +138,6 @@ def _culprit(pair: Pair, sample: Arrays, distances: Mapping[str, Distance], tole
         is_spoilt = any(distance.lost_finite_values for distance in distances.values())
         return (first_non_finite(pair, sample) if is_spoilt else None) or first_difference(pair, sample, tolerance)
     return None
-
-
-def _as_fixed_since(original: Sequence[Port], rewritten: Sequence[Port]) -> list[Port]:
-    """A rewrite may have fixed what the original leaves open."""
-    dims = {port.name: port.dims for port in rewritten}
-    return [port._replace(dims=dims[port.name]) if port.is_open or not port.dims else port for port in original]
-
-
-def _refuse_other_interface(a: Runnable, b: Runnable) -> None:
-    inputs_a, inputs_b = (sorted(f"{port.name} ({port.dtype})" for port in model.inputs) for model in (a, b))
-    if inputs_a != inputs_b:
-        raise RunError(f"{a.name} takes {', '.join(inputs_a)}, but {b.name} takes {', '.join(inputs_b)}")
-    if set(a.outputs) != set(b.outputs):
-        raise RunError(f"{a.name} gives {', '.join(a.outputs)}, but {b.name} gives {', '.join(b.outputs)}")
 
 
 def _summary(name: str, distance: Distance, tolerance: float, pooled: bool) -> OutputComparison:

@@ -15,6 +15,7 @@ from graphopt.mnn.loading import PathLike, Source
 from graphopt.mnn.metadata import label
 from graphopt.mnn.releases import DEFAULT_FLOOR, Release
 from graphopt.model import Model, Shapes, fixed_shapes, listed
+from graphopt.runtime.preprocessing import Numbers, Preprocessing
 from graphopt.save_report import SaveReport
 from graphopt.storage.publish import refuse_unwritable
 from graphopt.storage.stream import Progress
@@ -59,6 +60,12 @@ def convert(
     approximate: bool = False,
     biz_code: str | None = None,
     metadata: Mapping[str, str] | None = None,
+    image_input: str | None = None,
+    mean: Numbers = None,
+    std: Numbers = None,
+    bgr: bool = False,
+    alpha: bool = False,
+    fit: str | None = None,
     bits: int | None = None,
     min_runtime: str | None = None,
     allow_outside_paths: bool = False,
@@ -91,12 +98,18 @@ def convert(
             allow_outside_paths=allow_outside_paths,
         )
     label(result.net, biz_code, metadata or {})
-    shapes = fixed_shapes(input_shapes)
+    # Preprocessing that is built in leaves the calibration pictures as they are.
+    is_for_pictures = image_input is None and quantization.get("calibration") is not None
+    built_in = Preprocessing() if is_for_pictures else Preprocessing.of(mean, std, bgr)
+    shapes = result._take_pixels(image_input, built_in, alpha, fixed_shapes(input_shapes))
     report = (
         result.optimize(input_shapes=shapes, approximate=approximate, min_runtime=min_runtime) if optimize else None
     )
     saving = SaveOptions(external=external, min_elements=min_elements, align=align, verify=verify, progress=progress)
-    given = {name: value for name, value in quantization.items() if value is not None and value is not False}
+    given: dict[str, object] = dict(quantization)
+    given = {name: value for name, value in given.items() if value is not None and value is not False}
+    given |= {"mean": mean, "std": std, "bgr": bgr} if is_for_pictures else {}
+    given |= {"fit": fit} if fit else {}
     if bits is None and not given:
         return replace(result.save(output, **saving), optimize=report)
     return replace(quantize_and_save(result, output, {"bits": bits, **given}, dict(saving)), optimize=report)

@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Any, Literal, TypedDict
 
 from graphopt.analysis.options import Verify
 from graphopt.mnn.loading import LoadOptions, PathLike
+from graphopt.runtime.preprocessing import Numbers
 from graphopt.storage.stream import Progress
 
 if TYPE_CHECKING:
@@ -40,6 +41,13 @@ class QuantizeOptions(TypedDict, total=False):
     max_size: int | str | None
     widths: Iterable[int] | str
     save_recipe: PathLike | None
+
+
+class PictureOptions(TypedDict, total=False):
+    mean: Numbers
+    std: Numbers
+    bgr: bool
+    fit: str | None
 
 
 def take(options: Any, kind: type) -> dict[str, Any]:

@@ -9,11 +9,12 @@ from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Unpack
 
-from graphopt.api.options import FileOptions, QuantizeOptions, SaveOptions, take
+from graphopt.api.options import FileOptions, PictureOptions, QuantizeOptions, SaveOptions, take
 from graphopt.api.storing import load
 from graphopt.errors import OptionError, path_of
 from graphopt.mnn.loading import PathLike
 from graphopt.model import Model, ModelSource, Shapes
+from graphopt.runtime.preprocessing import Numbers
 from graphopt.save_report import SaveReport
 from graphopt.storage.payload import Memory
 from graphopt.storage.publish import publishing, refuse_unwritable
@@ -41,6 +42,11 @@ def optimize(
     extra_passes: Iterable[GraphPass] = (),
     approximate: bool = False,
     min_runtime: str | None = None,
+    image_input: str | None = None,
+    mean: Numbers = None,
+    std: Numbers = None,
+    bgr: bool = False,
+    alpha: bool = False,
     **options: Unpack[FileOptions],
 ) -> SaveReport:
     """`Model.optimize`, then `Model.save`. `plugins` are Python files that are run for the passes that they define."""
@@ -57,6 +63,11 @@ def optimize(
         extra_passes=passes,
         approximate=approximate,
         min_runtime=min_runtime,
+        image_input=image_input,
+        mean=mean,
+        std=std,
+        bgr=bgr,
+        alpha=alpha,
     )
     return replace(loaded.save(output, **saving), optimize=report)
 
@@ -77,7 +88,7 @@ def cut(
     return replace(loaded.save(output, **saving), cut=report)
 
 
-class _QuantizeFileOptions(QuantizeOptions, FileOptions, total=False):
+class _QuantizeFileOptions(QuantizeOptions, PictureOptions, FileOptions, total=False):
     pass
 
 
@@ -87,10 +98,11 @@ def quantize(
     bits: int | None = None,
     *,
     min_runtime: str | None = None,
+    input_shapes: Shapes | None = None,
     **options: Unpack[_QuantizeFileOptions],
 ) -> SaveReport:
     """`Model.quantize`, then `Model.save`. `save_recipe` names a file that is written along with the model."""
-    quantization = take(options, QuantizeOptions)
+    quantization = take(options, QuantizeOptions) | take(options, PictureOptions) | {"input_shapes": input_shapes}
     loaded, saving = _opened(model, output, options)
     return quantize_and_save(loaded, output, {"bits": bits, "min_runtime": min_runtime, **quantization}, saving)
 

@@ -9,6 +9,7 @@ from typing import Any
 import click
 
 from graphopt.analysis.options import Verify
+from graphopt.runtime.preprocessing import FITS
 from graphopt.runtime.target import BACKENDS, PRECISIONS
 
 Command = Callable[..., Any]
@@ -67,6 +68,12 @@ class WithLists(click.Command):
 approximate = click.option(
     "--approximate", is_flag=True, help="Take GELU's tanh form, and fold into float16 weights, rounding them again."
 )
+image_input = together(
+    click.option(
+        "--image-input", metavar="NAME", help="Have it take uint8 [N,H,W,C], and build in --mean, --std and --bgr."
+    ),
+    click.option("--alpha", is_flag=True, help="Those pixels are RGBA, not RGB."),
+)
 model = click.argument("model", type=PATH)
 output = click.option(
     "-o", "--output", callback=_file_name, metavar="OUT", help="Where to write. Without it, MODEL is replaced."
@@ -110,7 +117,11 @@ storage = together(
 def _comparison(samples_flag: str) -> Callable[[Command], Command]:
     return together(
         click.option(
-            samples_flag, "inputs", type=PATH, metavar="PATH", help="An .npz keyed by input name, or a folder of them."
+            samples_flag,
+            "inputs",
+            type=PATH,
+            metavar="PATH",
+            help="An .npz keyed by input name, a picture, or a folder of either.",
         ),
         click.option(
             "--input-shape",
@@ -144,6 +155,14 @@ def _comparison(samples_flag: str) -> Callable[[Command], Command]:
             metavar="SECONDS",
             help="The time for one load or one run. By default a minute if the model has a loop, or else an hour.",
         ),
+        click.option("--mean", metavar="R,G,B", help="Subtract this from pixels of 0 to 255. One number serves all."),
+        click.option("--std", metavar="R,G,B", help="Then divide by this."),
+        click.option("--bgr", is_flag=True, help="The model wants blue first; --mean and --std are in its order."),
+        click.option(
+            "--fit",
+            type=click.Choice(FITS, case_sensitive=False),
+            help="How a picture gets to the model's size.  [default: stretch]",
+        ),
     )
 
 
@@ -156,6 +175,22 @@ def take_comparison(arguments: dict[str, Any]) -> dict[str, Any]:
     return {name: value for name, value in taken.items() if value or isinstance(value, float | str)}
 
 
+def _share_picture_settings(arguments: dict[str, Any], settings: dict[str, Any]) -> None:
+    """They serve --image-input, --calibration and --inputs, whichever have a use for them."""
+    given: dict[str, Any] = {name: settings[name] for name in ("mean", "std", "bgr", "fit") if name in settings}
+    calibration, inputs = arguments.get("calibration"), settings.get("inputs")
+    if not given:
+        return
+    from graphopt.runtime.samples import are_pictures
+
+    own = dict(given) if calibration and (inputs is None or are_pictures(calibration)) else {}
+    if arguments.get("image_input"):
+        own |= {name: value for name, value in given.items() if name != "fit"}
+    arguments |= own
+    for name in () if are_pictures(inputs) else own:
+        del settings[name]
+
+
 def _verifying(samples_flag: str = "--inputs", *, own_shapes: bool = False) -> Callable[[Command], Command]:
     """Add --verify and its settings. The command gets them as one argument, `verify`, and `input_shapes` if it asks."""
 
@@ -165,6 +200,7 @@ def _verifying(samples_flag: str = "--inputs", *, own_shapes: bool = False) -> C
             settings = take_comparison(arguments)
             if own_shapes:
                 arguments["input_shapes"] = settings.pop("input_shapes", {})
+            _share_picture_settings(arguments, settings)
             if settings and not verify:
                 flag = (
                     samples_flag if "inputs" in settings else "--" + min(settings).replace("_", "-").removesuffix("s")

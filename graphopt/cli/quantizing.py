@@ -64,7 +64,7 @@ def quantization(command: options.Command) -> options.Command:
 @options.min_runtime
 @options.storage
 @options.loading
-@options.verifying
+@options.verifying_with_own_shapes
 @options.as_json
 def quantize(**arguments: Any) -> None:
     """Store MODEL's weights in fewer bits, or in more.

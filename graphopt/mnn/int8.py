@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 from graphopt.mnn.scope import Scope
 from graphopt.mnn.tables import DataType, Op, OpType
-from graphopt.mnn.weights import CONVOLUTIONS, DECONVOLUTIONS
+from graphopt.mnn.weights import CONVOLUTIONS, DECONVOLUTIONS, Weights
 
 # The runtime spreads `quantInfo`, in both directions, through ops that only move or select values. Which those
 # are depends on how it lowers them, so we list the ops that are sure to stop it.
@@ -69,3 +69,9 @@ def data_inputs(op: Op) -> list[int]:
 
 def data_tensors(op: Op) -> list[int]:
     return [*data_inputs(op), *op.outputs]
+
+
+def breaks_i8mm(op: Op) -> bool:
+    """In int8, with 1 to 4 outputs over a multiple of 8, the last of an odd number of pixels is wrong."""
+    weights = Weights.of(op)
+    return op.type == OpType.Convolution and weights is not None and 1 <= weights.common.outputCount % 8 <= 4

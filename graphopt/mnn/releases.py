@@ -2,6 +2,7 @@
 
 import math
 import re
+from collections import Counter
 from collections.abc import Callable, Collection, Iterator
 from functools import cached_property
 from typing import Any, NamedTuple, Self
@@ -68,6 +69,10 @@ class Site:
     @cached_property
     def producers(self) -> dict[int, Op]:
         return {tensor: op for op in self.scope.ops for tensor in op.outputs}
+
+    @cached_property
+    def reader_counts(self) -> Counter[int]:
+        return Counter(tensor for op in self.scope.ops for tensor in set(op.inputs))
 
     def source(self, op: Op, position: int) -> Op | None:
         inputs = op.inputs

@@ -8,7 +8,7 @@ import sys
 import tempfile
 import time
 import uuid
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable, Mapping
 from contextlib import suppress
 from pathlib import Path, PurePosixPath
 from typing import Any, ClassVar, Self
@@ -59,6 +59,7 @@ class Runtime:
         self._child: subprocess.Popen[bytes] | None = None
         self._target, self._name, self._timeout = Target(), "", float(_TIMEOUT)
         self._folder_name = f"graphopt-{uuid.uuid4().hex}"  # in the child's temporary folder
+        self._prepare: Mapping[str, Callable[[Any], Any]] = {}
         self._sent: dict[str, SourceFile] = {}  # what that folder holds
 
     def __enter__(self) -> Self:
@@ -76,7 +77,7 @@ class Runtime:
 
     def load(self, model: Runnable) -> None:
         self._aim_at(model.target, "onnxruntime" if model.is_onnx else "MNN")
-        self._name = model.name
+        self._name, self._prepare = model.name, model.prepare
         if model.has_loop and not model.target.timeout:
             self._timeout = _LOOP_TIMEOUT
         request = {
@@ -89,6 +90,7 @@ class Runtime:
         self._ask("load", request | self._files_of(model))
 
     def run(self, inputs: Arrays) -> Outputs:
+        inputs = inputs | {name: prepare(inputs[name]) for name, prepare in self._prepare.items()}
         reply, arrays = self._ask("run", {"verb": "run"}, inputs)
         outputs = Outputs(arrays)
         outputs.layouts = reply["layouts"]

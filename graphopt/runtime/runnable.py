@@ -1,10 +1,10 @@
 """A model on disk, with all that it takes to run it."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import Self
+from typing import Any, Self
 
 from graphopt.errors import RunError, file_errors, naming
 from graphopt.mnn.document import Document, Original
@@ -36,6 +36,7 @@ class Runnable:
     weights: Path | None = None
     external_paths: Sequence[str] = ()  # the files that single ops name
     unrounded: Path | None = None  # as in `Original`
+    prepare: Mapping[str, Callable[[Any], Any]] = field(default_factory=dict)  # what to do to an input's samples first
     target: Target = field(default_factory=Target)
 
     @classmethod

@@ -1,9 +1,10 @@
-"""Inputs to run a model on: read from .npz files, or drawn from a seed."""
+"""Inputs to run a model on: read from .npz files or pictures, or drawn from a seed."""
 
 import copy
 import math
 import os
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from functools import partial
 from pathlib import Path
 from typing import Any, Self
 
@@ -12,10 +13,12 @@ from numpy.typing import ArrayLike, NDArray
 
 from graphopt.errors import FormatError, OptionError, file_errors, path_of
 from graphopt.mnn.interface import Port
+from graphopt.runtime.pictures import PictureReader, Pictures, pictures_in
+from graphopt.runtime.preprocessing import Preprocessing, checked_fit
 from graphopt.runtime.process import Arrays
 
-Samples = str | os.PathLike[str] | Mapping[str, ArrayLike] | Iterable[Mapping[str, ArrayLike]]
-"""An .npz file keyed by input name, a folder of them, or the same as one mapping or several."""
+Samples = str | os.PathLike[str] | Pictures | Mapping[str, ArrayLike] | Iterable[Mapping[str, ArrayLike]]
+"""An .npz file keyed by input name, a picture, a folder of either, or the same as one mapping or several."""
 
 # Divides by the 32 that detectors halve down to, and is a plausible sentence too.
 _OPEN_DIMENSION = 64
@@ -27,16 +30,21 @@ class SampleSet:
 
     def __init__(self, samples: Samples, ports: Sequence[Port]) -> None:
         self._ports = ports
-        self._items: Sequence[tuple[str, Path | Mapping[str, ArrayLike]]]
-        if isinstance(samples, str | os.PathLike):
-            path = path_of(samples, "the path of the samples")
-            with file_errors("read", path):
-                files = sorted(filter(_is_sample, path.iterdir())) if path.is_dir() else [path]
-            if not files:
-                raise OptionError(f"the folder {path} holds no .npz files")
-            self._items = [(str(file), file) for file in files]
+        self._items: Sequence[tuple[str, Callable[[], Mapping[str, ArrayLike]]]]
+        self.notes: list[str] = []
+        samples = with_pictures(samples, Preprocessing(), None, {})
+        if isinstance(samples, Pictures):
+            refuse_unknown_inputs(samples.input_shapes, ports)
+            reader = PictureReader(samples, ports)
+            self._items = [(str(file), partial(reader.sample, file)) for file in pictures_in(Path(samples.path))]
+            if ports[0].dtype == "float32" and not samples.preprocessing:
+                self.notes.append("the model was given pixels from 0 to 255; most want --mean and --std")
+        elif isinstance(samples, str | os.PathLike):
+            if not (files := _arrays_in(path := Path(samples))):
+                raise OptionError(f"the folder {path} holds no .npz files and no pictures")
+            self._items = [(str(file), partial(_read_npz, file)) for file in files]
         else:
-            self._items = [(f"sample {number}", item) for number, item in enumerate(_mappings(samples))]
+            self._items = [(f"sample {at}", partial(dict, item)) for at, item in enumerate(_mappings(samples))]
 
     @property
     def names(self) -> list[str]:
@@ -51,8 +59,8 @@ class SampleSet:
         return chosen
 
     def __iter__(self) -> Iterator[Arrays]:
-        for name, item in self._items:
-            arrays = _read_npz(item) if isinstance(item, Path) else item
+        for name, read in self._items:
+            arrays = read()
             if missing := [port.name for port in self._ports if port.name not in arrays]:
                 raise OptionError(f"{name} lacks the input {_quoted(missing)}; it holds {_quoted(arrays) or 'nothing'}")
             sample = {port.name: _fitted(arrays[port.name], port, name) for port in self._ports}
@@ -60,6 +68,30 @@ class SampleSet:
             if {array.size for array in sample.values()} - {1} == {0}:
                 raise OptionError(f"{name} is empty: it has a batch, or another length, of 0")
             yield sample
+
+
+def are_pictures(samples: object) -> bool:
+    """A folder that has .npz files is taken for those."""
+    if not isinstance(samples, str | os.PathLike):
+        return isinstance(samples, Pictures)
+    path = path_of(samples, "the path of the samples")
+    return not (path.is_dir() and _arrays_in(path)) and bool(pictures_in(path))
+
+
+def with_pictures(
+    samples: Samples, preprocessing: Preprocessing, fit: str | None, input_shapes: Mapping[str, Sequence[int]]
+) -> Samples:
+    """The samples with these settings, if they are pictures that have none yet."""
+    if isinstance(samples, str | os.PathLike) and are_pictures(samples):
+        return Pictures(samples, preprocessing, checked_fit(fit), input_shapes)
+    if (preprocessing or fit) and not isinstance(samples, Pictures):
+        raise OptionError("--mean, --std, --bgr and --fit are for pictures, and these samples are arrays")
+    return samples
+
+
+def _arrays_in(path: Path) -> list[Path]:
+    with file_errors("read", path):
+        return sorted(filter(_is_sample, path.iterdir())) if path.is_dir() else [path]
 
 
 def _mappings(samples: object) -> list[Mapping[str, ArrayLike]]:
@@ -107,7 +139,7 @@ def _fitted(values: ArrayLike, port: Port, sample: str) -> NDArray[Any]:
             f"but the model takes {list(port.dims)}, which is {layouts[1]}; transpose it"
         )
     with np.errstate(all="ignore"):
-        fitted = array.astype(port.dtype)
+        fitted = array.astype(port.dtype, order="C")
     lost = np.isfinite(array) & ~np.isfinite(fitted) if fitted.dtype.kind == "f" else fitted != array
     if lost.any():
         raise OptionError(f"{what} holds {array[lost].flat[0]}, which its type, {port.dtype}, cannot")
@@ -150,6 +182,6 @@ def seeded_sample(ports: Sequence[Port], shapes: Mapping[str, Sequence[int]], se
         elif port.dtype == "int32":
             values = random.integers(0, port.table_rows, shape) if port.table_rows else np.ones(shape)
         else:
-            values = random.integers(0, 128, shape)
+            values = random.integers(0, 256 if port.dtype == "uint8" else 128, shape)
         sample[port.name] = np.asarray(values, port.dtype)
     return sample

@@ -7,6 +7,7 @@ from typing import NamedTuple
 
 from graphopt.analysis.checking.fallbacks import fallback_findings
 from graphopt.analysis.checking.findings import error, some_of, warning
+from graphopt.analysis.checking.int8 import int8_findings
 from graphopt.analysis.reports import Finding
 from graphopt.graph import quirks
 from graphopt.graph.facts import Facts, input_facts
@@ -307,6 +308,8 @@ def _sites(document: Document) -> list[InferredSite]:
 def device_findings(document: Document) -> Iterator[Finding]:
     sites = _sites(document)
     yield from _findings(sites, (*OP_HAZARDS, *ENCODING_HAZARDS))
+    for site in sites:
+        yield from int8_findings(site, site.facts)
     yield from fallback_findings(op for site in sites for op in site.ops_on_data())
 
 

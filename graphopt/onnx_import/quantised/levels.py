@@ -60,7 +60,7 @@ def restore_levels(program: Program, known: Iterable[Quantisation]) -> list[str]
         candidates = by_signature.get(_signature(weights), ())
         if encoded := next((found for each in candidates for found in _encoded(layer, weights, each, program)), None):
             results[layer] = Rounded(encoded, None, 0)
-        elif candidates:
+        elif candidates and len(layer.shape) > 1:  # a bias is not worth a word
             left.append(layer.name)
     put_weights(program, results)
     return left

@@ -4,13 +4,15 @@ from collections.abc import Mapping
 
 import numpy as np
 
+from graphopt.graph.build.arrange import cut
 from graphopt.graph.build.builder import Builder, binary, builder, constant, emit
 from graphopt.graph.op_graph import Graph
 from graphopt.graph.tensor import Tensor
 from graphopt.mnn import tables as t
-from graphopt.mnn.encodings import Encoded, ForInt8
+from graphopt.mnn.encodings import Encoded, ForInt8, Packed
 from graphopt.mnn.encodings.grid import spanning
-from graphopt.mnn.int8 import Int8Grid, spreads_grids
+from graphopt.mnn.int8 import Int8Grid, breaks_i8mm, spreads_grids
+from graphopt.mnn.records import segments
 from graphopt.mnn.tables import Op, OpType
 from graphopt.mnn.weights import DEPTHWISE, Weights
 from graphopt.passes.int8.regions import TABLED, Regions, arithmetic, tabled
@@ -37,6 +39,8 @@ def mark(graph: Graph, regions: Regions, grids: Mapping[Tensor, Int8Grid]) -> No
         for op in regions.ops:
             if isinstance(op.main, t.BinaryOp) and op.main.activationType:
                 _unfuse_relu(graph, op, op.main)
+            elif breaks_i8mm(op):
+                _add_spare_outputs(graph, op, marks)
     describes = {describe.index: describe for describe in graph.scope.describes}
     for x, grid in marks.items():
         info = t.TensorQuantInfo(scale=grid.scale, zero=grid.zero, min=grid.low, max=grid.high, type=t.DataType.DT_INT8)
@@ -93,6 +97,26 @@ def _raise_tiny_scales(weights: Weights, before: Int8Grid, after: Int8Grid) -> N
     values, header = weights.values(), encoding.header(rows, rows * weights.area)
     piece = encoding.encode(values.read(0, values.size), spanning(-reach, reach, encoding))
     weights.replace(Encoded(encoding, Memory(header + piece.data), len(header), Memory(piece.scales), 0.0))
+
+
+def _add_spare_outputs(graph: Graph, op: Op, marks: dict[Tensor, Int8Grid]) -> None:
+    """Up to a multiple of 8. They have weights of zero, and are cut off again."""
+    weights, y = Weights.of(op), graph.output(op)
+    assert weights and isinstance(weights.encoding, Packed) and weights.stream
+    encoding = weights.encoding
+    scales, (rows, *_), spill = segments(weights.table)[1].payload, weights.shape, graph.program.spill
+    assert scales is not None
+    spare, row = -rows % 8, encoding.group
+    header = encoding.header(rows + spare, (rows + spare) * row)
+    data = spill.store([header, weights.stream.read(), bytes([encoding.middle]) * (spare * row)])
+    scales = spill.store([scales.read(), bytes(scales.nbytes // rows * spare)])
+    weights.bias, weights.common.outputCount = np.pad(weights.bias, (0, spare)), rows + spare
+    weights.replace(Encoded(encoding, data, len(header), scales, 0.0))
+    builder().move_to(op)
+    wide = graph.divert(y, OpType.Identity, None)
+    marks[wide.assume(dims=y.shape and (y.shape[0], rows + spare, *y.shape[2:]))] = marks[y]
+    assert y.producer is not None
+    builder().replace(y.producer, cut(wide, 1, 0, rows))
 
 
 def _unfuse_relu(graph: Graph, op: Op, main: t.BinaryOp) -> None:

@@ -60,7 +60,7 @@ def obstacle(graph: Graph, op: Op, live: Collection[Tensor]) -> str | None:
         return "it borders on tensors that have int8 grids already"
     if graph.input(op) not in live:
         return "its input is constant"
-    is_packed = graph.input(op).layout == Layout.NC4HW4 and graph.input(op).is_float and graph.output(op).is_float
+    is_packed = graph.input(op).layout == Layout.NC4HW4 and graph.input(op).is_float and graph.output(op).shape
     return None if is_packed else "its input is not known to be packed floats"
 
 

@@ -190,6 +190,7 @@ class Quantizer:
         assert request.calibration is not None
         samples = SampleSet(request.calibration, interface_of(self.program.document.net).inputs)
         count = len(samples)
+        self._remarks += samples.notes
         if request.searches and count < 3:
             raise OptionError(f"a search needs at least 3 calibration samples, to hold some out; there are {count}")
         for _ in samples:  # a bad sample should not show only after minutes of work
