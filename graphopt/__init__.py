@@ -18,6 +18,7 @@ if TYPE_CHECKING:
     from graphopt.api.examining import check as check
     from graphopt.api.examining import diff as diff
     from graphopt.api.examining import inspect as inspect
+    from graphopt.api.examining import profile as profile
     from graphopt.api.examining import verify as verify
     from graphopt.api.rewriting import cut as cut
     from graphopt.api.rewriting import list_passes as list_passes
@@ -41,6 +42,7 @@ if TYPE_CHECKING:
     from graphopt.passes.reports import OptimizeReport as OptimizeReport
     from graphopt.passes.reports import QuantizeReport as QuantizeReport
     from graphopt.passes.rules import rule as rule
+    from graphopt.profiling.report import ProfileReport as ProfileReport
     from graphopt.save_report import SaveReport as SaveReport
     from graphopt.save_report import SetReport as SetReport
     from graphopt.storage.payload import Payload as Payload
@@ -50,7 +52,7 @@ _EXPORTS = {
     "analysis.options": "Verify",
     "analysis.reports": "CheckReport DiffReport VerifyReport",
     "api.converting": "convert from_onnx",
-    "api.examining": "check diff inspect verify",
+    "api.examining": "check diff inspect profile verify",
     "api.storing": "externalize externalize_together inline load",
     "api.weights": "ImportReport export_weights import_weights list_weights",
     "interchange.reports": "ExportReport WeightsReport",
@@ -63,6 +65,7 @@ _EXPORTS = {
     "graph.op_graph": "Graph",
     "passes.reports": "CutReport OptimizeReport QuantizeReport",
     "passes.rules": "rule",
+    "profiling.report": "ProfileReport",
     "storage.payload": "Payload",
 }
 _HOME = {name: module for module, names in _EXPORTS.items() for name in names.split()}

@@ -103,6 +103,10 @@ class Model:
         std: Numbers = None,
         bgr: bool = False,
         alpha: bool = False,
+        fp16_safe: bool = False,
+        calibration: Samples | None = None,
+        fit: str | None = None,
+        progress: Progress | None = None,
     ) -> OptimizeReport:
         """Fuse and simplify the graph, in place. `only` and `skip` name passes; `extra_passes` are made by `rule`.
 
@@ -110,17 +114,46 @@ class Model:
         `approximate` allows GELU's tanh form, and folds that round float16 weights again.
         `min_runtime` is the oldest MNN release to serve.
         `image_input` names an input that is to take RGB bytes, or RGBA with `alpha`, and to preprocess them itself.
+        `fp16_safe` moves powers of two so that, on `calibration`, every value is within float16's range.
         """
         from graphopt.passes.optimize import choose_passes, optimize
 
         passes = choose_passes(listed(only), listed(skip), extra_passes)
         self._keep_to(min_runtime)
-        input_shapes = self._take_pixels(image_input, Preprocessing.of(mean, std, bgr), alpha, input_shapes or {})
+        if fp16_safe != (calibration is not None):
+            raise OptionError("--fp16-safe and --calibration go together: it measures the values on those samples")
+        # Preprocessing that is built in leaves the calibration pictures as they are.
+        given, none = Preprocessing.of(mean, std, bgr), Preprocessing()
+        built_in, of_pictures = (none, given) if fp16_safe and image_input is None else (given, none)
+        input_shapes = self._take_pixels(image_input, built_in, alpha, input_shapes or {})
+        samples = self._samples(calibration, of_pictures, fit, input_shapes)
         report = optimize(self._program, passes, input_shapes or {}, static, approximate)
         self._note(input_shapes={**self._history.input_shapes, **(input_shapes or {})})
         self._expect(FLOAT16_ERROR if report.lossy else 0)
+        if samples is not None:
+            from graphopt.passes.float16.mending import make_safe
+
+            program = self._program.copy()  # a refusal should change nothing
+            report = make_safe(program, samples, report, progress)
+            self._program = program
         self._refuse_newer_forms()
         return report
+
+    def _samples(
+        self, calibration: Samples | None, preprocessing: Preprocessing, fit: str | None, input_shapes: Shapes | None
+    ) -> Samples | None:
+        """With the settings for pictures. They are kept, for `--verify` to run on."""
+        if calibration is None:
+            if preprocessing or fit:
+                raise OptionError("--mean, --std, --bgr and --fit are for pictures; name some with --calibration")
+            return None
+        from graphopt.runtime.samples import with_pictures
+
+        calibration = list(calibration) if isinstance(calibration, Iterator) else calibration
+        samples = with_pictures(calibration, preprocessing, fit, {**self._history.input_shapes, **(input_shapes or {})})
+        if self._history.old_names is None:
+            self._note(calibration=samples)
+        return samples
 
     def _take_pixels(self, name: str | None, preprocessing: Preprocessing, alpha: bool, shapes: Shapes) -> Shapes:
         """Returns the shapes, as they are for the new inputs."""
@@ -198,16 +231,10 @@ class Model:
         from graphopt.passes.quantize.recipe import Setting
         from graphopt.passes.quantize.request import Request, listed_widths, size_in_bytes
         from graphopt.passes.quantize.search import Goal
-        from graphopt.runtime.samples import with_pictures
 
         external = any(self._program.document.external.values()) if external is None else external
         goal = Goal(max_error, None if max_size is None else size_in_bytes(max_size), external)
-        calibration = list(calibration) if isinstance(calibration, Iterator) else calibration
-        shapes, preprocessing = {**self._history.input_shapes, **(input_shapes or {})}, Preprocessing.of(mean, std, bgr)
-        if calibration is not None:
-            calibration = with_pictures(calibration, preprocessing, fit, shapes)
-        elif preprocessing or fit:
-            raise OptionError("--mean, --std, --bgr and --fit are for pictures; name some with --calibration")
+        calibration = self._samples(calibration, Preprocessing.of(mean, std, bgr), fit, input_shapes)
         self._keep_to(min_runtime)
         setting, floor = Setting(bits, block, symmetric, fp16_scales, int8), self._history.floor
         request = Request(
@@ -218,7 +245,7 @@ class Model:
         self._program = quantizer.program
         self._expect(expected_error, is_pooled=request.searches)
         if self._history.old_names is None:
-            self._note(input_shapes=shapes, **({} if calibration is None else {"calibration": calibration}))
+            self._note(input_shapes={**self._history.input_shapes, **(input_shapes or {})})
         self._refuse_newer_forms()
         return replace(report, notes=[*report.notes, *warnings_of(self._program.document, ENCODING_HAZARDS)])
 

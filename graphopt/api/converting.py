@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
-from typing import TYPE_CHECKING, Unpack
+from typing import TYPE_CHECKING, Any, Unpack
 
 from graphopt.analysis.options import Verify
 from graphopt.api.options import QuantizeOptions, SaveOptions
@@ -66,6 +66,7 @@ def convert(
     bgr: bool = False,
     alpha: bool = False,
     fit: str | None = None,
+    fp16_safe: bool = False,
     bits: int | None = None,
     min_runtime: str | None = None,
     allow_outside_paths: bool = False,
@@ -82,8 +83,9 @@ def convert(
     """
     if strangers := quantization.keys() - QuantizeOptions.__annotations__.keys():
         raise TypeError(f"unexpected keyword argument {min(strangers)!r}")
-    if approximate and not optimize:
-        raise OptionError("--approximate is a setting of the optimiser, which --no-optimize leaves out")
+    if (approximate or fp16_safe) and not optimize:
+        flag = "--approximate" if approximate else "--fp16-safe"
+        raise OptionError(f"{flag} is a setting of the optimiser, which --no-optimize leaves out")
     refuse_unwritable(path_of(output, "the output"))
     if isinstance(model, Model):
         result = load(model)
@@ -98,18 +100,24 @@ def convert(
             allow_outside_paths=allow_outside_paths,
         )
     label(result.net, biz_code, metadata or {})
+    given: dict[str, Any] = dict(quantization)
+    given = {name: value for name, value in given.items() if value is not None and value is not False}
+    if isinstance(calibration := given.pop("calibration", None), Iterator):
+        calibration = list(calibration)
     # Preprocessing that is built in leaves the calibration pictures as they are.
-    is_for_pictures = image_input is None and quantization.get("calibration") is not None
+    is_for_pictures = image_input is None and calibration is not None
     built_in = Preprocessing() if is_for_pictures else Preprocessing.of(mean, std, bgr)
     shapes = result._take_pixels(image_input, built_in, alpha, fixed_shapes(input_shapes))
-    report = (
-        result.optimize(input_shapes=shapes, approximate=approximate, min_runtime=min_runtime) if optimize else None
-    )
+    samples: dict[str, Any] = {"calibration": calibration, "fit": fit}
+    samples |= {"mean": mean, "std": std, "bgr": bgr} if is_for_pictures else {}
+    report = None
+    if optimize:
+        mending = {"fp16_safe": True, "progress": progress, **samples} if fp16_safe else {}
+        report = result.optimize(input_shapes=shapes, approximate=approximate, min_runtime=min_runtime, **mending)
     saving = SaveOptions(external=external, min_elements=min_elements, align=align, verify=verify, progress=progress)
-    given: dict[str, object] = dict(quantization)
-    given = {name: value for name, value in given.items() if value is not None and value is not False}
-    given |= {"mean": mean, "std": std, "bgr": bgr} if is_for_pictures else {}
-    given |= {"fit": fit} if fit else {}
+    has_integers = bits is not None or bool(given.keys() - {"fp16", "fp32"})
+    if has_integers or not fp16_safe:
+        given |= {name: value for name, value in samples.items() if value is not None and value is not False}
     if bits is None and not given:
         return replace(result.save(output, **saving), optimize=report)
     return replace(quantize_and_save(result, output, {"bits": bits, **given}, dict(saving)), optimize=report)

@@ -21,6 +21,7 @@ from graphopt.storage.publish import publishing, refuse_unwritable
 
 if TYPE_CHECKING:
     from graphopt.passes.rules import GraphPass
+    from graphopt.runtime.samples import Samples
 
 
 def list_passes() -> dict[str, str]:
@@ -47,6 +48,9 @@ def optimize(
     std: Numbers = None,
     bgr: bool = False,
     alpha: bool = False,
+    fp16_safe: bool = False,
+    calibration: Samples | None = None,
+    fit: str | None = None,
     **options: Unpack[FileOptions],
 ) -> SaveReport:
     """`Model.optimize`, then `Model.save`. `plugins` are Python files that are run for the passes that they define."""
@@ -68,6 +72,10 @@ def optimize(
         std=std,
         bgr=bgr,
         alpha=alpha,
+        fp16_safe=fp16_safe,
+        calibration=calibration,
+        fit=fit,
+        progress=saving.get("progress"),
     )
     return replace(loaded.save(output, **saving), optimize=report)
 

@@ -23,6 +23,7 @@ def _pairs(context: click.Context, option: click.Parameter, values: tuple[str, .
 @click.option("--no-optimize", is_flag=True, help="Write the ops as they were lowered.")
 @options.approximate
 @options.image_input
+@options.fp16_safe
 @click.option("--biz-code", metavar="TEXT", help="The model's bizCode.  [default: graphopt]")
 @click.option("--metadata", multiple=True, callback=_pairs, metavar="KEY=VALUE", help="Add to the model's metadata.")
 @quantization

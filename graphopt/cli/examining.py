@@ -52,6 +52,7 @@ def check(as_json: bool, **arguments: Any) -> None:
 @click.command()
 @click.argument("a", type=options.PATH)
 @click.argument("b", type=options.PATH)
+@options.html
 @options.trust
 @options.as_json
 def diff(as_json: bool, **arguments: Any) -> None:
@@ -76,6 +77,7 @@ def diff(as_json: bool, **arguments: Any) -> None:
 @click.argument("a", type=options.PATH)
 @click.argument("b", type=options.PATH, required=False)
 @options.comparison
+@options.html
 @options.trust
 @options.as_json
 def verify(as_json: bool, **arguments: Any) -> None:

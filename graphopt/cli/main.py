@@ -25,6 +25,7 @@ _COMMANDS = {
     "check": "examining",
     "diff": "examining",
     "verify": "examining",
+    "profile": "profiling",
     "convert": "converting",
 }
 

@@ -81,6 +81,11 @@ output = click.option(
 min_runtime = click.option(
     "--min-runtime", metavar="VERSION", help="The oldest MNN release that must run the model, from 3.0.0."
 )
+html = click.option("--html", type=PATH, metavar="FILE", help="Also write a page to look at, as one file.")
+fp16_safe = click.option(
+    "--fp16-safe", is_flag=True, help="Keep values within float16's range, as measured on --calibration."
+)
+calibration = click.option("--calibration", type=PATH, metavar="PATH", help="Samples to measure on, as for --inputs.")
 as_json = click.option("--json", "as_json", is_flag=True, help="Print the report as JSON.")
 outside_paths = click.option(
     "--allow-outside-paths", is_flag=True, help="Follow a path in the model that leaves the model's folder."
@@ -114,7 +119,7 @@ storage = together(
 )
 
 
-def _comparison(samples_flag: str) -> Callable[[Command], Command]:
+def _running(samples_flag: str) -> Callable[[Command], Command]:
     return together(
         click.option(
             samples_flag,
@@ -130,12 +135,6 @@ def _comparison(samples_flag: str) -> Callable[[Command], Command]:
             callback=_shapes,
             metavar="NAME=1,3,224,224",
             help="The shape of an input. Repeat it for each.",
-        ),
-        click.option(
-            "--tolerance",
-            type=float,
-            metavar="T",
-            help="The relative L2 error to accept. By default 0.001, or more after a lossy rewrite.",
         ),
         click.option("--low-memory", is_flag=True, help="Run in MNN's low-memory mode."),
         click.option(
@@ -166,7 +165,12 @@ def _comparison(samples_flag: str) -> Callable[[Command], Command]:
     )
 
 
-comparison = _comparison("--inputs")
+def _comparison(samples_flag: str) -> Callable[[Command], Command]:
+    explanation = "The relative L2 error to accept. By default 0.001, or more after a lossy rewrite."
+    return together(_running(samples_flag), click.option("--tolerance", type=float, metavar="T", help=explanation))
+
+
+running, comparison = _running("--inputs"), _comparison("--inputs")
 
 
 def take_comparison(arguments: dict[str, Any]) -> dict[str, Any]:

@@ -31,7 +31,7 @@ _OPTIONS = options.together(
     ),
     click.option("--skip", multiple=True, metavar="GLOB", help="Leave these layers as they are."),
     click.option("--recipe", type=options.PATH, metavar="FILE.toml", help="Rules for particular layers."),
-    click.option("--calibration", type=options.PATH, metavar="PATH", help="Samples to round for, as for --inputs."),
+    options.calibration,
     click.option(
         "--max-error",
         type=float,

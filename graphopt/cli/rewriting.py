@@ -39,6 +39,8 @@ def _list_passes(context: click.Context, option: click.Parameter, wanted: bool) 
 @click.option("--static", is_flag=True, help="Take every size that the inputs declare as final.")
 @options.approximate
 @options.image_input
+@options.fp16_safe
+@options.calibration
 @options.min_runtime
 @options.storage
 @options.loading

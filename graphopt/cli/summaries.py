@@ -25,6 +25,9 @@ def run_and_report(
         return
     if report.optimize and shows_passes:
         say_optimized(report.optimize)
+    elif report.optimize:
+        for note in report.optimize.notes:
+            say(f"Note: {note}.")
     if report.cut:
         say_cut(report.cut)
     if report.quantize:

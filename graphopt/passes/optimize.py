@@ -93,7 +93,7 @@ def optimize(
     input_shapes = {name: [operator.index(size) for size in shape] for name, shape in input_shapes.items()}
     if input_shapes:
         refuse_unknown_inputs(input_shapes, interface_of(net).inputs)
-    before, changes = _op_counts(net), Counter[str]()
+    before, changes = op_counts(net), Counter[str]()
     program.approximate = approximate
     with program.rewriting() as graphs:
         main, by_name = graphs[0], {graph.scope.name: graph for graph in graphs}
@@ -108,7 +108,7 @@ def optimize(
             _tell_branches(graph, by_name)
         for x in used_inputs:
             constants.hold_input(x)
-    after, approximate_gain = _op_counts(net), 0
+    after, approximate_gain = op_counts(net), 0
     all_weights = (Weights.of(op) for scope in scopes(net) for op in scope.ops)
     halves = [weights for weights in all_weights if weights and weights.encoding == FLOAT16]
     is_lossy = approximate and any(map(were_rounded_again, halves))
@@ -142,7 +142,7 @@ def prepare_for_int8(program: Program) -> None:
     optimize(program, [step for step in PASSES if step is not convolutions.merge_convolutions], {}, False, False)
 
 
-def _op_counts(net: Net) -> Counter[str]:
+def op_counts(net: Net) -> Counter[str]:
     return Counter(op.type.name for scope in scopes(net) for op in scope.ops)
 
 

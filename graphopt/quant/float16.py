@@ -10,7 +10,7 @@ from graphopt.mnn.values import Array, Values
 FLOAT16_MAX = 65504.0
 SMALLEST_NORMAL = 2.0**-14
 # Under the smallest normal, 6.1e-5, numbers are 2**-24 apart, so rounding costs each this much.
-_SUBNORMAL_ERROR = 2.0**-24 / math.sqrt(12)
+SUBNORMAL_ERROR = 2.0**-24 / math.sqrt(12)
 # Twice the most that rounding costs a normal number, and five times what it usually does.
 _MEASURABLE = 2.0**-10
 
@@ -37,7 +37,7 @@ def magnitudes(weights: Values, rows: int, columns: int) -> tuple[Array, Array]:
 
 def may_sink(squares: Array, factors: Array) -> bool:
     """A quick bound on `sinking_error`, which settles most folds."""
-    return bool(math.sqrt(squares.min()) * np.abs(factors).min() * _MEASURABLE < _SUBNORMAL_ERROR)
+    return bool(math.sqrt(squares.min()) * np.abs(factors).min() * _MEASURABLE < SUBNORMAL_ERROR)
 
 
 def sinking_error(squares: Array, factors: Array | float = 1.0) -> Array:
@@ -47,7 +47,7 @@ def sinking_error(squares: Array, factors: Array | float = 1.0) -> Array:
     back through the factors, since an input that is scaled down is large, and counts as much as any other.
     """
     with np.errstate(all="ignore"):
-        errors = np.minimum(np.square(_SUBNORMAL_ERROR / np.abs(factors)), squares)  # none loses more than itself
+        errors = np.minimum(np.square(SUBNORMAL_ERROR / np.abs(factors)), squares)  # none loses more than itself
         return np.asarray(np.nan_to_num(np.sqrt(np.where(factors == 0, 0, errors).sum(1) / squares.sum(1))))
 
 

@@ -15,6 +15,7 @@ import shutil
 import signal
 import sys
 import tempfile
+import time
 from contextlib import suppress
 from typing import IO, Any, Callable  # noqa: UP035
 
@@ -88,6 +89,82 @@ class ModuleEngine:
         return np.array(variable.read()).reshape(variable.shape)
 
 
+class SessionEngine:
+    """MNN's Interpreter API, which takes no control flow."""
+
+    def __init__(self, job: dict[str, Any]) -> None:
+        import MNN
+
+        self._mnn, self._job, self._interpreter = MNN, job, MNN.Interpreter(job["model"])
+        if job["weights"] and job["weights"] != job["model"] + ".weight":
+            self._interpreter.setExternalFile(job["weights"])
+        self._session = self._interpreter.createSession(job["config"])
+        self._types = {"float32": MNN.Halide_Type_Float, "int32": MNN.Halide_Type_Int, "uint8": MNN.Halide_Type_Uint8}
+        self.layouts: dict[str, str] = {}
+
+    def run(self, inputs: dict[str, Any]) -> dict[str, Any]:
+        self._feed(inputs)
+        self._check(self._interpreter.runSession(self._session))
+        outputs = self._job["outputs"]
+        return {name: self._read(self._interpreter.getSessionOutput(self._session, name)) for name in outputs}
+
+    def _check(self, code: int) -> None:
+        if code:
+            raise RuntimeError(f"runSession returned {code}")
+
+    def _feed(self, inputs: dict[str, Any]) -> None:
+        tensors = {name: self._interpreter.getSessionInput(self._session, name) for name in self._job["inputs"]}
+        for name, tensor in tensors.items():
+            self._interpreter.resizeTensor(tensor, inputs[name].shape)
+        self._interpreter.resizeSession(self._session)
+        for name, tensor in tensors.items():
+            tensor.copyFrom(self._on_the_host(tensor, inputs[name]))
+
+    def _on_the_host(self, device: Any, array: Any) -> Any:
+        mnn, order = self._mnn, device.getDimensionType()
+        order = mnn.Tensor_DimensionType_Caffe if order == mnn.Tensor_DimensionType_Caffe_C4 else order
+        return mnn.Tensor(array.shape, self._types[array.dtype.name], array, order)
+
+    def _read(self, tensor: Any) -> Any:
+        import numpy as np
+
+        dtype = next(name for name, code in self._types.items() if code == tensor.getDataType())
+        copy = self._on_the_host(tensor, np.zeros(tensor.getShape(), dtype))
+        tensor.copyToHostTensor(copy)
+        return np.array(copy.getNumpyData())
+
+
+class Stopwatch(SessionEngine):
+    """Gives the median `seconds` of each op. Ops must be named by their numbers."""
+
+    def run(self, inputs: dict[str, Any]) -> dict[str, Any]:
+        import numpy as np
+
+        runs: list[dict[int, float]] = []
+        started, is_asynchronous = [0.0], self._job["config"]["backend"] != 0
+
+        def before(tensors: Any, name: str) -> bool:
+            started[0] = time.perf_counter()
+            return True
+
+        def after(tensors: Any, name: str) -> bool:
+            if is_asynchronous:  # only reading a result waits for it
+                self._read(tensors[0])
+            elapsed, number = time.perf_counter() - started[0], name.partition("_")[0]
+            if number.isdigit():
+                runs[-1][int(number)] = runs[-1].get(int(number), 0) + elapsed
+            return True
+
+        self._feed(inputs)
+        end = time.perf_counter() + 1
+        while len(runs) < 2 or (len(runs) < 50 and time.perf_counter() < end):
+            runs.append({})
+            self._check(self._interpreter.runSessionWithCallBack(self._session, before, after))
+        numbers = sorted(runs[0])
+        seconds = np.median([[run[number] for number in numbers] for run in runs[1:]], 0)  # the first warms up
+        return {"numbers": np.array(numbers, np.int32), "seconds": seconds}
+
+
 class OnnxEngine:
     def __init__(self, job: dict[str, Any]) -> None:
         import onnxruntime
@@ -125,7 +202,12 @@ class OnnxEngine:
         return {name: np.asarray(results[at]) for at, name in enumerate(self._outputs)}
 
 
-ENGINES: dict[str, Callable[[dict[str, Any]], Any]] = {"module": ModuleEngine, "onnx": OnnxEngine}
+ENGINES: dict[str, Callable[[dict[str, Any]], Any]] = {
+    "module": ModuleEngine,
+    "session": SessionEngine,
+    "stopwatch": Stopwatch,
+    "onnx": OnnxEngine,
+}
 
 
 class Worker:

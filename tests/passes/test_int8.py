@@ -72,10 +72,11 @@ def test_a_skipped_layer_stays_as_it_is(position, images, error, tmp_path):
     assert own and all(np.array_equal(before[key], after[key]) for key in own)
 
 
-def test_a_target_and_its_recipe(images, error, tmp_path):
+def test_a_target_and_its_recipe(images, tmp_path):
     out, again, recipe = tmp_path / "m.mnn", tmp_path / "again.mnn", tmp_path / "r.toml"
     report = graphopt.quantize(DIGITS, out, int8=True, calibration=images, max_error=0.005, save_recipe=recipe).quantize
-    assert 0 < report.int8.convolutions < 6 and error(out) < 1.3 * 0.005
+    others = graphopt.Verify(inputs={"image": digit_images(held_out=False)[0][2::4]}, tolerance=1.3 * 0.005)
+    assert 0 < report.int8.convolutions < 6 and graphopt.verify(DIGITS, out, others).ok
     assert in_int8(out) == {layer.name for layer in report.layers if layer.computes_in_int8}
     graphopt.quantize(DIGITS, again, recipe=recipe, calibration=images)
     assert in_int8(again) == in_int8(out) and recipe.read_text().startswith("version = 2")

@@ -69,9 +69,7 @@ class Int8Layers:
             yield model
 
     def reference(self, samples: Sequence[Arrays]) -> Reference:
-        with Runtime() as runtime:
-            runtime.load(self._model.on(TWO_THREADS))
-            return Reference(runtime, self._model.name, samples)
+        return Reference.of(self._model, samples)
 
     def error(self, results: Results, chosen: Collection[Layer], references: Sequence[Reference]) -> float:
         with self.version(results, chosen) as model, Runtime() as runtime:

@@ -1,7 +1,8 @@
 """From the options to the report. Every layer is encoded before the first is replaced, so a refusal changes nothing."""
 
 import math
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from dataclasses import replace
 from functools import cache
 from itertools import islice
@@ -12,6 +13,7 @@ from graphopt.graph.program import Program
 from graphopt.mnn.encodings import FLOAT16, FLOAT32, ForInt8, Packed, Writable
 from graphopt.mnn.interface import interface_of
 from graphopt.mnn.releases import HALF_SCALES, ZERO_POINTS, refuse_newer_forms
+from graphopt.mnn.scope import scopes
 from graphopt.mnn.tables import Usage
 from graphopt.passes.int8.regions import following_the_inputs, obstacle
 from graphopt.passes.optimize import prepare_for_int8
@@ -23,11 +25,11 @@ from graphopt.passes.quantize.reporting import report_on
 from graphopt.passes.quantize.request import SEARCHED_WIDTHS, Request
 from graphopt.passes.quantize.rounding import Results, Rounder
 from graphopt.passes.quantize.search import Found, Search
-from graphopt.passes.quantize.trials import Trials
+from graphopt.passes.quantize.trials import Reference, Trials, on_two_cores
 from graphopt.passes.reports import QuantizeReport
 from graphopt.quant.compensated import Rounded
 from graphopt.quant.nearest import encode
-from graphopt.runtime.process import Arrays
+from graphopt.runtime.process import Arrays, Runtime
 from graphopt.runtime.runnable import Runnable, snapshot
 from graphopt.runtime.samples import SampleSet
 from graphopt.storage.stream import Progress
@@ -50,6 +52,8 @@ class Quantizer:
         program.tables_may_change()
         self._rules = [] if request.recipe is None else read_recipe(request.recipe)
         self._floor = request.floor or program.floor
+        graphs = scopes(program.document.net) if request.skip else ()
+        self._weightless = {scope.op_name(op) for scope in graphs for op in scope.ops}  # `profile` lists these too
         if request.setting.int8 or any(rule.changes.get("int8") for rule in self._rules):
             program = self._for_int8(program, request)
         self.program, self._request = program, request
@@ -85,6 +89,9 @@ class Quantizer:
         others = [layer.name for layer in self._untouched]
         rules = assign(self._rules, names, others)
         for pattern in request.skip:
+            if pattern in self._weightless and pattern not in (*names, *others):
+                self._remarks.append(f"--skip names '{pattern}', which has no weights to quantise")
+                continue
             rules |= assign([RecipeRule("--skip", [pattern], {"bits": None, "int8": False})], names, others)
         live = cache(lambda: following_the_inputs(self.program.graphs[0]))
         for layer in sorted(self._layers, key=lambda layer: layer.role != "embedding"):
@@ -156,17 +163,42 @@ class Quantizer:
         encodings = {result.encoded.encoding for result in results.values()}
         return report, INTEGER_ERROR if encodings - {FLOAT16, FLOAT32} else FLOAT16_ERROR if FLOAT16 in encodings else 0
 
-    def _run_in_int8(self, wanted: Mapping[Layer, Sequence[Writable]]) -> tuple[QuantizeReport, float]:
+    def errors_alone(self, samples: Sequence[Arrays]) -> dict[str, float]:
+        """In place of `run`: how far each layer moves the outputs, if only it is quantised."""
+        wanted = {layer: [encoding] for layer, encoding in self._fixed.items()}
+        if self._request.setting.int8:
+            with self._calibrated_for_int8(wanted, self._split_samples()[0]) as (layers, results):
+                errors = layers.errors_alone(results, layers.reference(samples), None)
+        else:
+            results = self._of_fixed_layers(self._rounder.round_plainly(wanted))
+            with snapshot(self.program.document) as original:
+                trials, reference = Trials(self.program, original), Reference.of(original, samples)
+
+                def error_of(layer: Layer, runtime: Runtime) -> float:
+                    with trials.patched(self._with_followers({layer: results[layer]})) as model:
+                        runtime.load(model)
+                        return reference.error(runtime)
+
+                errors = on_two_cores(error_of, results, self._progress)
+        return {layer.name: error for layer, error in errors.items()}
+
+    @contextmanager
+    def _calibrated_for_int8(
+        self, wanted: Mapping[Layer, Sequence[Writable]], samples: SampleSet
+    ) -> Iterator[tuple[Int8Layers, dict[Layer, Rounded]]]:
         if not self._in_int8:
             reasons = [*filter(None, self._notes.values()), *(layer.reason for layer in self._untouched)]
             why = f"; of one, {reasons[0].removeprefix('it computes in float: ')}" if reasons else ""
             raise UnsupportedError(f"{self.program.name} has no layer that can be made to compute in int8{why}")
-        (samples, choosing, unseen), limit = self._split_samples(), self._request.goal.max_error
         layers = Int8Layers(self.program, self._in_int8, self._changeable, samples, self._progress)
         self._rounder.outliers = dict(layers.outliers)
         with snapshot(self.program.document) as original:
             layers.calibrate(original)
-            results = self._with_followers(self._of_fixed_layers(self._round_for(wanted, original, samples)))
+            yield layers, self._with_followers(self._of_fixed_layers(self._round_for(wanted, original, samples)))
+
+    def _run_in_int8(self, wanted: Mapping[Layer, Sequence[Writable]]) -> tuple[QuantizeReport, float]:
+        (samples, choosing, unseen), limit = self._split_samples(), self._request.goal.max_error
+        with self._calibrated_for_int8(wanted, samples) as (layers, results):
             chosen = [layer for layer in self._in_int8 if layer in results]
             if limit is None:  # no one should learn on a phone that the model took it badly
                 usual = (sample for number, sample in enumerate(samples) if number not in self._rounder.outliers)

@@ -6,7 +6,7 @@ from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, suppress
 from dataclasses import replace
-from typing import TypeVar
+from typing import Self, TypeVar
 
 import numpy as np
 
@@ -22,6 +22,7 @@ from graphopt.quant.compensated import Rounded
 from graphopt.runtime.metrics import RelativeError
 from graphopt.runtime.process import Arrays, Runtime
 from graphopt.runtime.runnable import Runnable, snapshot
+from graphopt.runtime.target import TWO_THREADS
 from graphopt.storage.source import SourceFile
 from graphopt.storage.stream import Progress, write_payloads
 
@@ -94,6 +95,12 @@ class Reference:
         self._expected = [loaded.run(sample) for sample in samples]
         if not all(np.isfinite(array).all() for outputs in self._expected for array in outputs.values()):
             raise RunError(f"{name} gives NaN or infinity on a calibration sample, so no error can be measured")
+
+    @classmethod
+    def of(cls, model: Runnable, samples: Sequence[Arrays]) -> Self:
+        with Runtime() as runtime:
+            runtime.load(model.on(TWO_THREADS))
+            return cls(runtime, model.name, samples)
 
     def error(self, loaded: Runtime, at_most: int | None = None) -> float:
         """The relative L2 error of the worst output, over all the samples together, or `at_most` of them."""

@@ -1,0 +1,69 @@
+"""What each tensor of a model holds on the samples."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from graphopt.graph.op_graph import Graph
+from graphopt.mnn.tables import OpType
+from graphopt.mnn.values import Array
+from graphopt.quant.statistics import in_batches, observe
+from graphopt.runtime.metrics import sum_of_squares
+from graphopt.runtime.runnable import Runnable
+from graphopt.runtime.samples import SampleSet
+from graphopt.storage.stream import Progress
+
+
+@dataclass
+class Range:
+    """Of the floats that are finite."""
+
+    shape: tuple[int, ...] = ()  # on the first sample
+    low: float = math.inf
+    high: float = -math.inf
+    squares: float = 0.0
+    count: int = 0
+    is_finite: bool = True
+
+    @property
+    def peak(self) -> float:
+        return max(-self.low, self.high, 0)
+
+    @property
+    def rms(self) -> float:
+        return math.sqrt(self.squares / self.count) if self.count else 0.0
+
+    def add(self, x: Array) -> None:
+        if x.dtype.kind != "f" or not x.size:
+            return
+        low, high = float(x.min()), float(x.max())
+        if not math.isfinite(high - low):
+            self.is_finite = False
+            self.add(x[np.isfinite(x)])
+            return
+        self.low, self.high = min(self.low, low), max(self.high, high)
+        self.squares, self.count = self.squares + sum_of_squares(x), self.count + x.size
+
+
+def computed_tensors(graph: Graph) -> list[str]:
+    """Those that the outputs need, and the inputs."""
+    needed = graph.needed_for(graph.results)
+    ops = (op for op in graph.ops_in_order() if op in needed and op.type not in (OpType.Const, OpType.TrainableParam))
+    return [x.name for op in ops for x in graph.outputs(op) if x.is_used]
+
+
+def ranges_of(
+    model: Runnable, tensors: Sequence[str], samples: SampleSet, progress: Progress | None
+) -> dict[str, Range]:
+    ranges: dict[str, Range] = {}
+    batches, done = in_batches(tensors), 0
+    for batch in batches:
+        for seen in observe(model, batch, samples):
+            for name in batch:
+                ranges.setdefault(name, Range(seen[name].shape)).add(seen[name])
+            done += 1
+            if progress:
+                progress("Measuring ranges", done, len(batches) * len(samples))
+    return ranges

@@ -1,0 +1,1 @@
+"""The page that `--html` writes: one file, with its figures as JSON and a script that draws them."""

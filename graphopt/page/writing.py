@@ -1,0 +1,43 @@
+"""Put a page's contents, its style and its scripts into one file."""
+
+import json
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+from graphopt.errors import OptionError, path_of
+from graphopt.mnn.loading import PathLike
+from graphopt.storage.payload import Memory
+from graphopt.storage.publish import publishing
+
+Page = dict[str, Any]
+"""As `page.js` describes it."""
+
+
+@contextmanager
+def page_at(path: PathLike | None) -> Iterator[Callable[[Page], None] | None]:
+    """The means to write it, if there is a path. Its place is taken before the work begins."""
+    if path is None:
+        yield None
+        return
+    target = path_of(path, "the page")
+    if target.suffix.lower() not in (".html", ".htm"):
+        raise OptionError(f"--html takes a file name that ends in .html, not {target}")
+    with publishing(target) as publication:
+
+        def write(page: Page) -> None:
+            publication.write(target.name, [Memory(_html(page).encode())])
+            publication.commit(main_first=True)
+
+        yield write
+
+
+def _html(page: Page) -> str:
+    def text(name: str) -> str:
+        return Path(__file__).with_name(name).read_text("utf-8")
+
+    # Without a `<`, no name from a model can end the script or begin an element.
+    contents = json.dumps(page, allow_nan=False, separators=(",", ":")).replace("<", "\\u003c")
+    script = "\n".join(map(text, ("format.js", "charts.js", "table.js", "page.js")))
+    return text("page.html").format(style=text("page.css"), contents=contents, script=script)

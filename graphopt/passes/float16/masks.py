@@ -1,0 +1,65 @@
+"""A mask near float32's limit is infinite in float16, and zero times that is NaN. A Softmax needs far less."""
+
+import numpy as np
+
+from graphopt.graph.build.builder import Builder
+from graphopt.graph.inference.elementwise import COMPARISONS
+from graphopt.graph.op_graph import Graph
+from graphopt.graph.tensor import Tensor
+from graphopt.mnn.scope import READ_ONLY_SHAPES
+from graphopt.mnn.tables import BinaryOp, Op, OpType, ReductionParam, ReductionType
+from graphopt.mnn.tables import BinaryOpOperation as Binary
+from graphopt.mnn.values import Array
+from graphopt.passes.float16.scaling import REARRANGERS, changed_constant, float_values
+from graphopt.quant.float16 import FLOAT16_MAX
+
+_ENOUGH = 1e4  # and a few such add up to a number that float16 still holds
+_CARRIERS = {Binary.ADD, Binary.SUB, Binary.MUL, Binary.MINIMUM, Binary.MAXIMUM}
+
+
+def soften_masks(graph: Graph) -> int:
+    """Returns how many there were."""
+    masks = [x for op in graph for x in graph.outputs(op) if _is_huge(x) and _only_masks(x)]
+    with Builder(graph) as build:
+        for x in masks:
+            assert x.producer is not None
+            build.move_to(x.producer)
+            graph.bypass(x.producer, [changed_constant(x, _softened)])
+    return len(masks)
+
+
+def _softened(values: Array) -> Array:
+    return np.where(np.abs(values) < FLOAT16_MAX, values, np.sign(values) * _ENOUGH)
+
+
+def _is_huge(x: Tensor) -> bool:
+    values = float_values(x)
+    return values is not None and any((np.abs(chunk) >= FLOAT16_MAX).any() for chunk in values.chunks())
+
+
+def _only_masks(start: Tensor) -> bool:
+    """Whether it ends in Softmaxes and tests, and nothing on the way does more than add it or switch it on."""
+    waiting, seen, ends = [start], {start}, 0
+    while waiting:
+        x = waiting.pop()
+        if x.is_exposed:
+            return False
+        for op in x.uses:
+            if op.type == OpType.Softmax:
+                ends += 1
+            elif _carries(op):
+                waiting += set(x.graph.outputs(op)) - seen
+                seen.update(x.graph.outputs(op))
+            elif op.type not in READ_ONLY_SHAPES and _operation(op) not in COMPARISONS:
+                return False
+    return ends > 0
+
+
+def _carries(op: Op) -> bool:
+    if isinstance(op.main, ReductionParam):  # as before a Softmax that has its maximum taken off
+        return op.main.operation == ReductionType.MAXIMUM
+    return op.type in REARRANGERS or _operation(op) in _CARRIERS
+
+
+def _operation(op: Op) -> Binary | None:
+    return op.main.opType if op.type == OpType.BinaryOp and isinstance(op.main, BinaryOp) else None

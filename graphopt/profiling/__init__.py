@@ -1,0 +1,1 @@
+"""`profile`: what each layer costs, holds, and loses when it is quantised."""

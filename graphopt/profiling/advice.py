@@ -1,0 +1,31 @@
+"""The commands that act on a profile."""
+
+import heapq
+import shlex
+from collections.abc import Callable
+
+from graphopt.profiling.report import LayerProfile, ProfileReport
+
+WORST_SHOWN = 5
+THIN_HEADROOM = 4
+
+
+def worst(report: ProfileReport, figure: Callable[[LayerProfile], float | None]) -> list[LayerProfile]:
+    return heapq.nlargest(WORST_SHOWN, filter(figure, report.layers), lambda layer: figure(layer) or 0)
+
+
+def commands(report: ProfileReport, samples: str) -> list[tuple[str, str]]:
+    """Each with what it is for. `samples` are the words that name them, after the flag."""
+    model, found = shlex.quote(report.model), []
+    if any(layer.float16_headroom and layer.float16_headroom < THIN_HEADROOM for layer in report.layers):
+        command = f"graphopt optimize {model} -o safe.mnn --fp16-safe --calibration {samples}"
+        found.append(("To keep its values within float16", command))
+    if blamed := worst(report, lambda layer: layer.output_error):
+        flags = f"--int8 --calibration {samples}" if report.quantization == "--int8" else report.quantization
+        # Some layer must be left to quantise.
+        count = min(len(blamed), sum(layer.output_error is not None for layer in report.layers) // 2)
+        skips = "".join(f" --skip {shlex.quote(layer.name)}" for layer in blamed[:count])
+        found.append(("To quantise all but the worst layers", f"graphopt quantize {model} -o small.mnn {flags}{skips}"))
+    return found or [
+        ("To see what each layer loses at 8 bits", f"graphopt profile {model} --bits 8 --inputs {samples}")
+    ]

@@ -1,0 +1,33 @@
+"""The result of `profile`. It lives apart so that naming it does not import NumPy."""
+
+from dataclasses import dataclass
+
+
+@dataclass(frozen=True)
+class LayerProfile:
+    """A figure is None where it does not apply, or was not measured."""
+
+    name: str  # as `--skip` takes it
+    kind: str
+    shape: list[int] | None  # of its output on the first sample; of a table, its own
+    bytes: int
+    multiply_adds: int
+    milliseconds: float | None
+    low: float | None
+    high: float | None
+    float16_headroom: float | None  # how many times larger its values could be
+    output_error: float | None  # relative L2, if it alone is quantised
+
+
+@dataclass(frozen=True)
+class ProfileReport:
+    model: str
+    runtime: str  # that it was timed on
+    samples: int  # 0 if it ran on noise
+    input_shapes: dict[str, list[int]]
+    quantization: str | None  # the options of `quantize` that the errors are for
+    bytes: int
+    multiply_adds: int
+    milliseconds: float | None
+    layers: list[LayerProfile]  # in the order in which they run
+    notes: list[str]

@@ -1,0 +1,123 @@
+"""`--fp16-safe`. Each model here goes wrong in float16 until it is mended."""
+
+import numpy as np
+import pytest
+
+import graphopt
+from tests.onnx_import.models import ints, normal, parsed
+from tests.support.mnn import relative_error
+from tests.support.places import FIXTURES
+
+
+def model(shape, nodes, **constants):
+    numbers = {name: np.float32(value) if isinstance(value, float) else value for name, value in constants.items()}
+    return parsed(f"(float[{','.join(map(str, shape))}] x) => (y) {{ {nodes} }}", **numbers), shape
+
+
+def dense(size, factor):
+    return normal(size, size) * np.float32(factor / size**0.5)
+
+
+_KERNEL, _PICTURE = normal(32, 32, 3, 3) / 17, (1, 32, 24, 24)
+_NORM = "q = Mul(s, s) m = ReduceMean(q, axes) e = Add(m, epsilon) r = Sqrt(e) n = Div(s, r)"
+CASES = {
+    "large inputs and tiny weights": model(
+        _PICTURE,
+        "a = Conv(x, p) b = Relu(a) y = Conv<pads=[1,1,1,1]>(b, w)",
+        p=dense(32, 3000)[..., None, None],
+        w=_KERNEL / 3000,
+    ),
+    "the same after a function": model(
+        _PICTURE,
+        "a = Conv(x, p) b = HardSwish(a) y = Conv<pads=[1,1,1,1]>(b, w)",
+        p=dense(32, 800)[..., None, None],
+        w=_KERNEL / 800,
+    ),
+    "a residual stream": model(
+        (6, 32),
+        f"a = MatMul(x, u) t = Tanh(x) b = MatMul(t, v) s = Add(a, b) {_NORM} y = MatMul(n, w)",
+        u=dense(32, 4e4),
+        v=dense(32, 9e4),
+        w=dense(32, 1),
+        axes=ints(1),
+        epsilon=1e9,
+    ),
+    "a norm that is spelt out": model(
+        (6, 32, 4), f"s = Mul(x, large) {_NORM} y = Identity(n)", large=500.0, axes=ints(1), epsilon=1e4
+    ),
+    "a product": model(
+        (6, 32),
+        "q = MatMul(x, u) k = MatMul(x, v) t = Transpose(k) s = MatMul(q, t) y = Mul(s, small)",
+        u=dense(32, 200),
+        v=dense(32, 200),
+        small=1e-4,
+    ),
+    "values that sink": model(
+        (6, 32),
+        "a = MatMul(x, u) r = Clip(a, zero, top) y = MatMul(r, v)",
+        u=dense(32, 1e-7),
+        v=dense(32, 1e4),
+        zero=0.0,
+        top=1.0,
+    ),
+    "a mask": model(
+        (6, 32),
+        "c = Less(x, below) f = Cast<to=1>(c) m = Mul(f, lowest) s = Add(x, m) y = Softmax(s)",
+        below=-0.5,
+        lowest=float(np.finfo("float32").min),
+    ),
+}
+
+
+def samples(shape, seed):
+    return [{"x": each} for each in np.random.default_rng(seed).standard_normal((3, *shape), "float32")]
+
+
+@pytest.fixture(params=CASES)
+def case(request, run, tmp_path):
+    """The model, the mended one, a sample that took no part, and the right result."""
+    (source, shape), paths = CASES[request.param], (tmp_path / "plain.mnn", tmp_path / "safe.mnn")
+    graphopt.convert(source, paths[0])
+    report = graphopt.convert(source, paths[1], fp16_safe=True, calibration=samples(shape, 0), verify=True).optimize
+    assert report.changes["fp16-safe"] and not any("cannot" in note for note in report.notes)
+    sample = {"x": samples(shape, 1)[0]["x"] * 2}
+    return *paths, sample, run(paths[0], sample)["y"]
+
+
+def test_in_float32_nothing_changes(case, run):
+    _, safe, sample, expected = case
+    assert relative_error(expected, run(safe, sample)["y"]) < 1e-6
+
+
+def test_in_float16_it_is_mended(case, there, request):
+    *paths, sample, expected = case
+    before, after = (relative_error(expected, there("a76")(path, sample, precision="low")["y"]) for path in paths)
+    assert after < 0.02 and "float16" not in {finding.code for finding in graphopt.check(paths[1]).findings}
+    assert not before < 0.03 or "a mask" in request.node.name  # the CPU clips a constant; it is GPUs that overflow
+
+
+def test_a_model_that_needs_nothing_is_not_changed(cli, tmp_path):
+    np.savez(tmp_path / "a.npz", image=normal(4, 1, 8, 8))
+    graphopt.optimize(FIXTURES / "digits.mnn", tmp_path / "plain.mnn")
+    flags = "--fp16-safe", "--calibration", tmp_path / "a.npz"
+    assert "as it is" in cli("optimize", FIXTURES / "digits.mnn", "-o", tmp_path / "safe.mnn", *flags).stdout
+    assert (tmp_path / "plain.mnn").read_bytes() == (tmp_path / "safe.mnn").read_bytes()
+
+
+def test_what_cannot_be_mended_is_named():
+    source, shape = model((6, 32), "wide = MatMul(x, u) y = Sin(wide)", u=dense(32, 1e5))
+    notes = graphopt.from_onnx(source).optimize(fp16_safe=True, calibration=samples(shape, 0)).notes
+    assert any("'wide" in note and "overflows float16, and cannot be mended" in note for note in notes)
+
+
+def test_it_goes_with_quantising(tmp_path):
+    source, shape = CASES["a residual stream"]
+    for options in ({"bits": 8}, {"fp16": True}):
+        graphopt.convert(
+            source, tmp_path / "m.mnn", fp16_safe=True, calibration=samples(shape, 0), verify=True, **options
+        )
+
+
+@pytest.mark.parametrize("flags", [["--fp16-safe"], ["--calibration", "a.npz"]])
+def test_it_needs_samples(flags, cli, tmp_path):
+    assert "go together" in cli("optimize", FIXTURES / "digits.mnn", "-o", tmp_path / "m.mnn", *flags).stderr
