@@ -65,9 +65,9 @@ def _say_profile(report: ProfileReport) -> None:
     section("Largest", lambda layer: layer.bytes, lambda layer: size(layer.bytes))
     section("Slowest", lambda layer: layer.milliseconds, lambda layer: f"{layer.milliseconds:.3f} ms")
     section(
-        "Widest range; float16 ends at 65,504",
+        "Least headroom in float16, and the range",
         lambda layer: layer.float16_headroom and 1 / layer.float16_headroom,
-        lambda layer: f"{figure(layer.low)} to {figure(layer.high)}",
+        lambda layer: f"{figure(layer.float16_headroom)}x, {figure(layer.low)} to {figure(layer.high)}",
     )
     title = f"Most error at the outputs, alone with {report.quantization}"
     section(title, lambda layer: layer.output_error, lambda layer: figure(layer.output_error))

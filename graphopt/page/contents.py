@@ -39,7 +39,7 @@ def profile_page(report: ProfileReport) -> Page:
             ["Weights", report.bytes, "bytes"],
             ["Multiply-adds", report.multiply_adds, "count"],
             ["Time", report.milliseconds, "time"],
-            ["Least float16 headroom", headroom, "times"],
+            ["Float16 headroom", headroom, "times"],
             ["Worst layer's error", error, "number"],
         ],
         "notes": [f"Timed on {_shapes(report.input_shapes)}, on {report.runtime}. {samples}", *report.notes],

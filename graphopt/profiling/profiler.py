@@ -18,7 +18,7 @@ from graphopt.passes.quantize.recipe import Setting
 from graphopt.passes.quantize.request import Request
 from graphopt.passes.quantize.search import Goal
 from graphopt.profiling.report import LayerProfile, ProfileReport
-from graphopt.quant.float16 import FLOAT16_MAX
+from graphopt.quant.float16 import FLOAT16_MAX, inner_gain
 from graphopt.runtime.capability import examine
 from graphopt.runtime.process import Arrays, Runtime
 from graphopt.runtime.runnable import snapshot
@@ -110,6 +110,8 @@ def _layers(
             if not (layer or name in listed or (seen and op.type != OpType.Input)):
                 continue
             name, values = layer.name if layer else name, seen if seen and seen.count and has_samples else None
+            given = ranges.get(graph.input(op).name) if is_main and inner_gain(op) > 1 else None
+            peak = max(values.peak, given.peak * inner_gain(op) if given else 0) if values else 0
             yield LayerProfile(
                 name=name,
                 kind=layer.kind if layer else op.type.name,
@@ -119,6 +121,6 @@ def _layers(
                 milliseconds=None if times is None or not seen else times.get(op, 0.0),
                 low=values.low if values else None,
                 high=values.high if values else None,
-                float16_headroom=FLOAT16_MAX / values.peak if values and values.peak else None,
+                float16_headroom=FLOAT16_MAX / peak if peak else None,
                 output_error=errors.get(name) if layer else None,
             )

@@ -15,7 +15,7 @@ class LayerProfile:
     milliseconds: float | None
     low: float | None
     high: float | None
-    float16_headroom: float | None  # how many times larger its values could be
+    float16_headroom: float | None  # how many times larger its values could be, those inside it too
     output_error: float | None  # relative L2, if it alone is quantised
 
 

@@ -5,7 +5,9 @@ import math
 import numpy as np
 from numpy.typing import ArrayLike
 
+from graphopt.mnn.tables import Op, OpType
 from graphopt.mnn.values import Array, Values
+from graphopt.mnn.weights import Weights
 
 FLOAT16_MAX = 65504.0
 SMALLEST_NORMAL = 2.0**-14
@@ -13,6 +15,16 @@ SMALLEST_NORMAL = 2.0**-14
 SUBNORMAL_ERROR = 2.0**-24 / math.sqrt(12)
 # Twice the most that rounding costs a normal number, and five times what it usually does.
 _MEASURABLE = 2.0**-10
+_WINOGRAD_GAIN = 25
+
+
+def inner_gain(op: Op) -> float:
+    """Winograd's transforms make a convolution's inputs about this much larger, and its weights as much smaller."""
+    weights = Weights.of(op) if op.type == OpType.Convolution else None
+    if weights is None or weights.area == 1:
+        return 1
+    steps = weights.common.strideX, weights.common.strideY, weights.common.dilateX, weights.common.dilateY
+    return _WINOGRAD_GAIN if max(steps) == 1 else 1
 
 
 def fits(values: ArrayLike) -> bool:

@@ -33,7 +33,8 @@ def test_the_figures_are_those_of_the_layers(run, tmp_path):
     assert (big.name, big.shape, big.bytes) == ("big", list(values.shape), 4 * (64 * 72 + 64))
     assert (big.multiply_adds, small.multiply_adds, last.multiply_adds) == (values.size * 72, values.size * 4, 0)
     assert (big.low, big.high) == pytest.approx((values.min(), values.max()))
-    assert big.float16_headroom == pytest.approx(65504 / np.abs(values).max())
+    assert last.float16_headroom == pytest.approx(65504 / max(-last.low, last.high))
+    assert big.float16_headroom == pytest.approx(65504 / 25 / np.abs(b.sample["x"]).max())
     assert all(layer.milliseconds > 0 and layer.output_error is None for layer in report.layers)
     assert graphopt.profile(path).layers[0].low is None
 
@@ -53,7 +54,7 @@ def test_each_error_is_that_of_quantising_its_layer_alone(flags, images, cli, ru
 def test_it_ends_with_a_command_that_works(images, cli, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     said = cli("profile", DIGITS, "--inputs", images, "--bits", 3).stdout
-    assert all(title in said for title in ("Largest", "Slowest", "Widest range", "Most error"))
+    assert all(title in said for title in ("Largest", "Slowest", "Least headroom", "Most error"))
     assert cli(*shlex.split(said.splitlines()[-1])[1:]).exit_code == 0 and (tmp_path / "small.mnn").exists()
 
 

@@ -13,9 +13,8 @@ from graphopt.graph.build.builder import Builder
 from graphopt.graph.op_graph import Graph
 from graphopt.graph.program import Program
 from graphopt.mnn.interface import interface_of
-from graphopt.mnn.tables import Op, OpType, UnaryOp, UnaryOpOperation
+from graphopt.mnn.tables import UnaryOp, UnaryOpOperation
 from graphopt.mnn.values import Array
-from graphopt.mnn.weights import Weights
 from graphopt.passes.float16.exponents import Cost, Exponent
 from graphopt.passes.float16.masks import soften_masks
 from graphopt.passes.float16.scaling import Scaling
@@ -23,7 +22,7 @@ from graphopt.passes.fuse.paths import mark_changed
 from graphopt.passes.optimize import op_counts
 from graphopt.passes.quantize.trials import Reference
 from graphopt.passes.reports import OptimizeReport
-from graphopt.quant.float16 import FLOAT16_MAX, SUBNORMAL_ERROR
+from graphopt.quant.float16 import FLOAT16_MAX, SUBNORMAL_ERROR, inner_gain
 from graphopt.runtime.process import Runtime
 from graphopt.runtime.runnable import snapshot
 from graphopt.runtime.samples import Samples, SampleSet
@@ -31,8 +30,6 @@ from graphopt.storage.stream import Progress
 
 # A tensor is moved if it has less headroom than the first, and is then given the second.
 _LEAST_HEADROOM, _WANTED_HEADROOM = 4, 16
-# Winograd's transforms make a convolution's inputs about this much larger, and its weights as much smaller.
-_WINOGRAD_GAIN = 25
 # Costs are squared relative errors. Nothing is changed to gain less than 0.1%, nor an op added for less than 1%.
 _PRICE_OF_A_CHANGE, _PRICE_OF_AN_OP = 1e-6, 1e-4
 _SAMPLES_CHECKED = 8
@@ -109,14 +106,6 @@ def _soften(program: Program) -> int:
         return sum(soften_masks(graph) for graph in graphs if graph.scope.is_rewritable())
 
 
-def _inner_gain(op: Op) -> float:
-    weights = Weights.of(op) if op.type == OpType.Convolution else None
-    if weights is None or weights.area == 1:
-        return 1
-    steps = weights.common.strideX, weights.common.strideY, weights.common.dilateX, weights.common.dilateY
-    return _WINOGRAD_GAIN if max(steps) == 1 else 1
-
-
 def _numbers(graph: Graph, scaling: Scaling, ranges: Mapping[str, Range]) -> Iterator[_Numbers]:
     for x, exponent in scaling.of.items():
         own = ranges[x.name]
@@ -128,12 +117,12 @@ def _numbers(graph: Graph, scaling: Scaling, ranges: Mapping[str, Range]) -> Ite
     for op, exponent in scaling.operands.items():
         if own_input := ranges.get(graph.input(op).name):
             what = f"the inside of '{graph.scope.op_name(op)}'"
-            yield _Numbers(what, exponent, own_input.peak * _inner_gain(op), own_input.rms, varies=True)
+            yield _Numbers(what, exponent, own_input.peak * inner_gain(op), own_input.rms, varies=True)
     for op, exponent, _, values, multiplies in scaling.parameters:
         own = Range()
         for chunk in values.chunks() if values else ():
             own.add(chunk)
-        rms = own.rms / _inner_gain(op) * multiplies
+        rms = own.rms / inner_gain(op) * multiplies
         yield _Numbers(f"a weight or constant of '{graph.scope.op_name(op)}'", exponent, own.peak, rms, varies=False)
 
 
