@@ -34,7 +34,7 @@ def not_convertible(refused: Iterable[Refused], ends: Sequence[str]) -> NotConve
         for (kind, reason), (first, *others) in names.items()
     ]
     if any(word in kind for kind, _ in names for word in ("Quantize", "QLinear", "Integer", "NBits")):
-        advice = "Convert the float model that it was quantised from, with --bits"
+        advice = "Convert the float model that it was quantised from, with --bits or --int8"
     elif 0 < len(ends) <= _OUTPUTS_SHOWN:
         advice = f"To convert all that comes before, pass --outputs {shlex.join(ends)}"
     else:

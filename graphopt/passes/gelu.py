@@ -35,7 +35,8 @@ def speed_up_gelu(graph: Graph, op: Op) -> bool:
     if graph.program.approximate:
         builder().replace(op, unary("GELU", x))
     else:
-        square = emit(OpType.ReLU6, [unary("SQUARE", x)], Relu6(minValue=0.0, maxValue=_LARGEST_SQUARE))
+        # SQUARE takes three times as long as this product.
+        square = emit(OpType.ReLU6, [x * x], Relu6(minValue=0.0, maxValue=_LARGEST_SQUARE))
         first, second, *others = _COEFFICIENTS
         factor = functools.reduce(lambda sum_, term: sum_ * square + term, others, square * first + second)
         builder().replace(op, x * unary("SIGMOID", x * factor))
