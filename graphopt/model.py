@@ -3,23 +3,29 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, field, replace
+from contextlib import nullcontext
+from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal, Unpack
 
-from graphopt.analysis.options import EXACT_ERROR, FLOAT16_ERROR, Verify
-from graphopt.errors import OptionError, VerificationError, path_of
+from graphopt.analysis.options import FLOAT16_ERROR, Verify
+from graphopt.errors import FileError, OptionError, path_of
 from graphopt.graph.program import Program
+from graphopt.history import History, fixed_shapes
+from graphopt.history import Shapes as Shapes
 from graphopt.mnn.document import Document
+from graphopt.mnn.llm import is_checkpoint
 from graphopt.mnn.loading import Loader, LoadOptions, PathLike, Source, load_document
 from graphopt.mnn.releases import Release, refuse_newer_forms
-from graphopt.mnn.saving import save_document
+from graphopt.mnn.saving import folder_for, place_for, save_document
 from graphopt.mnn.sharing import save_set
 from graphopt.mnn.storing import LeftInline, mark_external, mark_inline
 from graphopt.mnn.tables import Net
 from graphopt.mnn.weight_files import default_weight_path
 from graphopt.runtime.preprocessing import Numbers, Preprocessing
 from graphopt.save_report import SaveReport, SetReport, report_of, set_report
+from graphopt.storage.publish import refuse_unwritable
 from graphopt.storage.stream import Progress
 
 if TYPE_CHECKING:
@@ -32,27 +38,12 @@ if TYPE_CHECKING:
     from graphopt.passes.rules import GraphPass
     from graphopt.runtime.samples import Samples
 
-Shapes = Mapping[str, Sequence[int]]
-
-
-@dataclass(frozen=True)
-class _History:
-    """What has been done to a model, as far as later steps must know."""
-
-    floor: Release | None = None  # once one has been asked for, every step keeps to it
-    input_shapes: Shapes = field(default_factory=dict)  # that it was made for
-    calibration: Samples | None = None  # that it was rounded for
-    built_in: Preprocessing | None = None  # what it now does to the pixels of one input
-    expected_error: float = EXACT_ERROR
-    is_pooled: bool = False  # that error is of all samples together, as a search measures it
-    old_names: Mapping[str, str] | None = None  # set once it is cut: what the whole called its renamed tensors
-
 
 class Model:
     """A model whose graph is in memory and whose weights are still in their files. Get one from `graphopt.load`."""
 
     def __init__(self, document: Document, min_runtime: str | None = None, input_shapes: Shapes | None = None) -> None:
-        self._program, self._history = Program(document), _History(input_shapes=fixed_shapes(input_shapes))
+        self._program, self._history = Program(document), History(input_shapes=fixed_shapes(input_shapes))
         self._keep_to(min_runtime)
 
     def __copy__(self) -> Model:
@@ -227,6 +218,7 @@ class Model:
         `mean`, `std`, `bgr`, `fit` and `input_shapes` say how pictures become samples.
         """
         from graphopt.analysis.checking.devices import ENCODING_HAZARDS, warnings_of
+        from graphopt.llm.texts import is_text
         from graphopt.passes.quantize.quantizer import Quantizer
         from graphopt.passes.quantize.recipe import Setting
         from graphopt.passes.quantize.request import Request, listed_widths, size_in_bytes
@@ -234,11 +226,16 @@ class Model:
 
         external = any(self._program.document.external.values()) if external is None else external
         goal = Goal(max_error, None if max_size is None else size_in_bytes(max_size), external)
+        calibrator = None
+        if self._program.document.llm and is_text(calibration):
+            from graphopt.llm.calibrating import round_for_text
+
+            calibrator = partial(round_for_text, str(calibration))
         calibration = self._samples(calibration, Preprocessing.of(mean, std, bgr), fit, input_shapes)
         self._keep_to(min_runtime)
         setting, floor = Setting(bits, block, symmetric, fp16_scales, int8), self._history.floor
         request = Request(
-            setting, embedding_bits, listed(skip), recipe, calibration, goal, listed_widths(widths), floor
+            setting, embedding_bits, listed(skip), recipe, calibration, goal, listed_widths(widths), floor, calibrator
         )
         quantizer = Quantizer(self._program, request, progress)
         report, expected_error = quantizer.run()
@@ -280,7 +277,8 @@ class Model:
         `external` is True to move out all that the runtime can load, False to inline everything, and None to keep
         each record as it was stored. With `verify`, the result must first match the loaded file on the runtime.
         """
-        path, document = path_of(path, "the output"), self._to_save()
+        given, document = path_of(path, "the output"), self._to_save()
+        path = place_for(document, given)
         if min_elements is not None and not external:
             raise OptionError("--min-elements applies only to an external model")
         left_inline, verification = list[LeftInline](), None
@@ -295,16 +293,25 @@ class Model:
             nonlocal verification
             verification = self._verify(staged, path, verify, progress)
 
-        written = save_document(
-            document,
-            path,
-            align=align,
-            always_weight_file=bool(external),
-            prepare=place,
-            approve=approve,
-            progress=progress,
-        )
+        with nullcontext() if path == given else folder_for(path):
+            written = save_document(
+                document,
+                path,
+                align=align,
+                always_weight_file=bool(external),
+                prepare=place,
+                approve=approve,
+                progress=progress,
+            )
         return report_of(document, path, default_weight_path(path), written, left_inline, verification)
+
+    def _refuse_unwritable(self, output: PathLike) -> None:
+        """Before minutes of work."""
+        given = path_of(output, "the output")
+        path = place_for(self._program.document, given)
+        refuse_unwritable(path if given.is_dir() else given)
+        if self._program.document.llm and path != given and is_checkpoint(given):
+            raise FileError(f"cannot write into {given}: its config.json is another model's; choose an empty folder")
 
     def _to_save(self) -> Document:
         """With marks of its own: how one copy is stored does not change the model."""
@@ -315,36 +322,10 @@ class Model:
     def _verify(self, staged: Path, path: Path, asked: bool | Verify, progress: Progress | None) -> VerifyReport | None:
         if not asked:
             return None
-        from graphopt.analysis.verification import compare
-        from graphopt.runtime.runnable import Runnable, as_stored
+        from graphopt.approval import approve
 
-        loaded, history, options = self._program.document, self._history, Verify() if asked is True else asked
-        if options.inputs is None and not options.input_shapes:  # noise is not what it was rounded for
-            options = replace(options, inputs=history.calibration)
-        if (built_in := history.built_in) is not None:
-            options = replace(options, mean=built_in.mean, std=built_in.std, bgr=built_in.bgr)
-        shapes = fixed_shapes(options.input_shapes) if loaded.original else options.input_shapes
-        options = replace(options, input_shapes={**history.input_shapes, **shapes})
-        with as_stored(loaded) as original:
-            report = compare(
-                original,
-                Runnable.of(staged, f"the new {path}"),
-                options,
-                progress,
-                expected_error=history.expected_error,
-                pooled=history.is_pooled,
-                old_names=history.old_names,
-            )
-        if not report.ok:
-            worst = next(output for output in report.outputs if not output.ok)
-            error = worst.relative_l2 if report.pooled else worst.worst_relative_l2
-            how = worst.problem or f"relative L2 error {error:.3g}, tolerance {report.tolerance:g}"
-            where = f"; they first part at '{report.first_difference}'" if report.first_difference else ""
-            there = f"on {report.runtime}, " if report.runtime else ""
-            raise VerificationError(
-                f"{path} was not written: {there}its output '{worst.name}' differs from {loaded.name}'s ({how}){where}"
-            )
-        return report
+        options = Verify() if asked is True else asked
+        return approve(self._to_save(), self._history, staged, path, options, progress)
 
 
 ModelSource = Source | Model
@@ -384,11 +365,6 @@ def document_of(model: ModelSource, **options: Unpack[LoadOptions]) -> Document:
     if options.get("weights") is not None:
         raise OptionError("a Model has its weights already; pass `weights` to `load`")
     return model._program.document
-
-
-def fixed_shapes(shapes: Shapes | None) -> dict[str, Sequence[int]]:
-    """A shape that opens a dimension says nothing of the size to run at."""
-    return {name: shape for name, shape in (shapes or {}).items() if -1 not in shape}
 
 
 def listed(names: Iterable[str]) -> list[str]:

@@ -80,10 +80,11 @@ def report_of(
     verification: VerifyReport | None,
 ) -> SaveReport:
     places = [document.is_external(record) for record in records(document.net)]
+    written.notes += document.notes
     if document.original:  # we chose its ops, so we say where they fail
         from graphopt.analysis.checking.devices import OP_HAZARDS, warnings_of
 
-        written.notes += [*document.notes, *warnings_of(document, OP_HAZARDS)]
+        written.notes += warnings_of(document, OP_HAZARDS)
     release, reason = oldest_runtime(document)
     return SaveReport(
         before=_files_of(document),

@@ -66,3 +66,4 @@ class VerifyReport:
     runtime: str | None = None  # what the second model ran on, unless that was this machine's CPU in float32
     pooled: bool = False  # the tolerance applies to all samples together, as that of a search does
     notes: list[str] = field(default_factory=list)
+    perplexity: list[float | None] | None = None  # of two language models on text: the reference's, then the other's

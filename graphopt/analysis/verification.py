@@ -103,7 +103,7 @@ def compare(
                 reordered, still_failing = measure(reference.rankings)
                 if still_failing is None:
                     distances, failing_sample, notes = reordered, None, [*notes, _ONLY_THE_ORDER]
-        outputs = [_summary(name, distance, tolerance, pooled) for name, distance in distances.items()]
+        outputs = [summary_of(name, distance, tolerance, pooled) for name, distance in distances.items()]
         if is_ok := all(output.ok for output in outputs):
             failing_sample = None
         if is_ok and not any(distance.values for distance in distances.values()):
@@ -140,7 +140,7 @@ def _culprit(pair: Pair, sample: Arrays, distances: Mapping[str, Distance], tole
     return None
 
 
-def _summary(name: str, distance: Distance, tolerance: float, pooled: bool) -> OutputComparison:
+def summary_of(name: str, distance: Distance, tolerance: float, pooled: bool) -> OutputComparison:
     def figure(value: float | None) -> float | None:
         return value if distance.problem is None and value is not None and math.isfinite(value) else None
 

@@ -1,9 +1,11 @@
-"""Turn an ONNX model into an MNN one."""
+"""Turn an ONNX model into an MNN one, and a checkpoint into an LLM folder."""
 
 from __future__ import annotations
 
+import os
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
+from pathlib import Path
 from typing import TYPE_CHECKING, Any, Unpack
 
 from graphopt.analysis.options import Verify
@@ -11,10 +13,12 @@ from graphopt.api.options import QuantizeOptions, SaveOptions
 from graphopt.api.rewriting import quantize_and_save
 from graphopt.api.storing import load
 from graphopt.errors import OptionError, naming, path_of
+from graphopt.history import fixed_shapes
+from graphopt.mnn.llm import is_checkpoint
 from graphopt.mnn.loading import PathLike, Source
 from graphopt.mnn.metadata import label
-from graphopt.mnn.releases import DEFAULT_FLOOR, Release
-from graphopt.model import Model, Shapes, fixed_shapes, listed
+from graphopt.mnn.releases import DEFAULT_FLOOR, HALF_SCALES, NEWEST, Release
+from graphopt.model import Model, Shapes, listed
 from graphopt.runtime.preprocessing import Numbers, Preprocessing
 from graphopt.save_report import SaveReport
 from graphopt.storage.publish import refuse_unwritable
@@ -80,12 +84,24 @@ def convert(
     """Convert, optimise, quantise if asked, and save. By default the result is external if the ONNX model's data is.
 
     A Model, such as one from `from_onnx`, needs no converting, and only takes the other steps.
+    A Hugging Face folder becomes an LLM folder, by default at 4 bits in blocks of 64.
     """
     if strangers := quantization.keys() - QuantizeOptions.__annotations__.keys():
         raise TypeError(f"unexpected keyword argument {min(strangers)!r}")
     if (approximate or fp16_safe) and not optimize:
         flag = "--approximate" if approximate else "--fp16-safe"
         raise OptionError(f"{flag} is a setting of the optimiser, which --no-optimize leaves out")
+    given: dict[str, Any] = dict(quantization)
+    given = {name: value for name, value in given.items() if value is not None and value is not False}
+    saving = SaveOptions(external=external, min_elements=min_elements, align=align, verify=verify, progress=progress)
+    if isinstance(model, str | os.PathLike) and is_checkpoint(model):
+        for_onnx = input_shapes, outputs, approximate, image_input, mean, std, bgr, alpha, fit, fp16_safe
+        if any(for_onnx):
+            raise OptionError(f"{model} is a checkpoint, which takes no options for shapes, pictures or the optimiser")
+        result = _from_checkpoint(Path(model), bits, given, min_runtime)
+        result._refuse_unwritable(output)
+        label(result.net, biz_code, metadata or {})
+        return quantize_and_save(result, output, given, dict(saving))
     refuse_unwritable(path_of(output, "the output"))
     if isinstance(model, Model):
         result = load(model)
@@ -100,8 +116,6 @@ def convert(
             allow_outside_paths=allow_outside_paths,
         )
     label(result.net, biz_code, metadata or {})
-    given: dict[str, Any] = dict(quantization)
-    given = {name: value for name, value in given.items() if value is not None and value is not False}
     if isinstance(calibration := given.pop("calibration", None), Iterator):
         calibration = list(calibration)
     # Preprocessing that is built in leaves the calibration pictures as they are.
@@ -114,10 +128,23 @@ def convert(
     if optimize:
         mending = {"fp16_safe": True, "progress": progress, **samples} if fp16_safe else {}
         report = result.optimize(input_shapes=shapes, approximate=approximate, min_runtime=min_runtime, **mending)
-    saving = SaveOptions(external=external, min_elements=min_elements, align=align, verify=verify, progress=progress)
     has_integers = bits is not None or bool(given.keys() - {"fp16", "fp32"})
     if has_integers or not fp16_safe:
         given |= {name: value for name, value in samples.items() if value is not None and value is not False}
     if bits is None and not given:
         return replace(result.save(output, **saving), optimize=report)
     return replace(quantize_and_save(result, output, {"bits": bits, **given}, dict(saving)), optimize=report)
+
+
+def _from_checkpoint(folder: Path, bits: int | None, options: dict[str, Any], min_runtime: str | None) -> Model:
+    """Fills in the `options` for quantising it."""
+    from graphopt.llm.importing import import_checkpoint
+
+    floor = NEWEST if min_runtime is None else Release.parse(min_runtime)
+    options["bits"] = bits
+    if not options.keys() & {"fp16", "fp32"}:
+        defaults = {"block": 64, "fp16_scales": floor >= HALF_SCALES.first}
+        options |= defaults | options | {"bits": 4 if bits is None else bits}
+    may_tie = "fp32" not in options and options.get("embedding_bits") not in (32, "keep")
+    table_bits = None if options.get("embedding_bits") == 32 else options.get("embedding_bits")
+    return Model(import_checkpoint(folder, floor, may_tie, table_bits), min_runtime)

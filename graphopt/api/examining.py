@@ -2,15 +2,18 @@
 
 from __future__ import annotations
 
-from contextlib import AbstractContextManager, ExitStack
+import os
+from contextlib import AbstractContextManager, ExitStack, nullcontext
+from pathlib import Path
 from typing import TYPE_CHECKING, Any, Unpack
 
 from graphopt.analysis.options import Verify, target_of
 from graphopt.api.options import PictureOptions, take
 from graphopt.errors import OptionError, naming
+from graphopt.mnn.llm import is_checkpoint, llm_folder_around
 from graphopt.mnn.loading import Loader, LoadOptions, PathLike
 from graphopt.mnn.model_file import is_onnx
-from graphopt.mnn.releases import Release
+from graphopt.mnn.releases import NEWEST, Release
 from graphopt.model import Model, ModelSource, Shapes, document_of
 from graphopt.page.writing import page_at
 from graphopt.storage.stream import Progress
@@ -84,20 +87,24 @@ def verify(
     `b` runs where `settings` says. Without `b`, `a` is compared with itself there.
     """
     from graphopt.analysis.verification import compare
+    from graphopt.llm.verifying import compare_on_text
 
     options = LoadOptions(ignore_fingerprint=ignore_fingerprint, allow_outside_paths=allow_outside_paths)
     settings = settings or Verify()
     if b is None and target_of(settings).is_here and not settings.low_memory:
         raise OptionError("give a second model, or say where to run this one: --python, --precision or --backend")
     with page_at(html) as write, ExitStack() as stack:
-        reference = stack.enter_context(_runnable(a, options))
-        candidate = reference if b is None else stack.enter_context(_runnable(b, options))
-        report = compare(reference, candidate, settings, progress)
+        on_text = _are_compared_on_text([a] if b is None else [a, b], settings)
+        opened = _folder if on_text else _runnable
+        reference = stack.enter_context(opened(a, options))
+        candidate = reference if b is None else stack.enter_context(opened(b, options))
+        report = (compare_on_text if on_text else compare)(reference, candidate, settings, progress)
         if write:
             from graphopt.analysis.divergence import errors_along
             from graphopt.page.contents import verify_page
 
-            write(verify_page(report, reference.name, candidate.name, errors_along(reference, candidate, settings)))
+            errors = [] if on_text else errors_along(reference, candidate, settings)
+            write(verify_page(report, reference.name, candidate.name, errors))
     return report
 
 
@@ -140,6 +147,34 @@ def profile(
         if write:
             write(profile_page(report))
     return report
+
+
+def _are_compared_on_text(models: list[ModelSource], settings: Verify) -> bool:
+    """Folders are. So are their language models, if the inputs are text."""
+    from graphopt.llm.texts import is_text
+
+    def is_language_model(model: ModelSource) -> bool:
+        if isinstance(model, Model):
+            return document_of(model).llm is not None
+        return isinstance(model, str | os.PathLike) and not is_onnx(model) and bool(llm_folder_around(Path(model)))
+
+    if any(isinstance(model, str | os.PathLike) and os.path.isdir(model) for model in models):
+        return True
+    return is_text(settings.inputs) and all(map(is_language_model, models))
+
+
+def _folder(model: ModelSource, options: LoadOptions) -> AbstractContextManager[Runnable]:
+    from graphopt.llm.engine import runnable_of, written_out
+    from graphopt.llm.importing import import_checkpoint
+
+    if isinstance(model, str | os.PathLike) and is_checkpoint(model):
+        return written_out(import_checkpoint(Path(model), NEWEST, may_tie=False))
+    document = document_of(model, **options)
+    if document.llm is None:
+        raise OptionError(f"{document.name} is not in an LLM folder, so it cannot be compared with one")
+    for source in document.sources:
+        source.check_digest()
+    return written_out(document) if isinstance(model, Model) else nullcontext(runnable_of(document))
 
 
 def _runnable(model: ModelSource, options: LoadOptions) -> AbstractContextManager[Runnable]:

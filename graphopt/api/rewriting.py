@@ -11,13 +11,13 @@ from typing import TYPE_CHECKING, Any, Unpack
 
 from graphopt.api.options import FileOptions, PictureOptions, QuantizeOptions, SaveOptions, take
 from graphopt.api.storing import load
-from graphopt.errors import OptionError, path_of
+from graphopt.errors import OptionError
 from graphopt.mnn.loading import PathLike
 from graphopt.model import Model, ModelSource, Shapes
 from graphopt.runtime.preprocessing import Numbers
 from graphopt.save_report import SaveReport
 from graphopt.storage.payload import Memory
-from graphopt.storage.publish import publishing, refuse_unwritable
+from graphopt.storage.publish import publishing
 
 if TYPE_CHECKING:
     from graphopt.passes.rules import GraphPass
@@ -146,5 +146,5 @@ def _opened(model: ModelSource, output: PathLike, options: Any) -> tuple[Model, 
     """The model, and the options for saving it."""
     saving = take(options, SaveOptions)
     loaded = load(model, **options)
-    refuse_unwritable(path_of(output, "the output"))
+    loaded._refuse_unwritable(output)
     return loaded, saving

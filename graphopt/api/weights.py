@@ -18,6 +18,7 @@ from graphopt.interchange.selection import select
 from graphopt.interchange.sources import open_source
 from graphopt.interchange.tensors import TensorSet
 from graphopt.mnn.loading import LoadOptions, PathLike
+from graphopt.mnn.saving import place_for
 from graphopt.mnn.weight_files import default_weight_path
 from graphopt.model import Model, ModelSource, document_of
 from graphopt.save_report import SaveReport
@@ -92,7 +93,8 @@ def import_weights(
 
     # What belongs to the model too is for `save` to guard, since it may be replaced in place.
     needed = [file.path for file in tensors.files if not any(own.is_at(file.path) for own in document.sources)]
-    targets = [path, default_weight_path(path)] if path.name else []
+    place = place_for(document, path)
+    targets = [place, default_weight_path(place)] if place.name else []
     refuse_to_replace(targets, [*needed, *filter(None, [map_path])], "this import")
     imported = import_tensors(document, tensors, rules, progress)
     return ImportReport(tensors.name, *imported, saved=loaded.save(path, progress=progress))

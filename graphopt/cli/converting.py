@@ -37,5 +37,8 @@ def convert(no_optimize: bool, **arguments: Any) -> None:
 
     What cannot be converted faithfully is refused. --input-shape replaces the shape that an input declares; -1 leaves
     a dimension open.
+
+    If MODEL is a Hugging Face folder of Llama, Qwen2 or Qwen3, OUT becomes a folder for MNN's LLM engine, by default
+    with --bits 4 --block 64 --fp16-scales.
     """
     run_and_report(api.convert, optimize=not no_optimize, **arguments)

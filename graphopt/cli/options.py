@@ -36,7 +36,7 @@ def _shapes(context: click.Context, option: click.Parameter, values: tuple[str, 
 
 
 def _file_name(context: click.Context, option: click.Parameter, text: str | None) -> str | None:
-    return file_name(text)
+    return text if os.path.isdir(context.params.get("model") or "") else file_name(text)  # a folder gives a folder
 
 
 def file_name(text: str | None) -> str | None:
@@ -74,7 +74,7 @@ image_input = together(
     ),
     click.option("--alpha", is_flag=True, help="Those pixels are RGBA, not RGB."),
 )
-model = click.argument("model", type=PATH)
+model = click.argument("model", type=PATH, is_eager=True)
 output = click.option(
     "-o", "--output", callback=_file_name, metavar="OUT", help="Where to write. Without it, MODEL is replaced."
 )
@@ -85,7 +85,9 @@ html = click.option("--html", type=PATH, metavar="FILE", help="Also write a page
 fp16_safe = click.option(
     "--fp16-safe", is_flag=True, help="Keep values within float16's range, as measured on --calibration."
 )
-calibration = click.option("--calibration", type=PATH, metavar="PATH", help="Samples to measure on, as for --inputs.")
+calibration = click.option(
+    "--calibration", type=PATH, metavar="PATH", help="Samples as for --inputs; for an LLM, text or `self`."
+)
 as_json = click.option("--json", "as_json", is_flag=True, help="Print the report as JSON.")
 outside_paths = click.option(
     "--allow-outside-paths", is_flag=True, help="Follow a path in the model that leaves the model's folder."

@@ -103,6 +103,8 @@ def say_verified(report: VerifyReport) -> None:
         for output in report.outputs
     ]
     say_table(rows, "<>>>>>><")
+    if report.perplexity:
+        say(f"The perplexity is {' against '.join(figure(each, '.4g') for each in reversed(report.perplexity))}.")
     together = ", over all samples together" if report.pooled else ""
     say(f"{'Within' if report.ok else 'Outside'} the tolerance of {report.tolerance:g}{together}.")
     for note in report.notes:

@@ -7,6 +7,7 @@ from typing import Unpack
 from graphopt.errors import FormatError, OptionError, file_errors, naming, path_of
 from graphopt.interchange.formats import mnn, onnx, paddle, raw, safetensors
 from graphopt.interchange.tensors import TensorSet
+from graphopt.mnn.llm import model_in
 from graphopt.mnn.loading import Loader, LoadOptions, Source, load_document
 from graphopt.mnn.model_file import Unrecognised, is_onnx
 from graphopt.storage.payload import FileRange
@@ -32,6 +33,8 @@ def open_source(source: Source, **options: Unpack[LoadOptions]) -> TensorSet:
         return mnn.read(load_document(source, **options))
     Loader(**options)  # refuses a keyword that it does not know
     path = path_of(source, "the path of the source")
+    if model_in(path) != path:
+        return mnn.read(load_document(path, **options))
     with naming(path), file_errors("read", path):
         if path.name == raw.MANIFEST and path.is_file():
             path = path.parent

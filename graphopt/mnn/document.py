@@ -60,6 +60,8 @@ class Document:
     fingerprint: Fingerprint | None = None
     shared_file: str | None = None  # the name of its weight file, if it is one of a set that share it
     original: Original | None = None  # in place of `stored`, if the model was converted
+    checkpoint: Path | None = None  # likewise, if it was converted from a Hugging Face folder
+    came_as_a_folder: bool = False  # and so is written as one
     notes: Sequence[str] = ()  # of that conversion, for the report
 
     @cached_property
@@ -73,7 +75,7 @@ class Document:
 
     @property
     def name(self) -> str:
-        return self.original.name if self.original else str(self.path or "the model")
+        return self.original.name if self.original else str(self.path or self.checkpoint or "the model")
 
     @property
     def sources(self) -> list[SourceFile]:
@@ -87,6 +89,8 @@ class Document:
 
     def is_token_table(self, weights: Weights) -> bool:
         """Whether the LLM engine also reads these weights as its embeddings."""
+        if self.llm and self.llm.tied_layer:
+            return weights.op.name == self.llm.tied_layer
         table = self.llm.embeddings if self.llm else None
         stream = weights.stream if table and weights.encoding != FLOAT32 else None
         return table is not None and stream is not None and same_bytes(table.stream, stream)

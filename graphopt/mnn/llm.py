@@ -15,8 +15,10 @@ from graphopt.errors import FormatError, GraphoptError, UnsupportedError, file_e
 from graphopt.mnn.records import external_of, records
 from graphopt.mnn.tables import Net
 from graphopt.mnn.weight_files import WeightFiles, belongs_to, default_weight_path
-from graphopt.storage.payload import Memory, Payload
+from graphopt.storage.payload import FileRange, Memory, Payload
+from graphopt.storage.source import SourceFile
 
+MODEL = "llm.mnn"  # unless the configuration gives it another name
 CONFIG = "config.json"
 LLM_CONFIG = "llm_config.json"  # unless CONFIG gives it another name
 _TIE = "tie_embeddings"
@@ -48,6 +50,9 @@ class LlmFolder:
     model_path: Path
     configs: dict[str, dict[str, Any]]  # by file name; the later overrides the earlier
     embeddings: Embeddings | None = None
+    # Of a folder that is not yet on disk:
+    new_files: dict[str, Payload] | None = None  # but for the model and the configurations
+    tied_layer: str | None = None  # the one that will be the token table, once its weights are encoded
 
     @property
     def folder(self) -> Path:
@@ -86,12 +91,27 @@ class LlmFolder:
             return self._inside(name)
         return default_weight_path(self.model_path)
 
-    def tie(self) -> dict[str, Any] | None:
-        """`tie_embeddings` by key, if it points into the weight file. An offset of 0 means a file of its own."""
+    @property
+    def table_file(self) -> str:
+        """Where the token table is, if it is not in the weight file."""
+        return str(self.setting("embedding_file", "embeddings_bf16.bin"))
+
+    def file(self, name: str) -> Payload:
+        if self.new_files is not None:
+            return self.new_files[name]
+        source = SourceFile(self._inside(name))
+        return FileRange(source, 0, source.size)
+
+    def table_settings(self) -> dict[str, Any] | None:
+        """`tie_embeddings` by key."""
         tie = self.setting(_TIE)
         if isinstance(tie, list):
-            tie = dict(zip(_TIE_KEYS, tie, strict=False)) if len(tie) >= 5 else None
-        if not isinstance(tie, dict) or not tie.get("weight_offset"):
+            return dict(zip(_TIE_KEYS, tie, strict=False)) if len(tie) >= 5 else None
+        return tie if isinstance(tie, dict) else None
+
+    def tie(self) -> dict[str, Any] | None:
+        """The same, if it points into the weight file. An offset of 0 means a file of its own."""
+        if (tie := self.table_settings()) is None or not tie.get("weight_offset"):
             return None
         start, scales, size = numbers = [tie.get(key, 0) for key in _TIE_KEYS[:3]]
         if not all(type(number) is int for number in numbers) or not 0 < start < scales or size < 0:
@@ -116,7 +136,8 @@ class LlmFolder:
                 # Before MNN 3.6 the list must have five entries, so a sixth is added only for float16.
                 if (dtype := new.pop("alpha_dtype", None)) == "fp16" or (dtype and len(tie) > 5):
                     new["alpha_dtype"] = int(dtype == "fp16")
-                changes[_TIE] = [*(dict(zip(_TIE_KEYS, tie, strict=False)) | new).values(), *tie[len(_TIE_KEYS) :]]
+                merged = {"quant_block": 0} | dict(zip(_TIE_KEYS, tie, strict=False)) | new
+                changes[_TIE] = [*(merged[key] for key in _TIE_KEYS if key in merged), *tie[len(_TIE_KEYS) :]]
             else:
                 changes[_TIE] = tie | new
         for key, ending in (("llm_model", ""), ("llm_weight", ".weight")):
@@ -126,7 +147,7 @@ class LlmFolder:
         for name, config in self.configs.items():
             new_keys_go_here = name == next(iter(self.configs))
             own = {k: v for k, v in changes.items() if k in config or (new_keys_go_here and self.setting(k) is None)}
-            if config | own != config:
+            if config | own != config or self.new_files is not None:
                 if (self.folder / name).parent != self.folder:
                     raise UnsupportedError(f"{name} must change too, but is in a subfolder; move it beside the model")
                 updated[name] = json_payload(config | own)
@@ -188,7 +209,7 @@ def llm_folder_around(model: Path) -> LlmFolder | None:
     configs = {}
     if (model.parent / CONFIG).is_file():
         try:
-            configs[CONFIG] = _read_json(model.parent / CONFIG)
+            configs[CONFIG] = read_json(model.parent / CONFIG)
         except GraphoptError:
             if (model.parent / LLM_CONFIG).is_file():
                 raise
@@ -197,9 +218,25 @@ def llm_folder_around(model: Path) -> LlmFolder | None:
     for name in (_llm_config_name(configs.get(CONFIG, {})), LLM_CONFIG):
         if os.path.isfile(model.parent / name):
             folder = LlmFolder(model, configs)
-            configs[name] = _read_json(model.parent / name if name == LLM_CONFIG else folder._inside(name))
+            configs[name] = read_json(model.parent / name if name == LLM_CONFIG else folder._inside(name))
             return folder
     return None
+
+
+def model_in(path: Path) -> Path:
+    """The path itself, or the language model of the LLM folder that it names."""
+    if not os.path.isdir(path):
+        return path
+    if folder := llm_folder_around(path / MODEL):
+        return folder._inside(str(folder.setting("llm_model", MODEL)))
+    return path / MODEL if os.path.isfile(path / MODEL) else path
+
+
+def is_checkpoint(model: object) -> bool:
+    """Whether it is a folder that has a configuration, but not the engine's."""
+    if not isinstance(model, str | os.PathLike) or not os.path.isfile(os.path.join(model, CONFIG)):
+        return False
+    return model_in(Path(model)) == Path(model)
 
 
 def open_llm_folder(model: Path, net: Net) -> LlmFolder | None:
@@ -225,7 +262,7 @@ def json_payload(value: object) -> Payload:
     return Memory(json.dumps(value, indent=4, ensure_ascii=False).encode("utf-8", "backslashreplace") + b"\n")
 
 
-def _read_json(path: Path) -> dict[str, Any]:
+def read_json(path: Path) -> dict[str, Any]:
     with file_errors("read", path):
         try:
             value = json.loads(path.read_bytes())

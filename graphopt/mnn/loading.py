@@ -18,7 +18,7 @@ from graphopt.errors import (
 from graphopt.mnn import fingerprint
 from graphopt.mnn.binding import bind, is_opaque, locate
 from graphopt.mnn.document import Document
-from graphopt.mnn.llm import open_llm_folder
+from graphopt.mnn.llm import LLM_CONFIG, is_checkpoint, model_in, open_llm_folder
 from graphopt.mnn.model_file import read_net
 from graphopt.mnn.records import Record, external_of, records
 from graphopt.mnn.scope import scopes
@@ -66,7 +66,10 @@ class Loader:
                 return self._load(bytes(source))
         if not isinstance(source, str | os.PathLike):
             raise OptionError(f"a model is a path, bytes or a Model, not {type(source).__name__}")
-        path = path_of(source, "the path of the model")
+        given = path_of(source, "the path of the model")
+        if is_checkpoint(given):
+            raise FileError(f"{given} is a folder with no {LLM_CONFIG}; `graphopt convert` takes a checkpoint")
+        path = model_in(given)
         # Another process may replace the model and its weights between our opening the one and the other.
         for _ in range(_ATTEMPTS):
             recover(path)
@@ -84,6 +87,7 @@ class Loader:
                         raise
                 else:
                     if _undisturbed(document.sources):
+                        document.came_as_a_folder = path != given
                         return document
         raise FileError(f"{path} keeps changing while it is being read")
 

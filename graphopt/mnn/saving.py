@@ -1,14 +1,14 @@
 """Write a model, its weight file and its companions as one safe publication."""
 
 import os
-from collections.abc import Callable, Collection
-from contextlib import suppress
+from collections.abc import Callable, Collection, Iterator
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 
 import xxhash
 
-from graphopt.errors import FileError, GraphoptError, OptionError, UnsupportedError, naming
+from graphopt.errors import FileError, GraphoptError, OptionError, UnsupportedError, file_errors, naming
 from graphopt.flatbuf.table import changed
 from graphopt.mnn.document import Document
 from graphopt.mnn.fingerprint import Fingerprint, shared_file_of, stamped
@@ -66,6 +66,27 @@ def save_document(
         replaces_inline_model = is_input(document, path) and not document.weight_sources
         publication.commit(main_first=not replaces_inline_model)
     return written
+
+
+def place_for(document: Document, output: Path) -> Path:
+    """Where the model goes. A language model may be given a folder, which need not exist yet."""
+    came_so = document.came_as_a_folder or document.checkpoint
+    is_folder = output.is_dir() or (came_so and output.suffix.lower() != ".mnn")
+    return output / document.llm.model_path.name if document.llm and is_folder and not output.is_file() else output
+
+
+@contextmanager
+def folder_for(path: Path) -> Iterator[None]:
+    """Make the folder that `path` is in. If that is new and stays empty, as after a failure, it goes again."""
+    is_new = not path.parent.exists()
+    with file_errors("make the folder", path.parent):
+        path.parent.mkdir(exist_ok=True)
+    try:
+        yield
+    finally:
+        with suppress(OSError):
+            if is_new:
+                path.parent.rmdir()
 
 
 def refuse_unsavable(document: Document, align: int) -> None:
@@ -170,7 +191,11 @@ class _Stager:
         """What else must be written for the folder to run."""
         name = self._path.name
         files: dict[str, Payload] = {}
-        if self._in_place:
+        if llm.new_files is not None:
+            if llm.tied_layer and not llm.embeddings:
+                raise UnsupportedError(f"'{llm.tied_layer}' is its token table too, and so cannot stay float32")
+            files |= llm.new_files
+        elif self._in_place:
             _refuse_if_weights_are_borrowed(llm)
         elif self._beside_input:
             if llm.updated_configs(llm.model_path.name, form.embeddings_offset):

@@ -1,18 +1,18 @@
 """Write several models and one weight file for them all, as one safe publication."""
 
 from collections.abc import Callable, Mapping
-from contextlib import suppress
 from pathlib import Path
 
 import xxhash
 
-from graphopt.errors import FileError, OptionError, UnsupportedError, file_errors, naming
+from graphopt.errors import FileError, OptionError, UnsupportedError, naming
 from graphopt.flatbuf.table import changed
 from graphopt.mnn.document import Document
 from graphopt.mnn.fingerprint import Fingerprint, stamped
 from graphopt.mnn.records import records
 from graphopt.mnn.saving import (
     Written,
+    folder_for,
     is_input,
     refuse_to_break_a_set,
     refuse_to_replace_a_language_model,
@@ -46,20 +46,12 @@ def save_set(
         refuse_unsavable(document, align)
         if document.llm:
             raise UnsupportedError(f"{document.name} is the model of an LLM folder, whose engine names its weight file")
-    is_new = not weights.parent.exists()
-    with file_errors("make the folder", weights.parent):
-        weights.parent.mkdir(exist_ok=True)
-    try:
-        with publishing(weights, progress) as publication:
-            _protect_others(documents, weights)
-            with checked_meanwhile([source for document in documents.values() for source in document.sources]):
-                written = _stage(documents, weights, align, publication)
-            approve(publication.staged)
-            publication.commit(main_first=False)  # a new model beside the old weights is caught by its fingerprint
-    finally:
-        with suppress(OSError):  # it holds files unless the write failed
-            if is_new:
-                weights.parent.rmdir()
+    with folder_for(weights), publishing(weights, progress) as publication:
+        _protect_others(documents, weights)
+        with checked_meanwhile([source for document in documents.values() for source in document.sources]):
+            written = _stage(documents, weights, align, publication)
+        approve(publication.staged)
+        publication.commit(main_first=False)  # a new model beside the old weights is caught by its fingerprint
     return written
 
 

@@ -32,13 +32,15 @@ class Rounded(NamedTuple):
 class Compensation:
     """What one set of inputs says about how errors in a row of weights can cancel."""
 
-    def __init__(self, moments: Moments) -> None:
+    def __init__(self, moments: Moments, *, is_damped: bool = False) -> None:
+        """If `is_damped`, an error in any direction counts at least as much as one in the median direction."""
         self.mean, covariance = moments.finish()
         size = covariance.shape[-1]
         variance = np.maximum(np.diagonal(covariance, axis1=1, axis2=2), 0)
         # Trust the correlations less when they rest on few rows, and leave no input with no weight at all:
         # one that never varied here may do so on other data.
         floor = 0.01 * variance.mean(1, keepdims=True) + 1e-4 * np.square(self.mean).mean(1, keepdims=True)
+        floor += np.median(np.linalg.eigvalsh(covariance), 1, keepdims=True) if is_damped else 0
         self.importance = variance * (1.01 + 0.1 * min(2, size / moments.count)) + np.where(floor > 0, floor, 1)
         covariance[:, np.arange(size), np.arange(size)] = self.importance
         # The inputs that vary most go first, while many columns are left to make up for them.

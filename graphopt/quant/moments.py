@@ -57,8 +57,9 @@ class ReceptiveField(NamedTuple):
 
 
 class Moments:
-    def __init__(self, window: ReceptiveField) -> None:
-        self._window = window
+    def __init__(self, window: ReceptiveField, *, is_centred: bool = True) -> None:
+        """Unless `is_centred`, the mean is taken for zero, as it must be for a layer that gets no bias."""
+        self._window, self.is_centred = window, is_centred
         self._random = np.random.default_rng(0)
         self._waiting: list[Array] = []
         # Sums are taken about the first rows' mean. About zero, float32 would lose the variance of offset inputs.
@@ -84,7 +85,7 @@ class Moments:
             return
         rows, self._waiting = np.concatenate(self._waiting, axis=1), []
         if self._pivot is None:
-            self._pivot = rows.mean(1, keepdims=True) * np.float32(weight)
+            self._pivot = rows.mean(1, keepdims=True) * np.float32(weight * self.is_centred)
         rows -= self._pivot
         self.count += rows.shape[1] * weight
         self._sum += rows.sum(1, dtype=np.float64) * weight
@@ -98,7 +99,7 @@ class Moments:
         self._flush()
         covariance, self._products = self._products, None
         assert covariance is not None and self._pivot is not None
-        offset = np.asarray(self._sum / self.count, np.float32)
+        offset = np.asarray(self._sum / self.count * self.is_centred, np.float32)
         covariance /= self.count
         covariance -= offset[:, :, None] * offset[:, None, :]
         return self._pivot[:, 0] + offset, covariance

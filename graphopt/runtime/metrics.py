@@ -102,7 +102,7 @@ class Distance:
         # Four numbers to a row are more often a box.
         is_head = len(shape) == 2 and shape[1] != 4 and self._source in _DENSE_LAYERS
         if are_probabilities or is_named or (is_head and not _SOUNDS_OTHERWISE.search(self._name)):
-            log_a, log_b = (_log_softmax(np.log(x.clip(1e-30)) if are_probabilities else x) for x in (a, b))
+            log_a, log_b = (log_softmax(np.log(x.clip(1e-30)) if are_probabilities else x) for x in (a, b))
             self._divergence += float(np.vdot(np.exp(log_a), log_a - log_b))
             self._agreeing_rows += int((a.argmax(-1) == b.argmax(-1)).sum())
             self._rows += len(a)
@@ -130,7 +130,7 @@ class Distance:
         return self.problem is None and error <= tolerance
 
 
-def _log_softmax(x: NDArray[np.float64]) -> NDArray[np.float64]:
+def log_softmax(x: NDArray[np.float64]) -> NDArray[np.float64]:
     shifted: NDArray[np.float64] = x - x.max(-1, keepdims=True)
     shifted -= np.log(np.exp(shifted).sum(-1, keepdims=True))
     return shifted

@@ -86,6 +86,7 @@ class Runtime:
             "inputs": {port.name: port.layout for port in model.inputs},
             "outputs": model.outputs,
             "config": model.target.config(),
+            "settings": model.settings,
         }
         self._ask("load", request | self._files_of(model))
 

@@ -35,6 +35,7 @@ class Runnable:
     engine: str = "module"  # a key of `worker.ENGINES`
     weights: Path | None = None
     external_paths: Sequence[str] = ()  # the files that single ops name
+    settings: str | None = None  # for the LLM engine, the file of its folder that it starts from
     unrounded: Path | None = None  # as in `Original`
     prepare: Mapping[str, Callable[[Any], Any]] = field(default_factory=dict)  # what to do to an input's samples first
     target: Target = field(default_factory=Target)

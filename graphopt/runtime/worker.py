@@ -165,6 +165,73 @@ class Stopwatch(SessionEngine):
         return {"numbers": np.array(numbers, np.int32), "seconds": seconds}
 
 
+class LlmEngine:
+    """MNN's engine for language models. Its one input is a request in JSON, which names one of its methods."""
+
+    def __init__(self, job: dict[str, Any]) -> None:
+        import MNN.llm
+
+        config = job["config"]
+        settings = {
+            "llm_model": job["model"],
+            "llm_weight": job["weights"],
+            "backend_type": {0: "cpu", 1: "metal", 2: "cuda", 3: "opencl", 7: "vulkan"}[config["backend"]],
+            "thread_num": config["numThread"],
+            "precision": ("normal", "high", "low")[config["precision"]],
+            "memory": "low" if config["memory"] else "high",
+            "use_mmap": False,
+            "all_logits": True,
+        }
+        self._llm = MNN.llm.create(os.path.join(".", job["settings"]))
+        self._llm.set_config(settings)
+        self._llm.load()
+        self.layouts: dict[str, str] = {}
+
+    def run(self, inputs: dict[str, Any]) -> dict[str, Any]:
+        import numpy as np
+
+        request = json.loads(inputs["request"].tobytes())
+        return {"result": np.asarray(getattr(self, request.pop("verb"))(**request))}
+
+    def render(self, messages: list[dict[str, str]]) -> Any:
+        return bytearray(self._llm.apply_chat_template(messages).encode())
+
+    def encode(self, text: str) -> Any:
+        return self._llm.tokenizer_encode(text)
+
+    def forward(self, ids: list[int], resets: bool) -> Any:
+        import numpy as np
+
+        if resets:
+            self._llm.reset()
+        logits = self._llm.forward(ids)
+        if len(logits.shape or ()) < 2:
+            raise RuntimeError("it gave no logits; try `graphopt check`")
+        return np.array(logits.read()).reshape(-1, logits.shape[-1])
+
+    def write(self, ids: list[int], length: int, seed: int) -> Any:
+        """By sampling from the model's own distribution. The engine's sampler takes no seed."""
+        import numpy as np
+
+        random, stops = np.random.default_rng(seed), self._stops()
+        scores = self.forward(ids, resets=True)[-1]
+        while len(ids) < length:
+            weights = np.cumsum(np.exp(scores - scores.max()), dtype=np.float64)
+            if not np.isfinite(weights[-1]):
+                raise RuntimeError("it gave NaN")
+            ids.append(int(np.searchsorted(weights, random.random() * weights[-1])))
+            if ids[-1] in stops:
+                break
+            scores = self.forward(ids[-1:], resets=False)[-1]
+        return ids
+
+    def _stops(self) -> set[int]:
+        """They are in the tokenizer's first lines, after its special ids."""
+        with open(json.loads(self._llm._c_obj.dump_config()).get("tokenizer_file", "tokenizer.txt"), "rb") as file:
+            _, (special, stop, _), ids = (list(map(int, file.readline().split())) for _ in range(3))
+        return set(ids[special : special + stop])
+
+
 class OnnxEngine:
     def __init__(self, job: dict[str, Any]) -> None:
         import onnxruntime
@@ -206,6 +273,7 @@ ENGINES: dict[str, Callable[[dict[str, Any]], Any]] = {
     "module": ModuleEngine,
     "session": SessionEngine,
     "stopwatch": Stopwatch,
+    "llm": LlmEngine,
     "onnx": OnnxEngine,
 }
 

@@ -1,11 +1,16 @@
-"""A folder laid out as MNN's LLM exporter does it. It is too small to talk."""
+"""LLM folders, and the engine that runs them."""
 
+import contextlib
 import json
 import subprocess
 import sys
 
 import graphopt
+from graphopt.llm.engine import Engine, runnable_of
 from graphopt.mnn.json_form import to_json
+from graphopt.mnn.loading import load_document
+from graphopt.runtime.process import Runtime
+from graphopt.runtime.target import Target
 from tests.support.mnn import stored_net
 from tests.support.nets import Builder, packed_weights, write
 
@@ -13,7 +18,7 @@ HEADER = 1 + 2 * 2 + 1 + 16
 
 
 def make_llm_folder(folder, as_list=False, **settings):
-    """`settings` go into config.json."""
+    """Laid out as MNN's exporter does it, but too small to talk. `settings` go into config.json."""
     folder.mkdir()
     b = Builder()
     hidden = b.conv(b.input(1, 32, 1, 1), 32, 32, kernel=1, encode=packed_weights)
@@ -60,10 +65,10 @@ def embedding_bytes(folder):
     return (folder / config["llm_weight"]).read_bytes()[start : scales + size], scales - start
 
 
-def greedy_answer(folder):
+def greedy_answer(folder, **changes):
     settings, answer = folder / "greedy.json", folder.parent / "answer.txt"
     greedy = {"sampler_type": "greedy", "max_new_tokens": 12, "thread_num": 1}
-    settings.write_text(json.dumps(json.loads((folder / "config.json").read_bytes()) | greedy))
+    settings.write_text(json.dumps(json.loads((folder / "config.json").read_bytes()) | greedy | changes))
     script = (
         "import sys, MNN; llm = MNN.llm.create(sys.argv[1]); llm.load();"
         "open(sys.argv[2], 'w').write(llm.response('What is the capital of France?'))"
@@ -71,3 +76,15 @@ def greedy_answer(folder):
     subprocess.run([sys.executable, "-c", script, settings, answer], check=True, capture_output=True)
     settings.unlink()
     return answer.read_text()
+
+
+@contextlib.contextmanager
+def engine_of(folder, **target):
+    with Runtime() as runtime:
+        yield Engine(runtime, runnable_of(load_document(folder)), Target(**target))
+
+
+def edit_json(path, **changes):
+    """None removes a key."""
+    settings = json.loads(path.read_bytes()) | changes
+    path.write_text(json.dumps({key: value for key, value in settings.items() if value is not None}))

@@ -6,6 +6,7 @@ from graphopt.analysis.checking.devices import device_findings, release_findings
 from graphopt.analysis.checking.findings import error
 from graphopt.analysis.checking.float16 import float16_findings
 from graphopt.analysis.checking.graph import graph_findings
+from graphopt.analysis.checking.llm import engine_findings
 from graphopt.analysis.checking.storage import (
     llm_findings,
     placement_findings,
@@ -64,6 +65,7 @@ def check_model(source: Source | Document, floor: Release | None, **options: Unp
 
     if all(finding.severity != "error" or finding.code == "min-runtime" for finding in findings):
         findings += [*device_findings(document), *float16_findings(document)]  # these take the model to be sound
+        findings += engine_findings(document)
     fingerprint: Literal["matches", "differs", "none", "unchecked"] = "none"
     if options.get("ignore_fingerprint"):
         fingerprint = "unchecked"

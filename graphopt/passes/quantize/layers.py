@@ -217,5 +217,5 @@ def put_convolution(document: Document, layer: Layer, weights: Weights, rounded:
     if weights.op.type == OpType.Convolution and not layer.is_grouped:
         weights.common.inputCount = layer.shape[1]  # low-memory mode gives garbage without it
     drop_defaults(weights.common)
-    if rounded.bias_change is not None:
+    if rounded.bias_change is not None and rounded.bias_change.any():
         weights.bias += rounded.bias_change

@@ -12,7 +12,7 @@ from graphopt.errors import OptionError, UnsupportedError
 from graphopt.graph.program import Program
 from graphopt.mnn.encodings import FLOAT16, FLOAT32, ForInt8, Packed, Writable
 from graphopt.mnn.interface import interface_of
-from graphopt.mnn.releases import HALF_SCALES, ZERO_POINTS, refuse_newer_forms
+from graphopt.mnn.releases import HALF_SCALES, NEWEST, ZERO_POINTS, refuse_newer_forms
 from graphopt.mnn.scope import scopes
 from graphopt.mnn.tables import Usage
 from graphopt.passes.int8.regions import following_the_inputs, obstacle
@@ -136,6 +136,9 @@ class Quantizer:
     def _default_setting(self, layer: Layer) -> Setting:
         setting, bits = self._request.setting, self._request.embedding_bits
         setting = setting._replace(bits=8) if setting.int8 else setting
+        had_half_scales = isinstance(layer.encoding, Packed) and layer.encoding.half_scales
+        if had_half_scales and self.program.document.llm and (self._request.floor or NEWEST) >= HALF_SCALES.first:
+            setting = setting._replace(fp16_scales=True)
         if bits is not None and (layer.is_a_table):
             return setting._replace(bits=None if bits == "keep" else bits)
         if self._request.searches and layer.role == "constant":
@@ -149,7 +152,9 @@ class Quantizer:
         found, unseen = None, 0
         if self._in_int8 or self._request.setting.int8:
             return self._run_in_int8(wanted)
-        if self._request.calibration is None:
+        if calibrator := self._request.calibrator:
+            results = self._of_fixed_layers(calibrator(self.program, self._rounder, wanted, self._progress))
+        elif self._request.calibration is None:
             results = self._of_fixed_layers(self._rounder.round_plainly(wanted))
         else:
             results, found, unseen = self._calibrated(wanted)

@@ -3,16 +3,23 @@
 import math
 import os
 import re
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from numbers import Integral, Real
 from typing import Literal
 
 from graphopt.errors import OptionError
+from graphopt.graph.program import Program
+from graphopt.mnn.encodings import Writable
 from graphopt.mnn.releases import Release
+from graphopt.passes.quantize.layers import Layer
 from graphopt.passes.quantize.recipe import WIDTHS, Setting
+from graphopt.passes.quantize.rounding import Results, Rounder
 from graphopt.passes.quantize.search import Goal
 from graphopt.runtime.samples import Samples
+from graphopt.storage.stream import Progress
+
+Calibrator = Callable[[Program, Rounder, Mapping[Layer, Sequence[Writable]], Progress], Results]
 
 SEARCHED_WIDTHS = (*range(2, 9), 16)
 _UNITS = {"": 1, "k": 10**3, "m": 10**6, "g": 10**9, "ki": 2**10, "mi": 2**20, "gi": 2**30}
@@ -45,6 +52,7 @@ class Request:
     goal: Goal
     widths: Sequence[int] = ()  # that a search may choose; by default all
     floor: Release | None = None  # if one was asked for
+    calibrator: Calibrator | None = None  # in place of running the whole model on `calibration`
 
     @property
     def searches(self) -> bool:
@@ -69,6 +77,7 @@ class Request:
                 not all(isinstance(n, Integral) for n in (bits or 0, self.setting.block)),
                 "--bits and --block take whole numbers",
             ),
+            (self.calibrator and (int8 or self.searches), "--int8, --max-error and --max-size take no text"),
             (goals > 1, "give only one of --bits, --fp16, --fp32, --max-error and --max-size"),
             (
                 not goals and self.recipe is None,

@@ -38,7 +38,7 @@ class Rounder:
     def round_plainly(self, wanted: Mapping[Layer, Sequence[Writable]]) -> Results:
         """Each layer in each of its encodings."""
         self._total = sum(layer.values.size for layer in wanted)
-        return {layer: self._round(layer, encodings, None, may_clip=False) for layer, encodings in wanted.items()}
+        return {layer: self.round(layer, encodings, None, may_clip=False) for layer, encodings in wanted.items()}
 
     def round_for(self, wanted: Mapping[Layer, Sequence[Writable]], model: Runnable, samples: SampleSet) -> Results:
         """The same, so as to do the least harm on these samples."""
@@ -49,14 +49,12 @@ class Rounder:
             if any(isinstance(encoding, Packed) for encoding in encodings) and (tap := self._tap(layer)):
                 taps.setdefault(tap, []).append(layer)
             else:
-                results[layer] = self._round(layer, encodings, None, may_clip=True)
+                results[layer] = self.round(layer, encodings, None, may_clip=True)
         groups = _in_groups(taps) if taps else []
         for number, group in enumerate(groups, 1):
             moments = self._moments(model, group, samples, f"Calibrating, part {number} of {len(groups)}")
             for tap, compensation in _factorised(moments):
-                results |= {
-                    layer: self._round(layer, wanted[layer], compensation, may_clip=True) for layer in taps[tap]
-                }
+                results |= {layer: self.round(layer, wanted[layer], compensation, may_clip=True) for layer in taps[tap]}
         return {layer: results[layer] for layer in wanted}
 
     def nearest(self, layer: Layer, encoding: Writable, *, may_clip: bool = False) -> Rounded | OutOfRange:
@@ -70,7 +68,7 @@ class Rounder:
             raise UnsupportedError(f"{self._program.name}: cannot quantise '{layer.name}': {error}") from error
         return Rounded(encoded, None, encoded.error**2)
 
-    def _round(
+    def round(
         self, layer: Layer, encodings: Sequence[Writable], compensation: Compensation | None, may_clip: bool
     ) -> dict[Writable, Rounded | OutOfRange]:
         results: dict[Writable, Rounded | OutOfRange] = {}
@@ -86,7 +84,8 @@ class Rounder:
                 # A table's rare rows count as much as its common ones, so at 8 bits none of them is clipped.
                 results[encoding] = self.nearest(layer, encoding, may_clip=may_clip and encoding.bits < 8)
         self._done += layer.values.size
-        self._progress("Quantising", self._done, self._total)
+        if self._total:
+            self._progress("Quantising", self._done, self._total)
         return results
 
     def _tap(self, layer: Layer) -> Tap | None:

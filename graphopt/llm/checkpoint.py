@@ -1,0 +1,92 @@
+"""A Hugging Face folder. Its weights stay in their files."""
+
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+from graphopt.errors import FormatError, UnsupportedError, file_errors, naming
+from graphopt.interchange.formats import safetensors
+from graphopt.interchange.tensors import LazyTensor
+from graphopt.llm.families import Architecture
+from graphopt.mnn.llm import read_json
+from graphopt.mnn.values import stored_values
+from graphopt.storage.payload import Chunk, Payload
+from graphopt.storage.publish import is_plain_name
+from graphopt.storage.source import SourceFile
+
+_WHOLE, _INDEX = "model.safetensors", "model.safetensors.index.json"
+
+
+class _Widened(Payload):
+    """Floats of 16 bits, read as float32."""
+
+    def __init__(self, halves: Payload, dtype: str) -> None:
+        self._halves, self._dtype, self.nbytes = halves, dtype, 2 * halves.nbytes
+
+    def chunks(self) -> Iterator[Chunk]:
+        return (chunk.view("uint8").data for chunk in stored_values(self._halves, self._dtype).chunks())
+
+    def slice(self, start: int, nbytes: int) -> Payload:
+        return _Widened(self._halves.slice(start // 2, nbytes // 2), self._dtype)
+
+
+class Checkpoint:
+    def __init__(self, folder: Path) -> None:
+        self.folder = folder
+        self.config = read_json(folder / "config.json")
+        with naming(folder / "config.json"):
+            self.architecture = Architecture.of(self.config)
+        self.files = list(map(SourceFile, self._weight_files()))
+        self._tensors: dict[str, LazyTensor] = {}
+        for file in self.files:
+            with naming(file.path):
+                found = safetensors.read(file)
+                if found.left_out:
+                    raise UnsupportedError(f"it holds '{found.left_out[0].name}', and {found.left_out[0].reason}")
+                self._tensors |= found.tensors
+        # Old checkpoints store RoPE's frequencies, and some store a tied table twice.
+        self._unused = {name for name in self._tensors if not name.endswith("rotary_emb.inv_freq")}
+        self._unused -= {"lm_head.weight"} if self.architecture.is_tied else set()
+
+    def _weight_files(self) -> list[Path]:
+        if (self.folder / _WHOLE).exists():
+            return [self.folder / _WHOLE]
+        if not (self.folder / _INDEX).exists():
+            raise FormatError(f"{self.folder} has neither {_WHOLE} nor {_INDEX}; other formats are not read")
+        places = read_json(self.folder / _INDEX).get("weight_map")
+        if not isinstance(places, dict) or not all(
+            isinstance(name, str) and is_plain_name(name) for name in places.values()
+        ):
+            raise FormatError(f"the `weight_map` of {self.folder / _INDEX} must name files in its own folder")
+        return [self.folder / name for name in sorted(set(places.values()))]
+
+    def settings(self, name: str) -> dict[str, Any]:
+        """Of a JSON file that need not be there."""
+        return read_json(self.folder / name) if (self.folder / name).exists() else {}
+
+    def text(self, name: str) -> str | None:
+        """Likewise."""
+        with file_errors("read", self.folder / name):
+            return (self.folder / name).read_text("utf-8-sig", "replace") if (self.folder / name).exists() else None
+
+    def stored(self, name: str, *shape: int) -> LazyTensor:
+        if (tensor := self._tensors.get(name)) is None:
+            raise FormatError(f"{self.folder} lacks the tensor '{name}'")
+        if tensor.shape != shape:
+            raise FormatError(
+                f"{self.folder}: '{name}' is {list(tensor.shape)}, and config.json makes it {list(shape)}"
+            )
+        if tensor.dtype not in ("float32", "float16", "bfloat16"):
+            raise UnsupportedError(f"{self.folder}: '{name}' holds {tensor.dtype}, not float32, float16 or bfloat16")
+        self._unused.discard(name)
+        return tensor
+
+    def floats(self, name: str, *shape: int) -> Payload:
+        """As float32."""
+        tensor = self.stored(name, *shape)
+        return tensor.data if tensor.dtype == "float32" else _Widened(tensor.data, tensor.dtype)
+
+    def refuse_unused_tensors(self) -> None:
+        if self._unused:
+            what = f"'{min(self._unused)}', which a {self.architecture.family.architecture} with this config.json lacks"
+            raise UnsupportedError(f"{self.folder} holds the tensor {what}")

@@ -1,0 +1,105 @@
+"""Run a folder on MNN's LLM engine, in a child process."""
+
+import json
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import replace
+from itertools import chain
+from typing import Any
+
+import numpy as np
+
+from graphopt.errors import OptionError, RunError
+from graphopt.llm.prompts import OPENINGS, QUESTIONS
+from graphopt.llm.texts import Text
+from graphopt.mnn.document import Document
+from graphopt.mnn.llm import CONFIG, LLM_CONFIG, MODEL
+from graphopt.mnn.loading import load_document
+from graphopt.mnn.saving import save_document
+from graphopt.mnn.storing import mark_external
+from graphopt.mnn.values import Array
+from graphopt.runtime.process import Runtime
+from graphopt.runtime.runnable import Runnable
+from graphopt.runtime.target import Target
+from graphopt.storage.scratch import scratch_folder
+from graphopt.storage.stream import Progress
+
+WINDOW = 512  # tokens that are run together
+_TOKENS_AT_ONCE = 64  # whose logits are held
+_CHARACTERS_IN_A_WINDOW = 4 * WINDOW
+
+
+def runnable_of(document: Document, name: str | None = None) -> Runnable:
+    """Of a folder as it is on disk."""
+    assert document.llm is not None and document.path is not None
+    files = [path.name for path in document.llm.companions()]
+    model = Runnable.of(document.path, name, net=document.net, weights=document.llm.weight_path)
+    return replace(model, engine="llm", external_paths=files, settings=CONFIG if CONFIG in files else LLM_CONFIG)
+
+
+@contextmanager
+def written_out(document: Document) -> Iterator[Runnable]:
+    """The folder as it now stands, for the time being."""
+    copy = replace(document, external=dict.fromkeys(document.opaque, True))
+    mark_external(copy)
+    with scratch_folder() as folder:
+        save_document(copy, folder / MODEL)
+        yield runnable_of(load_document(folder / MODEL, ignore_fingerprint=True), document.name)
+
+
+class Engine:
+    def __init__(self, runtime: Runtime, folder: Runnable, target: Target) -> None:
+        self._runtime, self._name = runtime, folder.name
+        runtime.load(folder.on(target))
+
+    def _ask(self, verb: str, **arguments: Any) -> Array:
+        request = json.dumps({"verb": verb, **arguments}).encode()
+        return self._runtime.run({"request": np.frombuffer(request, np.uint8)})["result"]
+
+    def rendered(self, text: Text) -> str:
+        """A chat, through its template. That ends with the start of a reply."""
+        if isinstance(text, str):
+            return text
+        return self._ask("render", messages=text).tobytes().decode("utf-8", "replace")
+
+    def tokens(self, text: Text) -> list[int]:
+        ids: list[int] = self._ask("encode", text=self.rendered(text)).tolist()
+        return ids
+
+    def logits(self, ids: Sequence[int]) -> Iterator[Array]:
+        """[tokens, vocabulary], a few tokens at a time."""
+        for start in range(0, len(ids), _TOKENS_AT_ONCE):
+            yield self._ask("forward", ids=list(ids[start : start + _TOKENS_AT_ONCE]), resets=start == 0)
+
+    def windows(self, texts: Sequence[Text], most: int) -> list[list[int]]:
+        """About `most` tokens, from all over the texts."""
+        pieces = [piece for text in texts for piece in _pieces(text)]
+        found, total = {}, 0
+        for at in np.random.default_rng(0).permutation(len(pieces)):
+            if total < most and len(ids := self.tokens(pieces[at])[:WINDOW]) > 1:
+                found[at], total = ids, total + len(ids)
+        if not found:
+            raise OptionError(f"the tokenizer of {self._name} makes no two tokens of any of the texts")
+        return [found[at] for at in sorted(found)]
+
+    def own_samples(self, most: int, length: int, progress: Progress | None) -> list[list[int]]:
+        """About `most` tokens that the model writes itself, from a fixed seed: replies and running text by turns."""
+        chats = ([{"role": "user", "content": question}] for question in QUESTIONS)
+        prompts: list[Text] = list(chain.from_iterable(zip(chats, OPENINGS, strict=True)))
+        samples, total = list[list[int]](), 0
+        for seed, prompt in enumerate(prompts * 4):
+            if total < most:
+                ids = self.tokens(prompt)
+                if not ids:
+                    raise RunError(f"the tokenizer or the chat template of {self._name} gives nothing")
+                samples.append(self._ask("write", ids=ids, length=length, seed=seed).tolist())
+                total += len(samples[-1])
+                if progress:
+                    progress("Writing samples", min(total, most), most)
+        return samples
+
+
+def _pieces(text: Text) -> Iterable[Text]:
+    if not isinstance(text, str):
+        return [text]
+    return (text[at : at + _CHARACTERS_IN_A_WINDOW] for at in range(0, len(text), _CHARACTERS_IN_A_WINDOW))

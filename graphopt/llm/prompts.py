@@ -1,0 +1,38 @@
+"""What a model is given to start on when it writes its own samples. Model-written, to spread over uses and styles."""
+
+QUESTIONS = (
+    "Explain how vaccines train the immune system.",
+    "Write a short story about a lighthouse keeper who receives a strange letter.",
+    "Write a Python function that merges two sorted lists, and explain it.",
+    "A train covers 180 km in 2.5 hours. What is its average speed? Show your steps.",
+    "Plan three days in Lisbon on a small budget.",
+    "Draft a polite email that asks my landlord to repair the heating.",
+    "What caused the fall of the Roman Republic?",
+    "Give me a recipe for a vegetarian dinner.",
+    "Compare renting a home with buying one.",
+    "I feel nervous before job interviews. What can I do?",
+    "Write a poem about the first snow of winter.",
+    "How does a database index make queries faster? Give an example in SQL.",
+    "Summarise the plot of Hamlet for a child.",
+    "What are the arguments for and against nuclear power?",
+    "Translate into French and Spanish: The market opens early on Saturdays.",
+    "请介绍一下中国的传统节日。",
+)
+OPENINGS = (
+    "The history of the city begins in",
+    "Researchers reported on Tuesday that",
+    '"I never meant for this to happen," she said, and',
+    "In mathematics, a prime number is",
+    "import os\nimport sys\n\n\ndef main(",
+    "The court held that the contract",
+    "Chapter 1\n\nIt was late in the autumn when",
+    "The team won its final match of the season, after",
+    "Most species of the genus live in",
+    "Last weekend I finally tried",
+    "Shares of the company fell",
+    "The album was recorded in 1974 and",
+    "Abstract\n\nWe present a method for",
+    "Born in a small village, he",
+    "To install the program, first",
+    "Philosophers have long asked whether",
+)

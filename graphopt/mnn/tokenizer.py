@@ -1,0 +1,76 @@
+"""The engine's `tokenizer.mtok`: three lines of text, then a little-endian transcription of a `tokenizer.json`."""
+
+import struct
+from collections.abc import Sequence
+from itertools import pairwise
+from typing import NamedTuple
+
+from graphopt.errors import FormatError
+
+MAGIC, PIPELINE = 430, 4
+# What follows the tag of each kind of normaliser and pre-tokeniser: "s" is a string, "B" a byte and "*" a list of more.
+NORMALISERS = {0: "", 2: "s", 3: "ss", 4: "*", 8: "BB"}
+PRE_TOKENISERS = {0: "", 1: "B", 2: "B", 3: "sB", 4: "sBB", 5: "", 6: "*"}
+
+
+class Header(NamedTuple):
+    kind: int
+    special: Sequence[int]
+    stop: Sequence[int]
+    prefix: Sequence[int]  # these start every encoding
+
+    def encode(self) -> bytes:
+        lists = self.special, self.stop, self.prefix
+        ids = "".join(f"{number} " for each in lists for number in each)
+        return f"{MAGIC} {self.kind}\n{' '.join(str(len(each)) for each in lists)}\n{ids}\n".encode()
+
+
+def string(text: str) -> bytes:
+    data = text.encode("utf-8", "replace")
+    if len(data) > 0xFFFF:
+        raise FormatError(f"a token or a pattern is over 65,535 bytes long: {text[:40]!r}")
+    return struct.pack("<H", len(data)) + data
+
+
+def read(data: bytes) -> tuple[Header, bool]:
+    """The header; and False if the tables are out of the order by which the engine searches them."""
+    try:
+        first, counts, ids, body = data.split(b"\n", 3)
+        (magic, kind), (special, stop, _), numbers = (list(map(int, line.split())) for line in (first, counts, ids))
+        if magic != MAGIC:
+            raise ValueError
+        header = Header(kind, numbers[:special], numbers[special : special + stop], numbers[special + stop :])
+        return header, kind != PIPELINE or _Body(body).is_in_order()
+    except (ValueError, struct.error, RecursionError):
+        raise FormatError("it is not a tokenizer file of MNN's, or is cut short") from None
+
+
+class _Body:
+    def __init__(self, data: bytes) -> None:
+        self._data, self._at = data, 0
+
+    def _take(self, layout: str) -> tuple[int, ...]:
+        values = struct.unpack_from("<" + layout, self._data, self._at)
+        self._at += struct.calcsize("<" + layout)
+        return values
+
+    def _string(self) -> bytes:
+        (size,) = self._take("H")
+        self._at += size
+        return self._data[self._at - size : self._at]
+
+    def _skip(self, kinds: dict[int, str]) -> bool:
+        """False for a kind whose length we do not know."""
+        if (fields := kinds.get(self._take("B")[0])) == "*":
+            return all(self._skip(kinds) for _ in range(self._take("I")[0]))
+        for field in fields or "":
+            self._string() if field == "s" else self._take(field)
+        return fields is not None
+
+    def is_in_order(self) -> bool:
+        if not (self._skip(NORMALISERS) and self._skip(PRE_TOKENISERS)) or self._take("B") != (0,):
+            return True  # not known
+        count, _, _, merges = self._take("IBBI")
+        tokens = [(self._string(), self._take("I"))[0] for _ in range(count)]
+        pairs = [self._take("III")[:2] for _ in range(merges)]
+        return all(a <= b for a, b in pairwise(tokens)) and all(a <= b for a, b in pairwise(pairs))

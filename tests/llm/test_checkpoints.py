@@ -1,0 +1,110 @@
+"""Converted checkpoints on MNN's engine, against what transformers computes."""
+
+import json
+
+import numpy as np
+import pytest
+from safetensors import numpy as safetensors
+
+import graphopt
+from tests.llm.checkpoints import CONFIGS, EXPECTED, IDS, ROWS, make_checkpoint
+from tests.support.devices import faults, launcher
+from tests.support.llm import engine_of
+from tests.support.places import listing
+
+
+def error_of(folder, name, **target):
+    """The tokens go in two parts, so that the cache takes part."""
+    with engine_of(folder, **target) as engine:
+        found = np.concatenate(list(engine.logits(IDS)))[ROWS]
+    expected = np.load(EXPECTED)[name]
+    return np.linalg.norm(found - expected) / np.linalg.norm(expected)
+
+
+@pytest.mark.parametrize("floor", [None, "3.5.0"])
+@pytest.mark.parametrize("name", CONFIGS)
+def test_each_family_computes_what_transformers_does(name, floor, tmp_path):
+    report = graphopt.convert(make_checkpoint(tmp_path / "in", name), tmp_path / "out", fp16=True, min_runtime=floor)
+    assert error_of(tmp_path / "out", name) < 1e-3
+    assert not faults(tmp_path / "out")
+    assert report.min_runtime.version == (floor or "3.6.1")
+
+
+@pytest.mark.parametrize("name", ["llama", "qwen2"])
+@pytest.mark.parametrize(("dtype", "shards"), [("float16", 1), ("bfloat16", 3)])
+def test_each_way_to_store_a_checkpoint(name, dtype, shards, tmp_path):
+    graphopt.convert(make_checkpoint(tmp_path / "in", name, dtype, shards), tmp_path / "out", fp32=True)
+    assert error_of(tmp_path / "out", name) < 1e-3
+
+
+@pytest.mark.parametrize("name", ["qwen2", "qwen3"])
+@pytest.mark.parametrize(("options", "most"), [({}, 0.3), ({"bits": 8, "embedding_bits": 8}, 0.02)])
+def test_quantised_folders_and_their_tables(name, options, most, tmp_path):
+    graphopt.convert(make_checkpoint(tmp_path / "in", name), tmp_path / "out", **options)
+    assert error_of(tmp_path / "out", name) < most
+    assert not faults(tmp_path / "out")
+
+
+@pytest.mark.parametrize("name", ["qwen2", "qwen3"])
+@pytest.mark.parametrize(
+    ("runtime", "floor", "precision"),
+    [("mnn-3.5.0", "3.5.0", "high"), ("a76", None, "low"), ("a76", "3.5.0", "low"), ("a53", None, "high")],
+)
+def test_on_other_runtimes(name, runtime, floor, precision, tmp_path):
+    graphopt.convert(make_checkpoint(tmp_path / "in", name), tmp_path / "out", bits=8, min_runtime=floor)
+    assert error_of(tmp_path / "out", name, python=launcher(runtime), precision=precision, low_memory=True) < 0.05
+
+
+def test_the_defaults_and_the_files(cli, checkpoint, tmp_path):
+    assert cli("convert", checkpoint, "-o", tmp_path / "out").exit_code == 0
+    assert listing(tmp_path / "out") == [
+        "config.json",
+        "llm.mnn",
+        "llm.mnn.weight",
+        "llm_config.json",
+        "tokenizer.mtok",
+    ]
+    tie = json.loads((tmp_path / "out" / "llm_config.json").read_bytes())["tie_embeddings"]
+    assert (tie["quant_bit"], tie["quant_block"], tie["alpha_dtype"]) == (4, 64, "fp16")
+
+
+@pytest.mark.parametrize(
+    ("changes", "named"),
+    [
+        ({"model_type": "gemma2"}, "gemma2"),
+        ({"architectures": ["LlamaForSequenceClassification"]}, "LlamaForSequenceClassification"),
+        ({"hidden_act": "gelu"}, "hidden_act"),
+        ({"use_sliding_window": True}, "use_sliding_window"),
+        ({"rope_scaling": {"type": "yarn", "factor": 4}}, "yarn"),
+        ({"quantization_config": {"quant_method": "awq"}}, "quantization_config"),
+        ({"hidden_size": "64"}, "hidden_size"),
+        ({"intermediate_size": 96}, "gate_proj"),
+        ({"num_hidden_layers": 1}, "model.layers.1"),
+        ({"tie_word_embeddings": False}, "lm_head.weight"),
+    ],
+)
+def test_what_would_change_the_result_is_refused_by_name(changes, named, tmp_path):
+    with pytest.raises(graphopt.GraphoptError, match=named):
+        graphopt.convert(make_checkpoint(tmp_path / "in", **changes), tmp_path / "out")
+    assert listing(tmp_path) == ["in"]
+
+
+def test_a_failure_while_rounding_leaves_nothing(checkpoint, tmp_path):
+    weights = safetensors.load_file(checkpoint / "model.safetensors")
+    weights["model.layers.1.mlp.up_proj.weight"][3, 3] = np.nan
+    safetensors.save_file(weights, checkpoint / "model.safetensors")
+    with pytest.raises(graphopt.GraphoptError, match="up_proj"):
+        graphopt.convert(checkpoint, tmp_path / "out")
+    assert listing(tmp_path) == ["checkpoint"]
+
+
+def test_a_checkpoint_is_never_overwritten(checkpoint):
+    before = (checkpoint / "config.json").read_bytes()
+    with pytest.raises(graphopt.FileError, match=r"config\.json"):
+        graphopt.convert(checkpoint, checkpoint)
+    assert (checkpoint / "config.json").read_bytes() == before
+
+
+def test_converting_again_replaces_the_folder(checkpoint, folder):
+    graphopt.convert(checkpoint, folder, fp16=True)
+    assert error_of(folder, "llama") < 1e-3
