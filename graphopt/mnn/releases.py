@@ -272,7 +272,8 @@ def _tie_to_be_written(llm: LlmFolder) -> dict[str, Any] | None:
     stream, scales, stored = llm.embeddings.stream, llm.embeddings.scales, llm.setting("tie_embeddings")
     tie = (llm.tie() or {}) | llm.embeddings.settings | {"bytes": stream.nbytes, "alpha_size": scales.nbytes}
     is_half = tie.get("alpha_dtype") in ("fp16", 1)
-    return tie | {"is_half": is_half, "is_list_of_five": isinstance(stored, list) and len(stored) == 5 and not is_half}
+    is_short_list = isinstance(stored, list) and len(stored) <= 5  # a new folder's is empty until it is written
+    return tie | {"is_half": is_half, "is_list_of_five": is_short_list and not is_half}
 
 
 def oldest_runtime(document: Document) -> tuple[str, str | None]:

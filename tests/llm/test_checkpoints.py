@@ -27,7 +27,7 @@ def test_each_family_computes_what_transformers_does(name, floor, tmp_path):
     report = graphopt.convert(make_checkpoint(tmp_path / "in", name), tmp_path / "out", fp16=True, min_runtime=floor)
     assert error_of(tmp_path / "out", name) < 1e-3
     assert not faults(tmp_path / "out")
-    assert report.min_runtime.version == (floor or "3.6.1")
+    assert report.min_runtime == (floor or "3.6.1")
 
 
 @pytest.mark.parametrize("name", ["llama", "qwen2"])

@@ -8,7 +8,7 @@ import pytest
 import graphopt
 from graphopt import Verify
 from graphopt.llm.texts import read_texts
-from tests.llm.checkpoints import TEXT, make_checkpoint
+from tests.llm.checkpoints import IDS, TEXT, make_checkpoint
 from tests.support.devices import faults
 from tests.support.llm import edit_json, greedy_answer
 from tests.support.places import SHARED, needs_shared
@@ -33,7 +33,7 @@ def test_calibrating_on_text_beats_plain_rounding(name, floor, text, tmp_path):
     source = make_checkpoint(tmp_path / "in", name)
     graphopt.convert(source, tmp_path / "plain", min_runtime=floor)
     report = graphopt.convert(source, tmp_path / "out", calibration=text, min_runtime=floor, verify=True)
-    assert report.verify.outputs[0].kl_divergence < 0.7 * kl(source, tmp_path / "plain", text)
+    assert report.verification.outputs[0].kl_divergence < 0.7 * kl(source, tmp_path / "plain", text)
 
 
 def test_a_folder_calibrates_on_its_own_samples(cli, folder, text, tmp_path):
@@ -75,8 +75,8 @@ def test_the_other_commands_take_a_folder(cli, folder, tmp_path):
 
 def test_a_second_launch_with_mmap_gives_the_same_answer(folder, tmp_path):
     (tmp_path / "cache").mkdir()
-    first, second = (greedy_answer(folder, use_mmap=True, tmp_path=str(tmp_path / "cache")) for _ in range(2))
-    assert first == second == greedy_answer(folder) != ""
+    first, second = (greedy_answer(folder, IDS, use_mmap=True, tmp_path=str(tmp_path / "cache")) for _ in range(2))
+    assert first == second == greedy_answer(folder, IDS) != "[]"
     assert any((tmp_path / "cache").iterdir())
 
 

@@ -65,13 +65,14 @@ def embedding_bytes(folder):
     return (folder / config["llm_weight"]).read_bytes()[start : scales + size], scales - start
 
 
-def greedy_answer(folder, **changes):
+def greedy_answer(folder, ids=None, **changes):
+    """To a question; or to token ids, in ids, since a random model's bytes are not text."""
+    call = f"generate({ids})" if ids else "response('What is the capital of France?')"
     settings, answer = folder / "greedy.json", folder.parent / "answer.txt"
     greedy = {"sampler_type": "greedy", "max_new_tokens": 12, "thread_num": 1}
     settings.write_text(json.dumps(json.loads((folder / "config.json").read_bytes()) | greedy | changes))
     script = (
-        "import sys, MNN; llm = MNN.llm.create(sys.argv[1]); llm.load();"
-        "open(sys.argv[2], 'w').write(llm.response('What is the capital of France?'))"
+        f"import sys, MNN; llm = MNN.llm.create(sys.argv[1]); llm.load();open(sys.argv[2], 'w').write(str(llm.{call}))"
     )
     subprocess.run([sys.executable, "-c", script, settings, answer], check=True, capture_output=True)
     settings.unlink()
