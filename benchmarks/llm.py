@@ -33,7 +33,7 @@ QUESTIONS = [  # none is among those of `--calibration self`
     "How should a beginner train for a long run?",
 ]
 _GENERATE = """
-import json, sys, MNN
+import json, sys, MNN.llm
 llm = MNN.llm.create(sys.argv[1]); llm.set_config(json.loads(sys.argv[2])); llm.load()
 reply = llm.response(sys.argv[3]); done = llm.context
 rates = done.prompt_len / done.prefill_us * 1e6, done.gen_seq_len / done.decode_us * 1e6

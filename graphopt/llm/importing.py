@@ -13,7 +13,7 @@ from graphopt.mnn.document import Document
 from graphopt.mnn.encodings import FLOAT16, Packed
 from graphopt.mnn.llm import CONFIG, LLM_CONFIG, MODEL, LlmFolder
 from graphopt.mnn.metadata import label
-from graphopt.mnn.releases import DEFAULT_FLOOR, HALF_SCALES, NEWEST, Release
+from graphopt.mnn.releases import HALF_SCALES, NEWEST, PIPELINE_TOKENIZER, Release
 from graphopt.mnn.values import stored_values
 from graphopt.quant.nearest import encode
 from graphopt.storage.payload import Computed, Memory, Payload
@@ -28,8 +28,8 @@ def import_checkpoint(folder: Path, floor: Release, may_tie: bool, table_bits: o
 
     `table_bits` are for a table that is not.
     """
-    if floor < DEFAULT_FLOOR:
-        raise UnsupportedError(f"a language model's tokenizer needs MNN {DEFAULT_FLOOR}, not {floor}")
+    if floor < PIPELINE_TOKENIZER.first:
+        raise UnsupportedError(f"a language model's tokenizer needs MNN {PIPELINE_TOKENIZER.first}, not {floor}")
     checkpoint = Checkpoint(folder)
     model, tokenizer = checkpoint.architecture, Tokenizer(checkpoint)
     net = t.Net(oplists=[], tensorName=[], outputName=["logits", "hidden_states"], sourceType=t.NetSource.ONNX)

@@ -165,6 +165,7 @@ HALF_SCALES = Form(
     ANY_CONVOLUTION,
     _has_half_scales,
 )
+PIPELINE_TOKENIZER = Form("a tokenizer in the `.mtok` format", Release(3, 5, 0), "cannot read it")
 FORMS = (
     SILU,
     Form("a tied table of 8 bits", Release(3, 0, 1), "is wrong", is_in_tie=lambda tie: tie.get("quant_bit") == 8),
@@ -205,6 +206,7 @@ FORMS = (
         {OpType.Attention},
         lambda op, site: isinstance(op.main, AttentionParam) and op.main.kv_shared_layer_index >= 0,
     ),
+    PIPELINE_TOKENIZER,
     Form(
         "`tie_embeddings` that is not a list of five",
         Release(3, 6, 0),
@@ -261,6 +263,8 @@ def uses(document: Document) -> Iterator[Use]:
             for form in _BY_TYPE.get(op.type, ()):
                 if form.is_in(op, site):
                     yield Use(form, scope.describe(op), op)
+    if document.llm and (tokenizer := str(document.llm.setting("tokenizer_file"))).endswith(".mtok"):
+        yield Use(PIPELINE_TOKENIZER, tokenizer)
     if document.llm and (tie := _tie_to_be_written(document.llm)):
         where = document.llm.tie_path.name
         yield from (Use(form, where) for form in FORMS if form.is_in_tie and form.is_in_tie(tie))

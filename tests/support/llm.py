@@ -67,7 +67,7 @@ def embedding_bytes(folder):
 
 def greedy_answer(folder, ids=None, **changes):
     """To a question; or to token ids, in ids, since a random model's bytes are not text."""
-    call = f"generate({ids})" if ids else "response('What is the capital of France?')"
+    call = f"generate({ids}, 12)" if ids else "response('What is the capital of France?')"
     settings, answer = folder / "greedy.json", folder.parent / "answer.txt"
     greedy = {"sampler_type": "greedy", "max_new_tokens": 12, "thread_num": 1}
     settings.write_text(json.dumps(json.loads((folder / "config.json").read_bytes()) | greedy | changes))
