@@ -13,6 +13,7 @@ import numpy as np
 import torch
 from common import GRAPHOPT, heading, measure, row, run_once, scratch
 from quantize import run_with_children
+from tokenizers import Tokenizer
 from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
 
 from graphopt.llm.engine import Engine, runnable_of
@@ -103,7 +104,9 @@ def speed(folders, runs):
 
 
 def tokens(checkpoint, folders):
+    """transformers 5 drops SmolLM2's splitting of digits, so the ids to match are those of `tokenizer.json` itself."""
     tokenizer = AutoTokenizer.from_pretrained(checkpoint)
+    original = Tokenizer.from_file(str(checkpoint / "tokenizer.json"))
     texts = [*topics.values(), "½ of 10², ٣٤", "naïve 你好 🙂\r\n\t  x", *QUESTIONS]
     chat = [
         {"role": role, "content": text} for role, text in zip(["user", "assistant"] * 3, QUESTIONS[:5], strict=False)
@@ -112,7 +115,7 @@ def tokens(checkpoint, folders):
     for name in ("exporter", "plain"):
         with Runtime() as runtime:
             engine = Engine(runtime, runnable_of(load_document(folders[name])), Target(low_memory=True))
-            same = sum(engine.tokens(text) == tokenizer(text)["input_ids"] for text in texts)
+            same = sum(engine.tokens(text) == original.encode(text).ids for text in texts)
             rendered = tokenizer.apply_chat_template(chat, add_generation_prompt=True, tokenize=False)
             row(name, same, engine.rendered(chat) == rendered)
 
@@ -148,7 +151,7 @@ def main():
     checkpoint, only, convert = options.checkpoint, options.only, [*GRAPHOPT, "convert", options.checkpoint, "-o"]
     with scratch(checkpoint) as parent, torch.no_grad():
         flags = {"plain": []}
-        flags |= {"self": ["--calibration", "self"], "float16": ["--fp16"]} if "quality" in only else {}
+        flags |= {"self": ["--calibration", "self"], "float16": ["--fp16"]} if {"quality", "arm"} & set(only) else {}
         folders = {"exporter": options.exported} | {name: Path(parent, name) for name in flags}
         costs = {name: run_with_children([*convert, folders[name], *flags[name]]) for name in flags}
         if "cost" in only:
@@ -159,7 +162,7 @@ def main():
             "quality": lambda: quality(checkpoint, folders),
             "speed": lambda: speed(folders, options.runs),
             "tokens": lambda: tokens(checkpoint, folders),
-            "arm": lambda: arm(folders.get("self", folders["plain"])),
+            "arm": lambda: arm(folders["self"]),
             "large": lambda: large(checkpoint, Path(parent)),
         }
         for part in filter(steps.__contains__, only):
