@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import os
 from contextlib import AbstractContextManager, ExitStack, nullcontext
+from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Unpack
 
@@ -134,6 +135,8 @@ def profile(
     `inputs`, `python` and the rest are as in `Verify`.
     """
     from graphopt.graph.program import Program
+    from graphopt.llm.inputs import arrays_of
+    from graphopt.llm.texts import is_text
     from graphopt.page.contents import profile_page
     from graphopt.passes.quantize.recipe import Setting
     from graphopt.profiling import profiler
@@ -143,6 +146,8 @@ def profile(
     settings = Verify(**running)
     with page_at(html) as write:
         program = Program(document_of(model, **loading).copy())
+        if program.document.llm and is_text(settings.inputs):
+            settings = replace(settings, inputs=arrays_of(program.document, str(settings.inputs)))
         report = profiler.profile(program, Setting(bits, block, symmetric, int8=int8), settings, progress)
         if write:
             write(profile_page(report))

@@ -9,8 +9,8 @@ from graphopt.errors import UnsupportedError
 from graphopt.graph.op_graph import Graph
 from graphopt.graph.program import Program
 from graphopt.graph.tensor import Tensor
-from graphopt.llm.embedding import table_of
 from graphopt.llm.engine import Engine, written_out
+from graphopt.llm.inputs import fixed_inputs, table_of
 from graphopt.llm.texts import SELF, read_texts
 from graphopt.mnn import tables as t
 from graphopt.mnn.document import Document
@@ -27,7 +27,7 @@ from graphopt.passes.quantize.rounding import Results, Rounder
 from graphopt.passes.quantize.search import Goal
 from graphopt.quant.compensated import Compensation
 from graphopt.quant.moments import Moments, ReceptiveField
-from graphopt.runtime.process import Arrays, Runtime
+from graphopt.runtime.process import Runtime
 from graphopt.runtime.runnable import snapshot
 from graphopt.runtime.target import TWO_THREADS, Target
 from graphopt.storage.stream import Progress
@@ -114,7 +114,7 @@ class _Stream:
         with snapshot(self._part(wanted)) as model, Runtime() as runtime:
             runtime.load(model.on(TWO_THREADS))
             for number, ids in enumerate(self._samples):
-                known = self._values[number] | self._fixed_inputs(len(ids))
+                known = self._values[number] | fixed_inputs(len(ids))
                 seen = runtime.run({port.name: known[port.name] for port in model.inputs})
                 for x, own in moments.items():
                     if not np.isfinite(seen[x.name]).all():
@@ -123,13 +123,6 @@ class _Stream:
                 self._values[number] = {x.name: seen[x.name] for x in end}
         self.tensors = {x: Layout[seen.layouts[x.name]] for x in end}
         return moments
-
-    def _fixed_inputs(self, tokens: int) -> Arrays:
-        return {
-            "attention_mask": np.triu(np.full((1, 1, tokens, tokens), np.finfo(np.float32).min), 1),
-            "position_ids": np.arange(tokens, dtype=np.int32)[None],
-            "logits_index": np.zeros(1, np.int32),
-        }
 
     def _part(self, wanted: Sequence[Tensor]) -> Document:
         """A model of only the ops that lead from the stream to these tensors."""

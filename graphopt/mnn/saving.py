@@ -72,7 +72,11 @@ def place_for(document: Document, output: Path) -> Path:
     """Where the model goes. A language model may be given a folder, which need not exist yet."""
     came_so = document.came_as_a_folder or document.checkpoint
     is_folder = output.is_dir() or (came_so and output.suffix.lower() != ".mnn")
-    return output / document.llm.model_path.name if document.llm and is_folder and not output.is_file() else output
+    if not (document.llm and is_folder) or output == document.path:
+        return output
+    if output.is_file():
+        raise FileError(f"cannot write the folder {output}: it is a file")
+    return output / document.llm.model_path.name
 
 
 @contextmanager

@@ -105,6 +105,11 @@ def test_a_checkpoint_is_never_overwritten(checkpoint):
     assert (checkpoint / "config.json").read_bytes() == before
 
 
+def test_a_file_is_not_taken_for_the_folder(checkpoint, text):
+    with pytest.raises(graphopt.FileError, match="it is a file"):
+        graphopt.convert(checkpoint, text)
+
+
 def test_converting_again_replaces_the_folder(checkpoint, folder):
     graphopt.convert(checkpoint, folder, fp16=True)
     assert error_of(folder, "llama") < 1e-3

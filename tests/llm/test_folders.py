@@ -24,6 +24,8 @@ def test_verify_reports_kl_agreement_and_perplexity(cli, checkpoint, folder, tex
     graphopt.convert(checkpoint, tmp_path / "coarse")
     result = cli("verify", folder, tmp_path / "coarse", "--inputs", text, "--json")
     (output,) = json.loads(result.stdout)["outputs"]
+    coarse = graphopt.verify(tmp_path / "coarse", tmp_path / "coarse", Verify(inputs=text))
+    assert json.loads(result.stdout)["perplexity"] == pytest.approx([same.perplexity[0], coarse.perplexity[0]])
     assert result.exit_code == 1 and output["kl_divergence"] > 1e-3 and output["top1_agreement"] < 1
 
 
@@ -71,6 +73,14 @@ def test_the_other_commands_take_a_folder(cli, folder, tmp_path):
         result = cli(*command)
         assert result.exit_code == 0, result.output
     assert not faults(tmp_path / "out")
+
+
+def test_a_folder_is_profiled_on_text(checkpoint, text, tmp_path):
+    graphopt.convert(checkpoint, tmp_path / "out", fp16=True)
+    errors = {
+        layer.name: layer.output_error for layer in graphopt.profile(tmp_path / "out", inputs=text, bits=4).layers
+    }
+    assert 0 < errors["/layers.1/mlp/up_proj/Linear"] < 0.5
 
 
 def test_a_second_launch_with_mmap_gives_the_same_answer(folder, tmp_path):

@@ -1,15 +1,45 @@
-"""Look up rows of a folder's token table, as the engine does."""
+"""What the engine feeds a language model, so that it can be run without the engine."""
 
 from collections.abc import Callable, Sequence
+from pathlib import Path
 
 import numpy as np
 
 from graphopt.errors import UnsupportedError
+from graphopt.llm.engine import Engine, written_out
+from graphopt.llm.texts import SELF, read_texts
 from graphopt.mnn.document import Document
 from graphopt.mnn.encodings import Packed
 from graphopt.mnn.encodings.levels import dequantised, packed_levels
+from graphopt.mnn.interface import interface_of
 from graphopt.mnn.values import Array, Values, stored_values
 from graphopt.mnn.weights import Weights
+from graphopt.runtime.process import Arrays, Runtime
+from graphopt.runtime.target import Target
+
+_TOKENS = 64  # few, since `profile` runs the model on them once for each layer
+
+
+def arrays_of(document: Document, text: str) -> list[Arrays]:
+    """A few samples of the text."""
+    with written_out(document) as folder, Runtime() as runtime:
+        engine = Engine(runtime, folder, Target(low_memory=True, threads=2))
+        samples = (
+            engine.own_samples(_TOKENS, _TOKENS, None) if text == SELF else engine.windows(read_texts(Path(text)), 1)
+        )
+    look_up, names = table_of(document), [port.name for port in interface_of(document.net).inputs]
+    heads = [ids[:_TOKENS] for ids in samples]
+    known = ({"input_ids": look_up(ids)[:, None], **fixed_inputs(len(ids))} for ids in heads)
+    return [{name: array for name, array in arrays.items() if name in names} for arrays in known]
+
+
+def fixed_inputs(tokens: int) -> Arrays:
+    """All but the rows of the token table."""
+    return {
+        "attention_mask": np.triu(np.full((1, 1, tokens, tokens), np.finfo(np.float32).min), 1),
+        "position_ids": np.arange(tokens, dtype=np.int32)[None],
+        "logits_index": np.zeros(1, np.int32),
+    }
 
 
 def table_of(document: Document) -> Callable[[Sequence[int]], Array]:
