@@ -198,6 +198,7 @@ FORMS = (
         {OpType.Shape},
         lambda op, site: isinstance(op.main, ShapeParam) and (op.main.hasStart or op.main.hasEnd),
     ),
+    PIPELINE_TOKENIZER,
     HALF_SCALES,
     Form(
         "Attention that shares a cache",
@@ -206,7 +207,6 @@ FORMS = (
         {OpType.Attention},
         lambda op, site: isinstance(op.main, AttentionParam) and op.main.kv_shared_layer_index >= 0,
     ),
-    PIPELINE_TOKENIZER,
     Form(
         "`tie_embeddings` that is not a list of five",
         Release(3, 6, 0),

@@ -76,6 +76,15 @@ def test_window_sizes(tmp_path):
     assert assert_facts_hold(b.write(tmp_path / "m.mnn"), b.sample) > 0.8
 
 
+@pytest.mark.parametrize("layout", [Layout.NCHW, Layout.NHWC, Layout.NC4HW4])
+def test_between_depth_and_space(layout, tmp_path):
+    b = Builder()
+    x = b.input(1, 8, 6, 12, layout=layout)
+    for kind in (OpType.DepthToSpace, OpType.SpaceToDepth):
+        b.op(kind, [x], t.DepthSpaceParam(blockSize=2))
+    assert assert_facts_hold(b.write(tmp_path / "m.mnn"), b.sample) == 1
+
+
 def test_slices_and_integer_arithmetic(tmp_path):
     b = Builder()
     shape = b.op(OpType.Shape, [b.plain_input(2, 3, 5, 7)], defaultDimentionFormat=Layout.NCHW)

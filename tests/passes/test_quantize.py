@@ -305,7 +305,7 @@ def test_awkward_names_survive_a_recipe(tmp_path):
         ('[[rule]]\nlayers = "*"\nbits = 9', "2 to 8"),
         ("[[rule]]\nbits = 4", "needs `layers`"),
         ('[rule]\nlayers = "*"', r"\[\[rule\]\]"),
-        ('version = 2\n[[rule]]\nlayers = "*"', "version 2"),
+        ('version = 3\n[[rule]]\nlayers = "*"', "version 3"),
         ("[[rule]]\nlayers = “*”", "line 2"),
     ],
 )

@@ -4,7 +4,7 @@ from collections.abc import Callable
 
 from graphopt.graph.inference.base import Call, Fact, infers, need
 from graphopt.graph.inference.reshaping import sizes_in
-from graphopt.graph.sizes import Size, fresh, product
+from graphopt.graph.sizes import Size, exact_quotient, fresh, product
 from graphopt.mnn import tables
 from graphopt.mnn.padding import explicit_pads, stated_pads
 from graphopt.mnn.tables import MNN_DATA_FORMAT as Layout
@@ -125,6 +125,21 @@ def _interp(call: Call) -> Fact:
         return product([size, int(scale)]) if scale >= 1 and scale.is_integer() else fresh()
 
     return _image(call, None, side)
+
+
+@infers(OpType.DepthToSpace, OpType.SpaceToDepth)
+def _depth_and_space(call: Call) -> Fact:
+    x, block = call.inputs[0], call.main(tables.DepthSpaceParam).blockSize
+    if x.dims is None or x.channel_axis is None or block < 1:
+        return call.result(None)
+
+    def divided(size: Size, by: int) -> Size:
+        return exact_quotient(size, by) or fresh()
+
+    channels = x.dims[x.channel_axis]
+    if call.op.type == OpType.DepthToSpace:
+        return _image(call, divided(channels, block**2), lambda size, _: product([size, block]))
+    return _image(call, product([channels, block**2]), lambda size, _: divided(size, block))
 
 
 @infers(OpType.ROIAlign)

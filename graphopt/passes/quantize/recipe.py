@@ -45,7 +45,8 @@ def read_recipe(path: str | os.PathLike[str]) -> list[RecipeRule]:
     except (ValueError, RecursionError) as error:
         raise FormatError(f"{path} is not TOML in UTF-8: {error}") from error
     if recipe.get("version", VERSION) not in range(1, VERSION + 1):
-        raise FormatError(f"{path} has version {recipe['version']!r}, and this graphopt reads up to {VERSION}")
+        known = f"the numbers 1 to {VERSION}"
+        raise FormatError(f"{path} has version {recipe['version']!r}, and this graphopt reads {known}")
     rules = recipe.get("rule")
     if (
         recipe.keys() - {"version", "rule"}
