@@ -20,6 +20,8 @@ from graphopt.passes.rules import sweep
 _COPIES = MOVERS | {OpType.Identity}
 # If their tensor shrinks to one element between two runs, a copy that is joined to theirs may give 0.
 _KEEP_OLD_STRIDES = {OpType.Squeeze, OpType.Unsqueeze, OpType.ExpandDims, OpType.Flatten}
+# They permute too, so a packed reshape that is joined to one may scramble the channels.
+_MOVE_BLOCKS = {OpType.SpaceToDepth, OpType.DepthToSpace}
 _NEVER_JOINED = {OpType.BinaryOp, OpType.UnaryOp, OpType.Cast, *READ_ONLY_SHAPES}
 
 
@@ -43,7 +45,8 @@ def shield_copies(graph: Graph, ops: list[Op]) -> int:
     """Multiply by 1 inside each run of copies that the runtime might get wrong if it joined them."""
     before = len(graph)
     for op in ops:
-        if op.type in _KEEP_OLD_STRIDES and graph.is_editable(op) and _may_be_lost(graph.output(op)):
+        is_at_risk = _may_be_lost if op.type in _KEEP_OLD_STRIDES else _is_reshaped_while_packed
+        if op.type in _KEEP_OLD_STRIDES | _MOVE_BLOCKS and graph.is_editable(op) and is_at_risk(graph.output(op)):
             _separate(op, from_its_input=False, graph=graph)
     if any(op.type in PERMUTES for op in ops):
         for x in list(_packed_ends(graph, ops, forwards=True)):
@@ -61,6 +64,11 @@ def _may_be_lost(x: Tensor) -> bool:
     return (
         is_open and x.dtype in ("float32", "int32") and all(size == 1 or not isinstance(size, int) for size in lengths)
     )
+
+
+def _is_reshaped_while_packed(x: Tensor) -> bool:
+    is_reshaped = any(_is_copy(reader) and reader.type != OpType.ConvertTensor for reader in x.uses)
+    return is_reshaped and x.layout == Layout.NC4HW4 and x.is_float
 
 
 def _written_out(x: Tensor) -> Tensor:

@@ -14,7 +14,7 @@ import graphopt
 from tests.onnx_import.random_graphs import FAMILIES, RandomGraph
 from tests.support.mnn import Runtime, mnnconvert, run_on
 
-SEEDS = [*range(36), 86, 95, 118, 186, 420, 501, 587, 716, 1339]  # the last have each found a fault
+SEEDS = [*range(36), 86, 95, 118, 186, 420, 501, 587, 716, 815, 1339]  # the last have each found a fault
 APIS = "module", "session"
 
 
