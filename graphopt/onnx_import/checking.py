@@ -49,9 +49,13 @@ def output_types(node: Node, schema: onnx.defs.OpSchema, opsets: dict[str, int])
     types = {name: type_of(value) for name, value in given.items()}
     imports = [helper.make_opsetid(*entry) for entry in opsets.items()]
     try:
-        return onnx.shape_inference.infer_node_outputs(schema, node.proto, types, data, opset_imports=imports)
+        inferred = onnx.shape_inference.infer_node_outputs(schema, node.proto, types, data, opset_imports=imports)
     except (onnx.shape_inference.InferenceError, onnx.checker.ValidationError, ValueError, RuntimeError) as error:
         raise Refusal(f"it is not valid ONNX: {' '.join(str(error).split())[:200]}") from None
+    if node.op == "Einsum":  # ONNX takes each length from the first operand that has it, even a 1 that is broadcast
+        for dim in (dim for found in inferred.values() for dim in found.tensor_type.shape.dim if dim.dim_value == 1):
+            dim.Clear()
+    return inferred
 
 
 def refuse_other_types(node: Node, outputs: dict[str, onnx.TypeProto]) -> None:

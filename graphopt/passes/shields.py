@@ -110,6 +110,8 @@ def _shield_after(packed: Tensor) -> None:
                 after = view.permuted(x.shape, _order(op, x, y)) if _moves_axes(op, x, y) else view
                 if op.type in PERMUTES and after.may_be_scrambled:
                     _separate(op, from_its_input=True, graph=graph)
+                    if y.layout == Layout.NC4HW4:  # it is packed anew, and so starts another run
+                        waiting.append((y, View.of(y.shape)))
                 else:
                     waiting.append((y, after))
 

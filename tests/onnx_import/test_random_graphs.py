@@ -14,7 +14,7 @@ import graphopt
 from tests.onnx_import.random_graphs import FAMILIES, RandomGraph
 from tests.support.mnn import Runtime, mnnconvert, run_on
 
-SEEDS = [*range(36), 86, 95, 118, 186, 420, 501, 587, 716, 815, 1339]  # the last have each found a fault
+SEEDS = [*range(36), 86, 95, 118, 186, 420, 501, 587, 716, 815, 1339, 2428, 2575]  # the last have each found a fault
 APIS = "module", "session"
 
 
@@ -24,6 +24,8 @@ def fault_of(runtime, path, graph, names, api):
         for number, sample in enumerate(graph.samples()):
             outputs = runtime.run(sample) if number else run_on(runtime, path, sample, api)
             for name in names:
+                if name not in outputs:
+                    return f"{name} is missing"
                 expected, found = graph.values[name][number], outputs[name]
                 if expected.shape != found.shape:
                     return f"{name} has the shape {found.shape}, not {expected.shape}"
