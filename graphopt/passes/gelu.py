@@ -1,11 +1,11 @@
 """MNN computes the exact GELU one element at a time, twenty times as slowly as its other activations."""
 
 import functools
-import math
 
 from graphopt.graph.build.builder import builder, emit
 from graphopt.graph.build.compute import unary
 from graphopt.graph.op_graph import Graph
+from graphopt.graph.sizes import product
 from graphopt.graph.tensor import Tensor
 from graphopt.mnn.tables import Op, OpType, Relu6
 from graphopt.mnn.tables import UnaryOpOperation as Unary
@@ -20,9 +20,11 @@ _FEW_ELEMENTS = 128  # on fewer, the exact op takes less time than starting seve
 
 
 def is_worth_approximating(x: Tensor) -> bool:
-    """Going by the lengths that are fixed or declared."""
-    lengths = (x.graph.facts.declared(size) for size in x.shape or ()) if not x.is_constant else ()
-    return math.prod(size for size in lengths if isinstance(size, int)) >= _FEW_ELEMENTS
+    """Unless its fixed or declared lengths make it small: a wrong guess then costs microseconds, not a factor of 20."""
+    if x.is_constant:
+        return False
+    count = product(map(x.graph.facts.declared, x.shape)) if x.shape is not None else None
+    return not isinstance(count, int) or count >= _FEW_ELEMENTS
 
 
 @rule(OpType.UnaryOp)

@@ -147,6 +147,19 @@ def op_counts(net: Net) -> Counter[str]:
 
 
 def _settle(graph: Graph, passes: Sequence[GraphPass]) -> Counter[str]:
+    # Reshapes and conversions cancel around GELU while it is one op, and no longer once it is spelt out.
+    last = gelu.speed_up_gelu
+    changes = _repeat_until_idle(graph, [step for step in passes if step is not last])
+    if last in passes and (spelt_out := _repeat_until_idle(graph, [last])):
+        changes += spelt_out + _repeat_until_idle(graph, passes)
+    # A shield that was removed, only to be put back now, is no change.
+    ops = graph.ops_in_order()
+    changes -= Counter({identities.remove_identities.name: shields.shield_copies.run(graph, ops)})
+    shields.shield_deconvolutions.run(graph, ops)
+    return changes
+
+
+def _repeat_until_idle(graph: Graph, passes: Sequence[GraphPass]) -> Counter[str]:
     changes: Counter[str] = Counter()
     ops, idle = graph.ops_in_order(), 0
     for step in list(passes) * _MAX_ROUNDS:
@@ -165,10 +178,7 @@ def _settle(graph: Graph, passes: Sequence[GraphPass]) -> Counter[str]:
             break
     if idle < len(passes):
         raise PassError(f"{graph.program.name}: the pass '{changes.most_common(1)[0][0]}' never stops changing it")
-    # A shield that was removed, only to be put back now, is no change.
-    changes -= Counter({identities.remove_identities.name: shields.shield_copies.run(graph, ops)})
-    shields.shield_deconvolutions.run(graph, ops)
-    return changes
+    return +changes
 
 
 def _fix_inputs(graph: Graph, input_shapes: Mapping[str, Sequence[int]], static: bool) -> list[str]:

@@ -56,6 +56,18 @@ def test_gelu_avoids_the_slow_op(approximate, limit, reference, run, tmp_path):
     np.testing.assert_allclose(run(tmp_path / "m.mnn", sample)["y"], reference(model, sample)["y"], 1e-6, limit)
 
 
+@pytest.mark.parametrize("width", [16, 128])
+def test_gelu_stays_packed_between_two_layers(width, agrees, tmp_path):
+    gelu = "s = Div(h, root) e = Erf(s) p = Add(e, one) m = Mul(h, p) g = Mul(m, half)"
+    constants = {"root": np.float32(2**0.5), "one": np.float32(1), "half": np.float32(0.5)}
+    graph = f"(float[1,T,8] x) => (y) {{ h = MatMul(x, up) {gelu} y = MatMul(g, down) }}"
+    model = parsed(graph, up=normal(8, width), down=normal(width, 8), **constants)
+    assert graphopt.convert(model, tmp_path / "m.mnn").optimize.op_counts_after["ConvertTensor"] == 2
+    ops = graphopt.load(tmp_path / "m.mnn").net.oplists
+    assert [op.main.opType.name for op in ops if op.type.name == "UnaryOp"] == ["SIGMOID"]
+    agrees(model, {"x": normal(1, 9, 8)})
+
+
 @pytest.mark.parametrize(("op", "gates"), [("LSTM", 4), ("GRU", 3)])
 @pytest.mark.parametrize(("bits", "share", "limit"), [(8, 0.32, 0.01), (4, 0.22, 0.15)])
 def test_bits_reach_recurrent_weights_and_can_be_undone(op, gates, bits, share, limit, reference, run, tmp_path):
