@@ -7,6 +7,7 @@ import graphopt
 from graphopt.mnn import tables as t
 from graphopt.mnn.tables import MNN_DATA_FORMAT as Layout
 from graphopt.mnn.tables import OpType
+from tests.onnx_import.models import parsed
 from tests.support.mnn import relative_error
 from tests.support.nets import Builder, floats, half_weights, packed_weights
 
@@ -123,3 +124,12 @@ def test_check_finds_values_that_float16_cannot_hold(build, words, tmp_path):
     report = graphopt.check(b.write(tmp_path / "m.mnn"))
     found = [finding.message for finding in report.findings if finding.code == "float16"]
     assert report.ok and ([words in message for message in found] == [True] if words else not found)
+
+
+def test_cubic_weights_do_not_cancel(there, tmp_path):
+    """Each pixel is 1, and so is each result. The positions are exact in float16, so only the weights can be off."""
+    model = parsed('(float[1,1,4,8] x, float[1,1,128,2] grid) => (y) { y = GridSample<mode="cubic">(x, grid) }')
+    across = np.arange(-64, 64, dtype="float32") / 256
+    sample = {"x": np.ones((1, 1, 4, 8), "float32"), "grid": np.stack([across, across / 4], -1)[None, None]}
+    graphopt.convert(model, tmp_path / "m.mnn")
+    assert np.abs(there("a76")(tmp_path / "m.mnn", sample, precision="low")["y"] - 1).max() < 3e-3

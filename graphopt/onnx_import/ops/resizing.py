@@ -104,8 +104,11 @@ def tap_weights(fraction: Tensor, cubic: float | None = None) -> dict[int, Tenso
     """By the distance of a tap from the pixel at or before the source. Without `cubic`, they are linear."""
     if (a := cubic) is None:
         return {0: 1 - fraction, 1: fraction}
-    near = {tap: (d * (a + 2) - (a + 3)) * d * d + 1 for tap, d in ((0, fraction), (1, 1 - fraction))}
-    return near | {tap: (((d - 5) * d + 8) * d - 4) * a for tap, d in ((-1, fraction + 1), (2, 2 - fraction))}
+    rest = 1 - fraction
+    near = {tap: (d * (a + 2) - (a + 3)) * d * d + 1 for tap, d in ((0, fraction), (1, rest))}
+    # As products: the terms of the usual polynomial reach 8 and cancel, which float16 does not survive well.
+    shared = fraction * rest * a
+    return near | {-1: shared * rest, 2: shared * fraction}
 
 
 def _method_of(node: Node) -> _Method:
