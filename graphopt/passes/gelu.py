@@ -1,21 +1,18 @@
 """MNN computes the exact GELU one element at a time, twenty times as slowly as its other activations."""
 
-import functools
-
-from graphopt.graph.build.builder import builder, emit
+from graphopt.graph.build.builder import binary, builder
 from graphopt.graph.build.compute import unary
 from graphopt.graph.op_graph import Graph
 from graphopt.graph.sizes import product
 from graphopt.graph.tensor import Tensor
-from graphopt.mnn.tables import Op, OpType, Relu6
+from graphopt.mnn.tables import Op, OpType
 from graphopt.mnn.tables import UnaryOpOperation as Unary
 from graphopt.passes.fuse.algebra import unary_of
 from graphopt.passes.rules import rule
 
-# With this polynomial p, fitted by least squares, x * sigmoid(x * p(x^2)) is within 1.3e-5 of GELU everywhere.
-_COEFFICIENTS = -1.6425713e-05, -5.2084786e-04, 7.3498421e-02, 1.5953496
-# From |x| = 5 the sigmoid is all but 0 or 1. Further on p would turn back, and the square overflow float16.
-_LARGEST_SQUARE = 25.0
+# Fitted by least squares: x * sigmoid(x * (K + (M / (x^2 + A) - D)^2)) is within 6e-6 of GELU everywhere. Each op is a
+# pass over memory, and this takes eight, where a polynomial as good takes eleven and must be clipped.
+_K, _M, _A, _D = 1.0572918, 37.016058, 27.295800, 2.0898415
 _FEW_ELEMENTS = 128  # on fewer, the exact op takes less time than starting several others does
 
 
@@ -29,7 +26,7 @@ def is_worth_approximating(x: Tensor) -> bool:
 
 @rule(OpType.UnaryOp)
 def speed_up_gelu(graph: Graph, op: Op) -> bool:
-    """Compute the exact GELU through a sigmoid, to 1.3e-5; with --approximate, as its tanh form, to 5e-4."""
+    """Compute the exact GELU through a sigmoid, to 6e-6; with --approximate, as its tanh form, to 5e-4."""
     if unary_of(graph.output(op)) != Unary.GELU_STANDARD or not (x := graph.input(op)).is_float:
         return False
     if not is_worth_approximating(x):
@@ -37,9 +34,7 @@ def speed_up_gelu(graph: Graph, op: Op) -> bool:
     if graph.program.approximate:
         builder().replace(op, unary("GELU", x))
     else:
-        # SQUARE takes three times as long as this product.
-        square = emit(OpType.ReLU6, [x * x], Relu6(minValue=0.0, maxValue=_LARGEST_SQUARE))
-        first, second, *others = _COEFFICIENTS
-        factor = functools.reduce(lambda sum_, term: sum_ * square + term, others, square * first + second)
+        fraction = binary("REALDIV", _M, x * x + _A)  # SQUARE takes three times as long as the product
+        factor = binary("SquaredDifference", fraction, _D) + _K
         builder().replace(op, x * unary("SIGMOID", x * factor))
     return True

@@ -205,6 +205,7 @@ form(
 )
 form("small gelu", {"x": (10,)}, "y = Gelu(x)")
 form("large gelu", {"x": (2, 200)}, 'y = Gelu(x) z = Gelu<approximate="tanh">(x)', "y z")
+form("packed gelu", PICTURE, "c = Conv(x, w) g = Gelu(c) y = Conv(g, v)", w=normal(5, 8, 1, 1), v=normal(8, 5, 1, 1))
 form("short softmax", {"x": (1, 2, 40)}, "y = Softmax<axis=1>(x)")
 form("shielded", {"x": (4, 4, 6)}, "c = Conv(x, w) y = Transpose<perm=[2,1,0]>(c)", w=normal(4, 4, 1))
 form("fed depthwise", PICTURE | {"w": (8, 1, 3, 3)}, "y = Conv<group=8, pads=[1,1,1,1]>(x, w)")

@@ -47,7 +47,7 @@ def test_a_computed_depthwise_kernel_is_one_op(agrees):
     agrees(model, *({"x": normal(1, 12, n, n), "w": normal(12, 1, 4, 4)} for n in (9, 4)))
 
 
-@pytest.mark.parametrize(("approximate", "limit"), [(False, 2e-5), (True, 5e-4)])
+@pytest.mark.parametrize(("approximate", "limit"), [(False, 6e-6), (True, 5e-4)])
 def test_gelu_avoids_the_slow_op(approximate, limit, reference, run, tmp_path):
     model = parsed("(float[4000] x) => (y) { y = Gelu(x) }")
     report = graphopt.convert(model, tmp_path / "m.mnn", approximate=approximate).optimize
