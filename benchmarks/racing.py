@@ -6,6 +6,8 @@ import time
 
 import numpy as np
 
+_FEWEST_TURNS = 60  # on a shared machine, the ratio of a single turn can be off by a fifth
+
 
 class Race:
     """The two take turns, call by call, so that both meet the same machine. The rival is the model's `weights`."""
@@ -29,7 +31,7 @@ class Race:
                 start = time.perf_counter()
                 self.engines[side].run(sample)
                 times[-1][side] = time.perf_counter() - start
-            if time.perf_counter() > end and turn >= 4 * len(samples):
+            if time.perf_counter() > end and turn >= max(4 * len(samples), _FEWEST_TURNS):
                 break
         return {"times": np.array(times[len(samples) :])}  # the first pass warms up
 
