@@ -8,17 +8,13 @@ import graphopt
 from graphopt.mnn import tables as t
 from graphopt.mnn.tables import MNN_DATA_FORMAT as Layout
 from graphopt.mnn.tables import OpType
-from tests.support.optimizing import optimized
+from tests.support.optimizing import image, optimized
 
 C4, NCHW = Layout.NC4HW4, Layout.NCHW
 
 
 def plain(b):
     return b.plain_input(2, 4, 6)
-
-
-def image(b):
-    return b.input(2, 8, 5, 6)
 
 
 def shape(b, x):
@@ -112,7 +108,7 @@ CASES = {
     "fuse-relu-into-binary": (with_input(lambda b, x: relu(b, b.binary("ADD", x, x))), "BinaryOp"),
     "speed-up-gelu": (
         lambda b: b.unary("GELU_STANDARD", b.plain_input(3, 50, value=b.normal(3, 50) * 3)),
-        "ReLU6 UnaryOp" + " BinaryOp" * 9,
+        "UnaryOp" + " BinaryOp" * 7,
     ),
     "make-portable": (lambda b: b.op(OpType.ReLU6, [plain(b)], t.Relu6(minValue=-math.inf, maxValue=1)), "ReLU6"),
 }

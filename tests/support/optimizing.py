@@ -7,6 +7,10 @@ from graphopt.mnn.scope import scopes
 from tests.support.mnn import relative_error
 
 
+def image(b):
+    return b.input(2, 8, 5, 6)
+
+
 def optimized(b, run, folder, *outputs, tolerance=1e-5, samples=(), expected=None, **options):
     """Returns the report, and how many ops of each type remain, inputs and constants aside."""
     original, result = b.write(folder / "original.mnn", *outputs), folder / "optimized.mnn"

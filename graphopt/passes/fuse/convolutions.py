@@ -77,6 +77,31 @@ def fuse_affine_into_previous_conv(graph: Graph, op: Op) -> bool:
     if affine is None:
         return False
     path = path_to(affine.source)
+    if not _scale_producer(graph, affine, path):
+        return _fold_past_product(graph, op, affine)
+    take_over(graph, op, path)
+    return True
+
+
+def _fold_past_product(graph: Graph, op: Op, affine: Affine) -> bool:
+    """As in attention, (q @ k) * s is (q * s) @ k. A factor above 1 could make q overflow float16."""
+    product, operands = affine.source.sole_producer, affine.source.operands
+    if product is None or product.type not in (OpType.MatMul, OpType.BatchMatMul):
+        return False
+    if len(operands) != 2 or operands[0] is operands[1]:  # a bias would miss the factor, and q @ q get it twice
+        return False
+    if not affine.is_scalar or affine.shift.any() or abs(affine.scale[0]) > 1:
+        return False
+    for path in map(path_to, operands):
+        if _scale_producer(graph, affine, path):
+            mark_changed(path)
+            graph.absorb(op, into=product)
+            return True
+    return False
+
+
+def _scale_producer(graph: Graph, affine: Affine, path: list[Tensor]) -> bool:
+    """Have the convolution at the start of the path apply `affine`, whose axis is one of the path's end."""
     weights = weights_of(graph, path[0].sole_producer)
     if weights is None:
         return False
@@ -92,7 +117,6 @@ def fuse_affine_into_previous_conv(graph: Graph, op: Op) -> bool:
         return False
     if affine.relu:
         weights.common.relu = True
-    take_over(graph, op, path)
     return True
 
 
