@@ -12,6 +12,7 @@ from common import (
     of_each_shape,
     race,
     row,
+    run_once,
     sample_of,
     scratch,
 )
@@ -59,6 +60,15 @@ def others(corpus, folder, runs):
     row("all", before, f"{after} ({after / max(before, 1):.0%})", "", "", "")
 
 
+def shape_arithmetic(corpus, folder, runs):
+    """A Piper voice, much of whose graph computes shapes. It makes its own noise, so two runs never agree."""
+    source = corpus / "published" / "piper.onnx"
+    run_once([*MNNCONVERT, "-f", "ONNX", "--modelFile", source, "--MNNModel", "piper.mnn"], folder)
+    report = graphopt.load(folder / "piper.mnn").optimize()
+    heading("Model", "Ops", "After")
+    row("piper", report.ops_before, report.ops_after)
+
+
 def cost(corpus, folder, runs):
     heading("Optimising", "MNNConvert `--optimizeLevel 2`", "graphopt")
     model = corpus / "distilgpt2.mnn"
@@ -73,7 +83,7 @@ def cost(corpus, folder, runs):
 
 
 if __name__ == "__main__":
-    parts = {part.__name__: part for part in (inference, others, cost)}
+    parts = {part.__name__: part for part in (inference, others, shape_arithmetic, cost)}
     options = arguments(__doc__, list(parts))
     for name in options.only:
         with scratch(options.corpus) as temporary:
