@@ -139,6 +139,11 @@ def convolution(kernel=3, kind=OpType.Convolution, **common):
     return lambda b: b.conv(b.input(1, 8, 6, 6), 8, 8, kernel, kind, **common)
 
 
+def adding_scatter(b):
+    operands = [b.plain_input(4, 2), b.const([[3, 1]]), b.const(b.normal(1, 2))]
+    b.op(OpType.ScatterElements, operands, t.BinaryOp(opType=t.BinaryOpOperation.ADD))
+
+
 def squared_shift(b):
     x = b.plain_input(4, value=np.arange(4, dtype="int32"))
     b.unary("SQUARE", b.binary("RIGHTSHIFT", x, b.const(1)))
@@ -152,6 +157,8 @@ def squared_shift(b):
         (window(OpType.Pooling, padX=1, padY=1), "leave the padding out"),
         (convolution(pads=[1, 1, 0, 0]), "Metal and Vulkan ignore `pads`"),
         (convolution(1, pads=[0, 0, 1, 1]), "only at the end"),
+        (convolution(kind=OpType.ConvolutionDepthwise, padX=1, padY=1, pads=[1, 1, 3, 1]), "mostly there"),
+        (adding_scatter, "lose the updates"),
         (convolution(kind=OpType.Deconvolution, dilateX=2), "OpenCL ignores the dilation"),
         (clip(0.1, np.inf), "OpenCL crashes"),
         (clip(1e-9, 1), "six decimals"),

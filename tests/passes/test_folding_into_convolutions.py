@@ -245,6 +245,7 @@ def test_padding_into_a_convolution(options, kind, b, left):
         (([0, 0, 0, 0, 1, 1, 1, 1], "REFLECT"), {}),
         (([0, 0, 0, 0, 1, 1, 1, 1], "CONSTANT", 1.0), {}),
         (([0, 1, 0, 0, 1, 1, 1, 1],), {}),
+        (([0, 0, 0, 0, 1, 3, 1, 1],), {"kind": OpType.ConvolutionDepthwise}),
         (([0, 0, 0, 0, 1, 1, 1, 1],), {"padMode": t.PadMode.SAME}),
     ],
 )

@@ -20,7 +20,7 @@ from graphopt.mnn.padding import explicit_pads, gpus_miss, stated_pads, states_b
 from graphopt.mnn.releases import DEFAULT_FLOOR, Release, Site, Use, uses, with_integers
 from graphopt.mnn.scope import READ_ONLY_SHAPES, Scope, scopes
 from graphopt.mnn.tables import Op, OpType
-from graphopt.mnn.weights import CONVOLUTIONS, DECONVOLUTIONS
+from graphopt.mnn.weights import CONVOLUTIONS, DECONVOLUTIONS, DEPTHWISE
 
 
 class InferredSite(Site):
@@ -74,7 +74,9 @@ def _outgrows_its_input(op: Op, site: InferredSite) -> bool:
 
 
 def _is_padded_at_the_end(op: Op, site: InferredSite) -> bool:
-    return bool((common := _common(op)) and (pads := explicit_pads(common)) and gpus_miss(common, pads))
+    common = _common(op)
+    pads = explicit_pads(common) if common else None
+    return bool(common and pads and gpus_miss(common, pads, is_depthwise=op.type in DEPTHWISE))
 
 
 def _states_only_pads(op: Op, site: InferredSite) -> bool:
@@ -143,6 +145,10 @@ def _repeats_its_first_round(op: Op, site: InferredSite) -> bool:
     stops = [last and last.type == OpType.StridedSlice and body.source(last, 2) for last in stacked]
     reads_its_number = any(table.inputs[0] in reader.inputs for reader in body.scope.ops)
     return reads_its_number or not all(stop and stop.type != OpType.Const for stop in stops)
+
+
+def _combines_its_updates(op: Op, site: InferredSite) -> bool:
+    return isinstance(op.main, t.BinaryOp) and op.main.opType >= 0
 
 
 def _gathers_bytes(op: Op, site: InferredSite) -> bool:
@@ -245,8 +251,8 @@ OP_HAZARDS = (
     ),
     Hazard(
         "gpu",
-        "Metal, Vulkan or OpenCL can miss padding that is only at the end",
-        {OpType.Convolution},
+        "Metal, Vulkan or OpenCL can miss padding that is only at the end, or mostly there",
+        CONVOLUTIONS,
         _is_padded_at_the_end,
     ),
     Hazard("gpu", "OpenCL ignores the dilation of a deconvolution", DECONVOLUTIONS, _is_dilated),
@@ -292,6 +298,12 @@ OP_HAZARDS = (
     Hazard("opencl", "OpenCL is wrong about the extremes of integers", {OpType.Reduction}, _seeks_an_extreme_integer),
     Hazard("opencl", "OpenCL is wrong on a batch of more than one sequence", {OpType.LSTM}, _may_have_a_batch(1)),
     Hazard("opencl", "OpenCL is wrong unless this runs forwards, on one sequence", {OpType.RNN}),
+    Hazard(
+        "opencl",
+        "OpenCL can lose the updates of a scatter that adds or multiplies",
+        {OpType.ScatterNd, OpType.ScatterElements},
+        _combines_its_updates,
+    ),
     Hazard("opencl", "OpenCL and Vulkan can miss some of the largest values if k is above 8", {OpType.TopKV2}),
     Hazard("vulkan", "Vulkan cannot rank integers, which a TopK's indices need", {OpType.TopKV2}, _on_integers),
     Hazard(

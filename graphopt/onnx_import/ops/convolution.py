@@ -132,9 +132,9 @@ def _on_pictures(
         weights, windows = _undilated(weights, windows)
     if is_transposed and is_depthwise:  # MNN crashes where such a one crops more than its kernel reaches
         windows = [w._replace(before=min(w.before, w.extent - 1), after=min(w.after, w.extent - 1)) for w in windows]
-    if not is_transposed and not is_depthwise:
+    if not is_transposed:
         geometry = _geometry(windows[0], windows[1], inputs, outputs, groups)
-        if gpus_miss(geometry, pads_of(windows[0], windows[1])):
+        if gpus_miss(geometry, pads_of(windows[0], windows[1]), is_depthwise=is_depthwise):
             x, windows = padded_first(x, windows)
 
     def one_op(x: Tensor, weights: Tensor, bias: Tensor | None, share: int) -> Tensor:

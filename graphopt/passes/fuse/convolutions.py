@@ -265,7 +265,7 @@ def fuse_padding_into_conv(graph: Graph, op: Op) -> bool:
     if not (added and weights and weights.common.padMode != PadMode.SAME and (own := explicit_pads(weights.common))):
         return False
     pads = [a + b for a, b in zip(own, added, strict=True)]
-    if op.type == OpType.Convolution and gpus_miss(weights.common, pads):
+    if gpus_miss(weights.common, pads, is_depthwise=op.type in DEPTHWISE):
         return False
     weights.common.padMode = PadMode.CAFFE
     set_pads(weights.common, pads)
