@@ -158,6 +158,7 @@ def squared_shift(b):
         (convolution(pads=[1, 1, 0, 0]), "Metal and Vulkan ignore `pads`"),
         (convolution(1, pads=[0, 0, 1, 1]), "only at the end"),
         (convolution(kind=OpType.ConvolutionDepthwise, padX=1, padY=1, pads=[1, 1, 3, 1]), "mostly there"),
+        (lambda b: b.op(OpType.CumSum, [b.plain_input(3, 2), b.const(1)], t.CumSum()), "axis of length 2"),
         (adding_scatter, "lose the updates"),
         (convolution(kind=OpType.Deconvolution, dilateX=2), "OpenCL ignores the dilation"),
         (clip(0.1, np.inf), "OpenCL crashes"),

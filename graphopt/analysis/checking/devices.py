@@ -151,6 +151,11 @@ def _combines_its_updates(op: Op, site: InferredSite) -> bool:
     return isinstance(op.main, t.BinaryOp) and op.main.opType >= 0
 
 
+def _sums_two_elements(op: Op, site: InferredSite) -> bool:
+    dims, axis = site.fact(op).dims, site.fact(op, 1).value
+    return bool(dims and axis is not None and axis.size == 1 and dims[int(axis.item()) % len(dims)] == 2)
+
+
 def _gathers_bytes(op: Op, site: InferredSite) -> bool:
     return site.fact(op).dtype == "uint8"
 
@@ -305,6 +310,7 @@ OP_HAZARDS = (
         _combines_its_updates,
     ),
     Hazard("opencl", "OpenCL and Vulkan can miss some of the largest values if k is above 8", {OpType.TopKV2}),
+    Hazard("vulkan", "Vulkan is wrong along an axis of length 2", {OpType.CumSum}, _sums_two_elements),
     Hazard("vulkan", "Vulkan cannot rank integers, which a TopK's indices need", {OpType.TopKV2}, _on_integers),
     Hazard(
         "vulkan", "Vulkan is wrong on a batch of more than one", {OpType.DeconvolutionDepthwise}, _may_have_a_batch(0)
