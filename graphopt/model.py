@@ -24,7 +24,7 @@ from graphopt.mnn.storing import LeftInline, mark_external, mark_inline
 from graphopt.mnn.tables import Net
 from graphopt.mnn.weight_files import default_weight_path
 from graphopt.runtime.preprocessing import Numbers, Preprocessing
-from graphopt.save_report import SaveReport, SetReport, report_of, set_report
+from graphopt.save_report import SaveReport, SetReport, portability_of, report_of, set_report
 from graphopt.storage.publish import refuse_unwritable
 from graphopt.storage.stream import Progress
 
@@ -281,7 +281,7 @@ class Model:
         path = place_for(document, given)
         if min_elements is not None and not external:
             raise OptionError("--min-elements applies only to an external model")
-        left_inline, verification = list[LeftInline](), None
+        left_inline, verification, portability = list[LeftInline](), None, None
 
         def place() -> None:
             if external or (external is None and any(document.external.values())):
@@ -290,7 +290,8 @@ class Model:
                 mark_inline(document)
 
         def approve(staged: Path) -> None:
-            nonlocal verification
+            nonlocal verification, portability
+            portability = portability_of(document)
             verification = self._verify(staged, path, verify, progress)
 
         with nullcontext() if path == given else folder_for(path):
@@ -303,7 +304,8 @@ class Model:
                 approve=approve,
                 progress=progress,
             )
-        return report_of(document, path, default_weight_path(path), written, left_inline, verification)
+        assert portability is not None
+        return report_of(document, path, default_weight_path(path), written, left_inline, verification, portability)
 
     def _refuse_unwritable(self, output: PathLike) -> None:
         """Before minutes of work."""
@@ -343,6 +345,7 @@ def save_together(
     """Write each model under its name, beside the one weight file."""
     documents = {name: model._to_save() for name, model in models.items()}
     left_inline = {name: mark_external(document, min_elements) for name, document in documents.items()}
+    portability = {name: portability_of(document) for name, document in documents.items()}
     verified = {}
 
     def approve(staged: Path) -> None:
@@ -351,7 +354,15 @@ def save_together(
 
     written = save_set(documents, weights, align, approve, progress)
     reports = [
-        report_of(document, weights.with_name(name), weights, written[name], left_inline[name], verified[name])
+        report_of(
+            document,
+            weights.with_name(name),
+            weights,
+            written[name],
+            left_inline[name],
+            verified[name],
+            portability[name],
+        )
         for name, document in documents.items()
     ]
     return set_report(weights, reports)

@@ -4,6 +4,7 @@ import json
 from collections import defaultdict
 from dataclasses import dataclass
 from pathlib import Path
+from typing import NamedTuple
 
 from graphopt.analysis.reports import VerifyReport
 from graphopt.mnn.document import Document
@@ -71,6 +72,22 @@ def set_report(weights: Path, models: list[SaveReport]) -> SetReport:
     )
 
 
+class Portability(NamedTuple):
+    release: str
+    reason: str | None
+    warnings: list[str]
+
+
+def portability_of(document: Document) -> Portability:
+    """This reads the weights' headers, so it must come before their file is replaced: on Windows nothing holds it."""
+    warnings = []
+    if document.original:  # we chose its ops, so we say where they fail
+        from graphopt.analysis.checking.devices import OP_HAZARDS, warnings_of
+
+        warnings = warnings_of(document, OP_HAZARDS)
+    return Portability(*oldest_runtime(document), warnings)
+
+
 def report_of(
     document: Document,
     path: Path,
@@ -78,14 +95,9 @@ def report_of(
     written: Written,
     left_inline: list[LeftInline],
     verification: VerifyReport | None,
+    portability: Portability,
 ) -> SaveReport:
     places = [document.is_external(record) for record in records(document.net)]
-    written.notes += document.notes
-    if document.original:  # we chose its ops, so we say where they fail
-        from graphopt.analysis.checking.devices import OP_HAZARDS, warnings_of
-
-        written.notes += warnings_of(document, OP_HAZARDS)
-    release, reason = oldest_runtime(document)
     return SaveReport(
         before=_files_of(document),
         after=Files(
@@ -99,10 +111,10 @@ def report_of(
         shared_bytes=written.shared_bytes,
         kept_inline=_by_reason(left_inline),
         other_files=written.other_files,
-        notes=written.notes,
+        notes=[*written.notes, *document.notes, *portability.warnings],
         verification=verification,
-        min_runtime=release,
-        min_runtime_reason=reason,
+        min_runtime=portability.release,
+        min_runtime_reason=portability.reason,
     )
 
 

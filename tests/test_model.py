@@ -8,6 +8,7 @@ import pytest
 
 import graphopt
 from graphopt.mnn.tables import OpType
+from graphopt.storage.source import SourceFile
 from tests.support.mnn import field_differences
 from tests.support.places import FIXTURES, fixture_models, listing, posix_only, real_models, weights_of
 
@@ -37,6 +38,19 @@ def test_a_model_outlives_the_files_that_it_replaces(external_digits, tmp_path):
     model.save(external_digits, align=4096)
     model.save(tmp_path / "again.mnn", external=False)
     assert field_differences(FIXTURES / "digits.mnn", tmp_path / "again.mnn") == []
+
+
+@pytest.mark.parametrize("shared", [False, True])
+def test_a_save_in_place_reads_nothing_of_what_it_replaced(shared, digits, tmp_path, monkeypatch):
+    """As on Windows, where no file is held open. The oldest release depends on the headers of integer weights."""
+    graphopt.quantize(digits, path := tmp_path / "int.mnn", 8)
+    expected, start = graphopt.inspect(path).min_runtime, SourceFile.__init__
+    monkeypatch.setattr(SourceFile, "__init__", lambda source, at: start(source, at) or source.release())
+    if shared:
+        (report,) = graphopt.externalize_together([path], tmp_path, "all.weight").models
+    else:
+        report = graphopt.externalize(path)
+    assert report.min_runtime == expected
 
 
 def test_a_file_overwritten_after_loading_is_noticed(digits, tmp_path):
