@@ -50,7 +50,7 @@ CASES = {
         "q = MatMul(x, u) k = MatMul(x, v) t = Transpose(k) s = MatMul(q, t) y = Mul(s, small)",
         u=dense(32, 200),
         v=dense(32, 200),
-        small=1e-4,
+        small=np.linspace(1e-4, 2e-4, 6, dtype="float32"),  # a single factor would be folded into u anyway
     ),
     "values that sink": model(
         (6, 32),
