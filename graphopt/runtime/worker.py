@@ -332,6 +332,7 @@ def serve(folder_name: str) -> None:
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # the parent stops us
     answers = os.fdopen(os.dup(1), "wb")
     os.dup2(2, 1)  # MNN prints as it likes
+    os.environ["OPENBLAS_NUM_THREADS"] = "1"  # NumPy only carries arrays here, and its idle threads would spin
     import numpy  # noqa: F401 (without it, fail before the greeting)
 
     answers.write(GREETING)
