@@ -16,6 +16,7 @@ from graphopt.mnn.records import external_of, records
 from graphopt.mnn.tables import Net
 from graphopt.mnn.weight_files import WeightFiles, belongs_to, default_weight_path
 from graphopt.storage.payload import FileRange, Memory, Payload
+from graphopt.storage.publish import recover_missing
 from graphopt.storage.source import SourceFile
 
 MODEL = "llm.mnn"  # unless the configuration gives it another name
@@ -227,6 +228,8 @@ def model_in(path: Path) -> Path:
     """The path itself, or the language model of the LLM folder that it names."""
     if not os.path.isdir(path):
         return path
+    for name in (CONFIG, LLM_CONFIG):
+        recover_missing(path / name)
     if folder := llm_folder_around(path / MODEL):
         return folder._inside(str(folder.setting("llm_model", MODEL)))
     return path / MODEL if os.path.isfile(path / MODEL) else path

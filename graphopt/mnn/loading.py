@@ -25,7 +25,7 @@ from graphopt.mnn.scope import scopes
 from graphopt.mnn.structure import structural_faults
 from graphopt.mnn.tables import Net
 from graphopt.mnn.weight_files import WeightFiles, default_weight_path
-from graphopt.storage.publish import is_mid_publication, recover
+from graphopt.storage.publish import is_mid_publication, recover, recover_missing
 from graphopt.storage.source import SourceFile
 
 PathLike = str | os.PathLike[str]
@@ -78,7 +78,7 @@ class Loader:
                     file = SourceFile(path)
                 except FileError:
                     # Where there are no hard links, a writer moves the old model away before the new one arrives.
-                    recover(path)
+                    recover_missing(path)
                     file = SourceFile(path)
                 try:
                     document = self._load(file)

@@ -28,13 +28,14 @@ from graphopt.storage.stream import Progress, write_payloads
 from graphopt.storage.sync import sync_file, sync_folder
 
 _JOURNAL_VERSION = 1
+_WORK_SUFFIX = ".graphopt"
 _SIGNATURE_BYTES = 1 << 16
 # On Windows, virus scanners and indexers open each new file for a moment.
 _RETRY_PAUSES = (0.01, 0.05, 0.2, 0.5) if sys.platform == "win32" else ()
 
 
 def _work_folder(main: Path) -> Path:
-    folder = main.parent / f".{main.name}.graphopt"
+    folder = main.parent / f".{main.name}{_WORK_SUFFIX}"
     if any(path.is_symlink() for path in (folder, folder / "staged", folder / "old")):
         raise FileError(f"{folder} holds a link where graphopt keeps its work in progress; remove it")
     return folder
@@ -182,6 +183,16 @@ def recover(main: Path) -> None:
             with suppress(OSError), locked_folder(work, wait=False) as ours:
                 if ours:
                     _settle(work)
+
+
+def recover_missing(path: Path) -> None:
+    """If `path` is missing because it waits in an interrupted write, finish that write, whichever file it goes by."""
+    if os.path.lexists(path):
+        return
+    with file_errors("finish the interrupted write of", path):
+        for work in path.parent.glob(f".*{_WORK_SUFFIX}"):
+            if os.path.exists(work / "journal") and os.path.exists(work / "staged" / path.name):
+                recover(work.with_name(work.name[1:].removesuffix(_WORK_SUFFIX)))
 
 
 class Publication:

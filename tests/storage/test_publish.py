@@ -13,6 +13,8 @@ import pytest
 import xxhash
 
 import graphopt
+from graphopt.storage.payload import Memory
+from graphopt.storage.publish import publishing
 from tests.support.devices import faults
 from tests.support.llm import make_llm_folder
 from tests.support.places import FIXTURES, ROOT, listing, weights_of
@@ -100,6 +102,47 @@ def held_by_another_process(path):
 
 def no_link(*arguments, **options):
     raise OSError(errno.EPERM, "No links here")
+
+
+@contextmanager
+def states_between_renames(folder):
+    """Copies of `folder` as a kill would leave it before each rename of a committed write, with no hard links."""
+    states = []
+
+    def copy_folder(source, target):
+        if any(folder.glob(".*.graphopt/journal")):
+            copy = folder.with_name(f"state{len(states)}")
+            states.append(shutil.copytree(folder, copy, ignore=shutil.ignore_patterns("lock")))
+        return False
+
+    with pytest.MonkeyPatch.context() as patch, renames_refused(copy_folder):
+        patch.setattr(os, "link", no_link)
+        yield states
+
+
+@pytest.mark.parametrize("name", ["digits.mnn", "transformer.mnn"])
+def test_a_member_of_a_set_is_found_while_it_is_moved_away(name, tmp_path):
+    models, folder = [FIXTURES / "digits.mnn", FIXTURES / "transformer.mnn"], tmp_path / "set"
+    graphopt.externalize_together(models, folder, "all.weight")
+    with states_between_renames(folder) as states:
+        graphopt.externalize_together(models, folder, "all.weight", align=4096)
+    assert not all((state / name).exists() for state in states)
+    for state in states:
+        graphopt.inspect(state / name)
+        assert contents(state) == contents(folder)
+
+
+def test_a_half_arrived_llm_folder_is_not_taken_for_a_checkpoint(tmp_path):
+    files, folder = contents(make_llm_folder(tmp_path / "whole").parent), tmp_path / "new"
+    folder.mkdir()
+    with states_between_renames(folder) as states, publishing(folder / "llm.mnn") as publication:
+        for name in sorted(files):
+            publication.write(name, [Memory(files[name])])
+        publication.commit(main_first=False)
+    assert len(states) == len(files)
+    for state in states:
+        graphopt.inspect(state)
+        assert contents(state) == files
 
 
 @pytest.mark.parametrize("links", [True, False])
