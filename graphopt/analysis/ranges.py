@@ -29,7 +29,7 @@ class Range:
 
     @property
     def peak(self) -> float:
-        return max(-self.low, self.high, 0)
+        return max(0.0, -self.low, self.high)  # 0.0 first, or zeros would give -0.0
 
     @property
     def rms(self) -> float:

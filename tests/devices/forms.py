@@ -129,7 +129,7 @@ each("reductions", ROWS, _REDUCTIONS, "x, axes", axes=ints(1))
 each(
     "extremes", ROWS, [f"{op}<axis=1, select_last_index={last}>" for op in ("ArgMax", "ArgMin") for last in (0, 1)], "x"
 )
-form("top k", ROWS, "y, at = TopK(x, k) s = CumSum(x, one)", "y at s", k=ints(4), one=np.array(1))
+form("top k", ROWS, "y, at = TopK(x, k) s = CumSum(x, one)", "y at s", k=ints(4), one=np.int64(1))
 each("norms", ROWS, ["LayerNormalization", "LayerNormalization<epsilon=0.1>"], "x, g, g", g=normal(10))
 form(
     "rms norm",
@@ -150,7 +150,7 @@ form(
 )
 form("mean pooling", {"xn": (2, 5, 6)}, "y = ReduceMean<keepdims=0>(xn, a) s = Squeeze(y)", "y s", a=ints(1))
 form("pooled twice", PICTURE, "p = GlobalMaxPool(x) y = GlobalAveragePool(p)")
-form("integer choices", _INTEGERS, "c = Less(x, z) y = Where(c, x, z) k = Clip(x, a)", "y k", a=np.array(5))
+form("integer choices", _INTEGERS, "c = Less(x, z) y = Where(c, x, z) k = Clip(x, a)", "y k", a=np.int64(5))
 form("lower rank", {"x": (1, 1, 6, 7), "z": (6, 7)}, "c = Less(x, z) y = Where(c, x, z)")
 form("instance norm", PICTURE, "y = InstanceNormalization(x, g, g)", g=normal(8))
 form("products", {"xn": (2, 3, 8), "z": (2, 8, 5)}, "y = MatMul(xn, z) d = MatMul(xn, w)", "y d", w=normal(8, 6))
@@ -178,11 +178,11 @@ each(
     p=ints(1, 2, 0, 1),
     v=number(2),
 )
-_INDEXES = {"x": (4, 5), "i": np.array([[0, -1], [2, 1]]), "u": (2, 2)}
+_INDEXES = {"x": (4, 5), "i": np.array([[0, -1], [2, 1]], "int64"), "u": (2, 2)}
 each("gathers", _INDEXES, ["Gather", "GatherElements", "GatherND"], "x, i")
 form("gather in rows", _INDEXES, "y = GatherElements<axis=1>(x, i)")
 each("scatters", _INDEXES, [f'ScatterElements<axis=1, reduction="{how}">' for how in ("none", "add", "mul")], "x, i, u")
-form("scatter rows", {"x": (4, 5), "i": np.array([[3], [1]]), "u": (2, 5)}, "y = ScatterND(x, i, u)")
+form("scatter rows", {"x": (4, 5), "i": np.array([[3], [1]], "int64"), "u": (2, 5)}, "y = ScatterND(x, i, u)")
 form("nonzero", ROWS, "r = Relu(x) y = NonZero(r)")
 form("noise", ROWS, "a = RandomUniformLike(x) b = RandomNormalLike(x) s = Add(a, b) y = Less(s, far)", far=number(99))
 for (op, gates), direction in itertools.product(
@@ -226,7 +226,7 @@ form(
     {"x": (1, 600, 1)},
     "y = STFT(x, hop, w) z = DFT<inverse=1>(y)",
     "y z",
-    hop=np.array(200),
+    hop=np.int64(200),
     w=np.hanning(200).astype("float32"),
 )
 _BOXES = number([[0, 0, 4, 4], [1, 1, 4, 4], [5, 2, 8, 6], [4, 2, 8, 6]])
@@ -244,7 +244,7 @@ form(
 )
 form(
     "loop",
-    ROWS | {"count": np.array(3)},
+    ROWS | {"count": np.array(3, "int64")},
     "y, z = Loop(count, , x) <body = b (int64 i, bool c, float[3,10] h) => (bool d, float[] n, float[] s) "
     "{ d = Identity(c) m = MatMul(h, w) n = Add(m, x) s = Neg(n) }>",
     "y z",
@@ -252,7 +252,7 @@ form(
 )
 form(
     "counting loop",
-    {"x": (4, 3), "count": np.array(4)},
+    {"x": (4, 3), "count": np.array(4, "int64")},
     "y, z, k = Loop(count, , one) <body = b (int64 i, bool c, float h) => (bool d, float n, float[] r, int64 j) "
     "{ d = Identity(c) r = Gather(x, i) s = ReduceSum<keepdims=0>(r) n = Add(h, s) j = Identity(i) }>",
     "y z k",

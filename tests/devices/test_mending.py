@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 
 import graphopt
+from graphopt.analysis.ranges import Range
 from tests.onnx_import.models import ints, normal, parsed
 from tests.support.mnn import relative_error
 from tests.support.places import FIXTURES
@@ -121,3 +122,10 @@ def test_it_goes_with_quantising(tmp_path):
 @pytest.mark.parametrize("flags", [["--fp16-safe"], ["--calibration", "a.npz"]])
 def test_it_needs_samples(flags, cli, tmp_path):
     assert "go together" in cli("optimize", FIXTURES / "digits.mnn", "-o", tmp_path / "m.mnn", *flags).stderr
+
+
+def test_the_peak_of_zeros_has_no_sign():
+    """Some C libraries take the logarithm of -0.0 for +inf, and a bias of zeros then stopped all mending."""
+    zeros = Range()
+    zeros.add(np.zeros(3, "float32"))
+    assert str(zeros.peak) == "0.0"
