@@ -4,7 +4,7 @@ import os
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Self
+from typing import Any, Self
 
 
 class GraphoptError(Exception):
@@ -57,6 +57,10 @@ class RunError(GraphoptError):
 
 class VerificationError(GraphoptError):
     """A rewritten model's outputs differ from the original's, so it was not written."""
+
+    def __init__(self, message: str, report: Any = None) -> None:
+        super().__init__(message)
+        self.report = report  # the VerifyReport, if the comparison came as far as figures
 
 
 @contextmanager

@@ -67,3 +67,13 @@ class VerifyReport:
     pooled: bool = False  # the tolerance applies to all samples together, as that of a search does
     notes: list[str] = field(default_factory=list)
     perplexity: list[float | None] | None = None  # of two language models on text: the reference's, then the other's
+    first_layer: str | None = None  # the layer behind `first_difference`, by the name that --skip takes
+    worst_sample: int = 0  # its place among the samples, from 0
+    made_up_inputs: str | None = None  # what values they held, if no samples were given
+    untried_branches: list[str] = field(default_factory=list)  # of Ifs: those that no sample took
+
+    @property
+    def culprit(self) -> str | None:
+        """Where the models first part, in words."""
+        layer = f", of the layer '{self.first_layer}'" if self.first_layer else ""
+        return self.first_difference and f"the tensor '{self.first_difference}'{layer}"
