@@ -27,6 +27,7 @@ def take_pixels(
         raise OptionError(f"--image-input needs a batch of float pictures, and '{name}' is {port.dtype} {port.dims}")
     if alpha and picture.channels == 1:
         raise OptionError(f"--alpha is for colour, and '{name}' has one channel")
+    preprocessing.require_scale(name)
     order, dims = preprocessing.order(picture.channels), picture.pixel_dims(alpha)
 
     with program.rewriting() as (graph, *_), Builder(graph) as build:

@@ -1,7 +1,6 @@
 """Pictures as samples."""
 
 import os
-import warnings
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import lru_cache
@@ -9,17 +8,11 @@ from pathlib import Path
 
 import numpy as np
 
-from graphopt.errors import FormatError, OptionError, file_errors
+from graphopt.errors import OptionError
 from graphopt.mnn.interface import Port
 from graphopt.mnn.values import Array
 from graphopt.runtime.preprocessing import Picture, Preprocessing
 
-# Pillow reads HEIF only with a plug-in, but such a file should be an error, not passed over.
-_SUFFIXES = {
-    *(".jpg", ".jpeg", ".jfif", ".png", ".bmp", ".gif", ".webp"),
-    *(".tif", ".tiff", ".ppm", ".pgm", ".avif", ".heic", ".heif"),
-}
-_MODES = {1: "L", 3: "RGB", 4: "RGBA"}
 _MOST_PIXELS_UNFITTED = 1 << 22
 _REMEMBERED = 256  # calibration goes through its samples several times
 
@@ -34,17 +27,6 @@ class Pictures:
     input_shapes: Mapping[str, Sequence[int]]
 
 
-def pictures_in(path: Path) -> list[Path]:
-    """At any depth. Hidden files and folders are left out, such as the ._NAME files of macOS."""
-    if not path.is_dir():
-        return [path] if path.suffix.lower() in _SUFFIXES else []
-    found = []
-    for folder, folders, files in os.walk(path):
-        folders[:] = [name for name in folders if not name.startswith(".")]
-        found += [Path(folder, name) for name in files if not name.startswith(".")]
-    return sorted(file for file in found if file.suffix.lower() in _SUFFIXES)
-
-
 class PictureReader:
     def __init__(self, settings: Pictures, ports: Sequence[Port]) -> None:
         if len(ports) != 1:
@@ -53,6 +35,8 @@ class PictureReader:
         if self._port.dtype != "float32" and replace(settings.preprocessing, bgr=False):
             raise OptionError(f"the input '{self._port.name}' takes pixels as they are, with no --mean or --std")
         self._picture = Picture.of(self._port, settings.input_shapes.get(self._port.name))
+        if self._port.dtype == "float32":
+            settings.preprocessing.require_scale(self._port.name)
         self._pixels = lru_cache(_REMEMBERED)(self._read)
 
     def sample(self, path: Path) -> dict[str, Array]:
@@ -60,27 +44,28 @@ class PictureReader:
         batch = [max(1, size) for size in self._picture.leading]
         return {self._port.name: np.broadcast_to(values, (*batch, *values.shape))}
 
-    def _read(self, path: Path) -> Array:
-        from PIL import Image, ImageOps, UnidentifiedImageError
+    def refuse_blank(self, paths: Sequence[Path]) -> None:
+        """Blank images would calibrate nothing, and any two models might agree on them."""
+        for path in paths:
+            pixels = self._pixels(path)
+            if pixels.shape[:2] == (1, 1) or (pixels != pixels[0, 0]).any():
+                return
+        raise OptionError(
+            f"{self._settings.path}: every image is all one color, with transparent parts laid on white; "
+            "give images like those that the model will see"
+        )
 
-        with file_errors("read", path), path.open("rb") as file, warnings.catch_warnings():
-            warnings.simplefilter("ignore")  # of large pictures and odd metadata; Pillow raises if it matters
-            try:
-                image = ImageOps.exif_transpose(Image.open(file))
-                if image.mode == "F":
-                    raise ValueError("it holds floats, whose scale is unknown")
-                if image.mode.startswith("I"):  # Pillow would clip 16 bits to 255
-                    image = Image.fromarray(np.rint(np.asarray(image) / 257).clip(0, 255).astype(np.uint8))
-                image = image.convert(_MODES[self._picture.channels])
-            except Image.DecompressionBombError:
-                raise FormatError(f"{path} has over {2 * (Image.MAX_IMAGE_PIXELS or 0):,} pixels") from None
-            except UnidentifiedImageError:
-                raise FormatError(f"{path} is damaged, or is not a kind of picture that Pillow reads") from None
-            except Exception as error:  # each decoder has its own
-                raise FormatError(f"{path} cannot be read as a picture: {error}") from error
+    def _read(self, path: Path) -> Array:
+        from PIL import Image, ImageOps
+
+        from graphopt.runtime.image_file import read_image
+
+        image = read_image(path, self._picture.channels)
         if (size := self._size(path, *image.size)) != image.size:
             fit = {"stretch": Image.Image.resize, "crop": ImageOps.fit, "letterbox": ImageOps.pad}[self._settings.fit]
-            image = fit(image, size, Image.Resampling.BILINEAR)  # type: ignore[operator]
+            # One channel at a time: Pillow would multiply by alpha, and lose the color under transparent pixels.
+            bands = [fit(band, size, Image.Resampling.BILINEAR) for band in image.split()]  # type: ignore[operator]
+            image = Image.merge(image.mode, bands)
         return np.asarray(image).reshape(size[1], size[0], -1)
 
     def _size(self, path: Path, width: int, height: int) -> tuple[int, int]:

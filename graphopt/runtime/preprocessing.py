@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from numbers import Real
 from typing import TYPE_CHECKING, NamedTuple, Self
 
@@ -16,6 +16,10 @@ if TYPE_CHECKING:
 
 FITS = "stretch", "crop", "letterbox"
 _CHANNELS = 1, 3, 4
+_USUAL_SCALES = (
+    "--std 255 for 0 to 1; --mean 127.5 --std 127.5 for -1 to 1; "
+    "--mean 123.675,116.28,103.53 --std 58.395,57.12,57.375 for ImageNet; or --mean 0 --std 1 for 0 to 255"
+)
 
 Numbers = float | Sequence[float] | str | None
 """One for all channels, or one for each, perhaps as text with commas."""
@@ -67,16 +71,26 @@ class Preprocessing:
     mean: tuple[float, ...] = (0.0,)
     std: tuple[float, ...] = (1.0,)
     bgr: bool = False
+    is_scale_given: bool = field(default=False, compare=False)  # `--mean 0` changes nothing, but it is a choice
 
     @classmethod
     def of(cls, mean: Numbers, std: Numbers, bgr: bool) -> Self:
-        made = cls(_numbers(mean, "--mean", 0), _numbers(std, "--std", 1), bgr)
+        is_scale_given = mean is not None or std is not None
+        made = cls(_numbers(mean, "--mean", 0), _numbers(std, "--std", 1), bgr, is_scale_given)
         if min(made.std) <= 0:
             raise OptionError(f"--std must be above 0, not {min(made.std):g}")
         return made
 
     def __bool__(self) -> bool:
         return self != Preprocessing()
+
+    def require_scale(self, input_name: str) -> None:
+        """A model does not say what range it was trained on, and a wrong guess spoils the result without an error."""
+        if not self.is_scale_given:
+            raise OptionError(
+                f"the input '{input_name}' takes floats, and the model does not say how to scale pixels for it; "
+                f"pass the values that it was trained with, usually {_USUAL_SCALES}"
+            )
 
     def order(self, channels: int) -> list[int]:
         """For each of the model's channels, which of R, G, B and A it is."""

@@ -13,9 +13,10 @@ from numpy.typing import ArrayLike, NDArray
 
 from graphopt.errors import FormatError, OptionError, file_errors, path_of
 from graphopt.mnn.interface import Port
-from graphopt.runtime.pictures import PictureReader, Pictures, pictures_in
+from graphopt.runtime.pictures import PictureReader, Pictures
 from graphopt.runtime.preprocessing import Preprocessing, checked_fit
 from graphopt.runtime.process import Arrays
+from graphopt.runtime.sample_files import SampleFiles, sample_files
 
 Samples = str | os.PathLike[str] | Pictures | Mapping[str, ArrayLike] | Iterable[Mapping[str, ArrayLike]]
 """An .npz file keyed by input name, a picture, a folder of either, or the same as one mapping or several."""
@@ -36,15 +37,32 @@ class SampleSet:
         if isinstance(samples, Pictures):
             refuse_unknown_inputs(samples.input_shapes, ports)
             reader = PictureReader(samples, ports)
-            self._items = [(str(file), partial(reader.sample, file)) for file in pictures_in(Path(samples.path))]
-            if ports[0].dtype == "float32" and not samples.preprocessing:
-                self.notes.append("the model was given pixels from 0 to 255; most want --mean and --std")
+            files = self._files_in(Path(samples.path))
+            reader.refuse_blank(files)
+            self._items = [(str(file), partial(reader.sample, file)) for file in files]
         elif isinstance(samples, str | os.PathLike):
-            if not (files := _arrays_in(path := Path(samples))):
-                raise OptionError(f"the folder {path} holds no .npz files and no pictures")
-            self._items = [(str(file), partial(_read_npz, file)) for file in files]
+            self._items = [(str(file), partial(_read_npz, file)) for file in self._files_in(Path(samples))]
         else:
             self._items = [(f"sample {at}", partial(dict, item)) for at, item in enumerate(_mappings(samples))]
+
+    def _files_in(self, path: Path) -> list[Path]:
+        files = _usable_files(path)
+        if files.unused:
+            self.notes.append(f"the folder of samples has {files.describe_unused()}")
+        return files.used
+
+    def refuse_one_value(self) -> None:
+        """For calibration, which learns nothing from samples that never vary."""
+        values: dict[str, set[float]] = {port.name: set() for port in self._ports}
+        for sample in self:
+            for name, array in sample.items():
+                values[name].update((array.min(), array.max()) if array.size else ())
+            if any(len(seen) > 1 for seen in values.values()):
+                return
+        held = ", ".join(f"'{name}' is all {value:g}" for name, seen in values.items() for value in seen)
+        raise OptionError(
+            f"the calibration samples never vary ({held}); give inputs like those that the model will see"
+        )
 
     @property
     def names(self) -> list[str]:
@@ -71,11 +89,9 @@ class SampleSet:
 
 
 def are_pictures(samples: object) -> bool:
-    """A folder that has .npz files is taken for those."""
     if not isinstance(samples, str | os.PathLike):
         return isinstance(samples, Pictures)
-    path = path_of(samples, "the path of the samples")
-    return not (path.is_dir() and _arrays_in(path)) and bool(pictures_in(path))
+    return sample_files(path_of(samples, "the path of the samples")).are_images
 
 
 def with_pictures(
@@ -85,13 +101,18 @@ def with_pictures(
     if isinstance(samples, str | os.PathLike) and are_pictures(samples):
         return Pictures(samples, preprocessing, checked_fit(fit), input_shapes)
     if (preprocessing or fit) and not isinstance(samples, Pictures):
+        if isinstance(samples, str | os.PathLike):
+            _usable_files(Path(samples))  # a folder with no samples at all is the fault to tell
         raise OptionError("--mean, --std, --bgr and --fit are for pictures, and these samples are arrays")
     return samples
 
 
-def _arrays_in(path: Path) -> list[Path]:
-    with file_errors("read", path):
-        return sorted(filter(_is_sample, path.iterdir())) if path.is_dir() else [path]
+def _usable_files(path: Path) -> SampleFiles:
+    files = sample_files(path)
+    if not files.used:
+        others = f", only {files.describe_unused()}" if files.unused else ""
+        raise OptionError(f"the folder {path} holds no .npz files and no images that can be read{others}")
+    return files
 
 
 def _mappings(samples: object) -> list[Mapping[str, ArrayLike]]:
@@ -102,10 +123,6 @@ def _mappings(samples: object) -> list[Mapping[str, ArrayLike]]:
         if not isinstance(item, Mapping):
             raise OptionError(f"a sample is a mapping of arrays by input name, not {type(item).__name__}")
     return items
-
-
-def _is_sample(path: Path) -> bool:
-    return path.suffix.lower() == ".npz" and not path.name.startswith(".")  # macOS leaves ._NAME files
 
 
 def _quoted(names: Iterable[str]) -> str:

@@ -1,6 +1,5 @@
 """Pictures as samples, and a model that takes their bytes."""
 
-import json
 import struct
 import zlib
 
@@ -24,7 +23,7 @@ MEAN, STD = [120.0, 110.0, 100.0], [60.0, 50.0, 40.0]
 FLAGS = "--mean", "120,110,100", "--std", "60, 50, 40"
 
 
-def read(path, dims=(1, 6, 8, 3), fit=None, shapes=None, mean=None, std=None, bgr=False):
+def read(path, dims=(1, 6, 8, 3), fit=None, shapes=None, mean=0, std=None, bgr=False):
     samples = with_pictures(path, Preprocessing.of(mean, std, bgr), fit, shapes or {})
     return [sample["x"] for sample in SampleSet(samples, [Port("x", dims, "float32")])]
 
@@ -42,7 +41,7 @@ def test_a_folder_as_people_have_it(tmp_path):
     saved(tmp_path / "1.PNG")
     saved(tmp_path / "2.png", grey)
     saved(tmp_path / "3.png", palette)
-    saved(tmp_path / "4.png", np.dstack([PIXELS, grey]))
+    saved(tmp_path / "4.png", np.dstack([PIXELS, np.full_like(grey, 255)]))
     saved(tmp_path / "5.png", grey.astype("uint16") * 257)
     saved(tmp_path / "cats" / "6.png", np.rot90(PIXELS).copy(), exif=exif)
     for name in (".DS_Store", "labels.txt", "._1.PNG", "cats/6.xml"):
@@ -75,15 +74,107 @@ def test_each_fit(fit, row, column, tmp_path):
     assert (values[20, 5::10].tolist(), values[5::10, 20].tolist()) == (row, column)
 
 
-def enormous():
+def rgb_png(width, height, bits, rows=b""):
     def chunk(kind, data):
         return struct.pack(">I", len(data)) + kind + data + struct.pack(">I", zlib.crc32(kind + data))
 
-    return (
-        b"\x89PNG\r\n\x1a\n"
-        + chunk(b"IHDR", struct.pack(">IIBBBBB", 50_000, 50_000, 8, 2, 0, 0, 0))
-        + chunk(b"IDAT", b"")
-    )
+    header = chunk(b"IHDR", struct.pack(">IIBBBBB", width, height, bits, 2, 0, 0, 0))
+    return b"\x89PNG\r\n\x1a\n" + header + chunk(b"IDAT", zlib.compress(rows)) + chunk(b"IEND", b"")
+
+
+def enormous():
+    return rgb_png(50_000, 50_000, 8)
+
+
+def png_of_16_bits(pixels):
+    return rgb_png(8, 6, 16, b"".join(b"\0" + row.astype(">u2").tobytes() for row in pixels))
+
+
+@pytest.mark.parametrize("channels", [1, 3])
+@pytest.mark.parametrize("kind", ["RGBA", "LA", "palette", "16 bits"])
+def test_black_ink_on_a_transparent_image_is_laid_on_white(kind, channels, tmp_path):
+    is_ink, path = PIXELS[..., 0] > 128, tmp_path / "a.png"
+    if kind == "palette":
+        image = Image.fromarray(np.uint8(is_ink))
+        image.putpalette([0] * 6)
+        saved(path, image, transparency=0)
+    elif kind == "16 bits":
+        saved(path, np.uint16(~is_ink) * 30_000, transparency=30_000)
+    else:
+        saved(path, np.uint8(np.dstack([0 * is_ink] * (len(kind) - 1) + [255 * is_ink])))
+    assert np.array_equal(read(path, (1, 6, 8, channels))[0][0], np.dstack([255 * ~is_ink] * channels))
+
+
+@pytest.mark.parametrize("fit", ["stretch", "crop", "letterbox"])
+def test_resizing_keeps_the_color_under_transparent_pixels(fit, tmp_path):
+    (colors,) = read(saved(tmp_path / "rgb.png"), (1, 5, 5, 3), fit)
+    (with_alpha,) = read(saved(tmp_path / "rgba.png", np.dstack([PIXELS, 0 * PIXELS[..., 0]])), (1, 5, 5, 4), fit)
+    assert np.array_equal(with_alpha[..., :3], colors) and not with_alpha[..., 3].any()
+
+
+def test_samples_of_one_value_are_refused(tmp_path):
+    saved(tmp_path / "1.png", 0 * PIXELS)
+    saved(tmp_path / "2.png", np.dstack([0 * PIXELS + 255, PIXELS[..., 0]]))  # white ink
+    with pytest.raises(graphopt.OptionError, match="all one color"):
+        read(tmp_path, mean=MEAN)
+    saved(tmp_path / "3.png")
+    assert len(read(tmp_path)) == 3
+    ports, zeros, ones = [Port("x", (4,), "float32")], {"x": np.zeros(4)}, {"x": np.ones(4)}
+    SampleSet([zeros, ones], ports).refuse_one_value()
+    with pytest.raises(graphopt.OptionError, match="'x' is all 0"):
+        SampleSet([zeros, zeros], ports).refuse_one_value()
+
+
+def test_deep_images_are_read_only_if_their_scale_is_known(tmp_path):
+    gray = PIXELS[..., 0].astype("uint16")
+    (tmp_path / "16.png").write_bytes(png_of_16_bits(PIXELS.astype("uint16") * 257))
+    assert np.array_equal(read(tmp_path / "16.png")[0][0], PIXELS)
+    Image.fromarray(gray * 257).save(tmp_path / "16.tif")
+    assert np.array_equal(read(tmp_path / "16.tif", (1, 6, 8, 1))[0][0, ..., 0], gray)
+    (tmp_path / "12 in color.png").write_bytes(png_of_16_bits(PIXELS.astype("uint16") * 16))
+    unscaled = {"12.png": gray * 16, "14.tif": gray * 64, "8.png": gray // 4}
+    for name, values in (unscaled | {"32.tif": np.int32(gray), "float.tif": np.float32(gray)}).items():
+        Image.fromarray(values).save(tmp_path / name)
+    for name in ("12 in color.png", *unscaled, "32.tif", "float.tif"):
+        with pytest.raises(graphopt.FormatError, match=f"{name}.*save it with 8 bits"):
+            read(tmp_path / name)
+
+
+def test_a_tiff_of_12_bits_states_its_scale(tmp_path):
+    def tag(number, kind, value):
+        return struct.pack("<HHII", number, kind, 1, value)
+
+    # Three bytes hold two values, so a row of three bytes is relabeled with its width and its bits.
+    Image.fromarray(np.uint8([[0xFF, 0xF8, 0x00]] * 2)).save(path := tmp_path / "a.tif")
+    path.write_bytes(path.read_bytes().replace(tag(256, 4, 3), tag(256, 4, 2)).replace(tag(258, 3, 8), tag(258, 3, 12)))
+    assert read(path, (1, 2, 2, 1))[0].ravel().tolist() == [255, 128] * 2
+
+
+def test_every_file_of_a_folder_is_read_or_counted(tmp_path):
+    folder = saved(tmp_path / "photos" / "a.png").parent
+    Image.fromarray(PIXELS).save(folder / "b.jpe")
+    (folder / "linked").symlink_to(saved(tmp_path / "elsewhere" / "c.png").parent)
+    (folder / "loop").symlink_to(folder)
+    (heic := tmp_path / "phone" / "d.HEIC").parent.mkdir()
+    for path in (heic, folder / "d.HEIC"):
+        path.write_bytes(b"\0\0\0\x18ftypheic" + bytes(64))
+    model = padded_model(tmp_path)
+    report = graphopt.verify(model, model, graphopt.Verify(inputs=folder, std=255))
+    assert report.samples == 3 and "1 file(s) that were not read: 1 .heic" in report.notes[0]
+    for path in (heic, heic.parent):
+        with pytest.raises(graphopt.GraphoptError, match=r"HEIC image.*JPEG"):
+            read(path, std=255)
+
+
+def test_arrays_are_found_at_any_depth(tmp_path):
+    ports = [Port("x", (1, 6, 8, 3), "float32")]
+    (tmp_path / "cats").mkdir()
+    np.savez(tmp_path / "cats" / "a.npz", x=PIXELS[None])
+    assert len(SampleSet(tmp_path, ports)) == 1
+    np.savez(tmp_path / "b.npz", x=PIXELS[None])
+    saved(tmp_path / "b.png")
+    samples = SampleSet(tmp_path, ports)
+    assert len(samples) == 2 and "1 .png" in samples.notes[0]
 
 
 @pytest.mark.parametrize(
@@ -131,7 +222,25 @@ def test_from_the_command_line(cli, tmp_path):
     )
     assert cli("verify", source, out, "--inputs", folder, *FLAGS).exit_code == 0
     assert cli("verify", source, out, "--inputs", folder, *FLAGS, "--bgr").exit_code == 1
-    assert "from 0 to 255" in json.loads(cli("verify", source, source, "--inputs", folder, "--json").stdout)["notes"][0]
+
+
+@pytest.mark.parametrize(
+    "words",
+    [
+        "verify MODEL --inputs PHOTOS",
+        "verify MODEL --inputs PHOTOS --bgr",
+        "profile --inputs PHOTOS",
+        "quantize -o OUT --int8 --calibration PHOTOS",
+        "optimize -o OUT --fp16-safe --calibration PHOTOS",
+        "optimize -o OUT --image-input x",
+    ],
+)
+def test_the_scale_of_pixels_is_never_guessed(words, cli, tmp_path):
+    paths = {"MODEL": padded_model(tmp_path), "PHOTOS": saved(tmp_path / "photos" / "a.png"), "OUT": tmp_path / "m.mnn"}
+    command, *flags = (paths.get(word, word) for word in words.split())
+    result = cli(command, paths["MODEL"], *flags)
+    assert result.exit_code == 2 and "--mean 127.5 --std 127.5" in result.stderr and not paths["OUT"].exists()
+    assert cli(command, paths["MODEL"], *flags, "--mean", 0, "--std", 1).exit_code == 0
 
 
 def test_converting_to_pixels_and_int8_at_once(cli, tmp_path):
