@@ -5,11 +5,9 @@ from dataclasses import replace
 from functools import partial
 
 from graphopt.analysis.options import Verify, preprocessing_of
-from graphopt.analysis.reports import VerifyReport
 from graphopt.errors import OptionError, RunError
 from graphopt.mnn.interface import Port
 from graphopt.runtime.preprocessing import Picture
-from graphopt.runtime.process import Arrays
 from graphopt.runtime.runnable import Runnable
 from graphopt.runtime.samples import SampleSet, seeded_sample, with_pictures
 
@@ -42,11 +40,6 @@ def samples_for(ports: Sequence[Port], options: Verify) -> SampleSet:
     if preprocessing or options.fit:
         raise OptionError("--mean, --std, --bgr and --fit are for pictures; name some with --inputs")
     return SampleSet(seeded_sample(ports, options.input_shapes), ports)
-
-
-def sample_of(report: VerifyReport, ports: Sequence[Port], options: Verify) -> Arrays:
-    """The worst sample of the comparison that gave `report`."""
-    return next(iter(samples_for(ports, options)[report.worst_sample :]))
 
 
 def _refuse_other_interface(a: Runnable, b: Runnable) -> None:

@@ -20,16 +20,30 @@ def scratch_folder() -> Iterator[Path]:
     with ExitStack() as stack:
         with file_errors("write to", "the temporary folder"):
             folder = Path(tempfile.mkdtemp(prefix=_PREFIX))
-            stack.callback(shutil.rmtree, folder, ignore_errors=True)  # on Windows the runtime may still hold a file
+            # Until it is locked, another process may take it for abandoned and remove it. Locking makes it anew.
             stack.enter_context(locked_folder(folder, wait=True))
+            folder.chmod(0o700)
+        stack.callback(_empty, folder)
         yield folder
 
 
 def clear_abandoned_folders() -> None:
     with suppress(OSError):
-        for folder in Path(tempfile.gettempdir()).glob(f"{_PREFIX}*"):
-            if folder.is_symlink() or (sys.platform != "win32" and folder.stat().st_uid != os.getuid()):
-                continue
-            with suppress(OSError), locked_folder(folder, wait=False) as is_abandoned:
-                if is_abandoned:
-                    shutil.rmtree(folder, ignore_errors=True)
+        for folder in list(Path(tempfile.gettempdir()).glob(f"{_PREFIX}*")):
+            with suppress(OSError):
+                if folder.is_symlink() or (sys.platform != "win32" and folder.stat().st_uid != os.getuid()):
+                    continue
+                with locked_folder(folder, wait=False) as is_abandoned:
+                    if is_abandoned:
+                        _empty(folder)
+
+
+def _empty(folder: Path) -> None:
+    """Of all but the lock, which goes with the folder when it is released. Without its file it keeps nobody out."""
+    with suppress(OSError):
+        for entry in list(folder.iterdir()):
+            if entry.is_dir() and not entry.is_symlink():
+                shutil.rmtree(entry, ignore_errors=True)
+            elif entry.name != "lock":
+                with suppress(OSError):  # on Windows the runtime may still hold a file
+                    entry.unlink()
