@@ -42,7 +42,14 @@ def say(text: str = "", *, error: bool = False) -> None:
 
 
 def say_json(report: Any) -> None:
-    _print(json.dumps(dataclasses.asdict(report), indent=2), sys.stdout)
+    """A report, or a dictionary that may hold some. A command prints one object, so a second is dropped."""
+    command = click.get_current_context().meta
+    # JSON has no NaN or infinity, so they become null.
+    plain = json.loads(json.dumps(report, default=dataclasses.asdict), parse_constant=lambda _: None)
+    text = json.dumps(plain, indent=2)
+    if not command.get("has_said_json"):
+        command["has_said_json"] = True
+        _print(text, sys.stdout)
 
 
 def say_table(rows: Sequence[Sequence[str]], align: str, indent: str = "  ") -> None:
