@@ -55,6 +55,10 @@ class RunError(GraphoptError):
     """The runtime is not installed, or could not run a model."""
 
 
+class TimeLimitError(RunError):
+    """The runtime did not answer in time."""
+
+
 class VerificationError(GraphoptError):
     """A rewritten model's outputs differ from the original's, so it was not written."""
 

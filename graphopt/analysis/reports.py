@@ -68,7 +68,7 @@ class VerifyReport:
     notes: list[str] = field(default_factory=list)
     perplexity: list[float | None] | None = None  # of two language models on text: the reference's, then the other's
     first_layer: str | None = None  # the layer behind `first_difference`, by the name that --skip takes
-    worst_sample: int = 0  # its place among the samples, from 0
+    worst_sample: str | None = None  # the name of the one with the largest error
     made_up_inputs: str | None = None  # what values they held, if no samples were given
     untried_branches: list[str] = field(default_factory=list)  # of Ifs: those that no sample took
 

@@ -2,21 +2,22 @@
 
 import importlib.util
 import os
+import platform
 import signal
-import subprocess
 import sys
 import tempfile
-import time
 import uuid
 from collections.abc import Callable, Iterable, Mapping
 from contextlib import suppress
+from functools import partial
 from pathlib import Path, PurePosixPath
-from typing import Any, ClassVar, Self
+from typing import IO, Any, ClassVar, Self
 
 from numpy.typing import NDArray
 
-from graphopt.errors import RunError, file_errors
+from graphopt.errors import RunError, TimeLimitError, file_errors
 from graphopt.runtime import worker
+from graphopt.runtime.child import Child, Overdue
 from graphopt.runtime.runnable import Runnable
 from graphopt.runtime.target import Target
 from graphopt.storage.payload import Chunk
@@ -26,11 +27,12 @@ Arrays = dict[str, NDArray[Any]]
 
 # `ssh` and `adb shell` have a shell split their arguments again. The odd quotes make this one word to a shell, and
 # Python whether or not a shell has taken them off.
-_BOOTSTRAP = "'''0'0''';import sys;exec(sys.stdin.buffer.read({}))#'"
-_REQUIREMENTS = {"MNN": "MNN==3.6.1"}
+_BOOTSTRAP = "'''0'0''';import sys;sys.stdin.isatty()and(sys.exit({}));exec(sys.stdin.buffer.read({}))#'"
+_ON_A_TERMINAL = 86  # an exit code
+_UNCHANGED = "a wrapper must pass bytes on unchanged, with no terminal, as `ssh -T` and `adb shell -T` do"
 _CHATTER = ("The device supports", "CPU Group", "Can't open file:/sys", "Traceback", "File ", "^")
 # In seconds. Only a loop can run for ever, but an emulator can take very long.
-_TIMEOUT, _LOOP_TIMEOUT = 3600, 60
+_TIMEOUT, _LOOP_TIMEOUT, _START_TIMEOUT = 3600, 60, 120
 
 
 class Outputs(Arrays):
@@ -40,12 +42,19 @@ class Outputs(Arrays):
 
 
 def require(package: str) -> None:
-    if importlib.util.find_spec(package) is None:
+    if importlib.util.find_spec(package) is not None:
+        return
+    if package == "MNN":
+        here = f"{platform.system()} {platform.machine()} with Python {platform.python_version()}"
         raise RunError(
-            f"this needs the {package} package, from graphopt's `runtime` extra: "
-            "run `pip install '.[runtime]'` in graphopt's folder, "
-            f"or `pip install {_REQUIREMENTS.get(package, package)}`"
+            "this runs the model, and so needs the MNN package, which is not installed. It comes with graphopt "
+            f"wherever it has a wheel; try `pip install MNN==3.6.1`, and if there is none for {here}, "
+            "build it from MNN's source or use another machine"
         )
+    raise RunError(
+        f"this needs the {package} package, from graphopt's `runtime` extra: "
+        f"run `pip install '.[runtime]'` in graphopt's folder, or `pip install {package}`"
+    )
 
 
 class Runtime:
@@ -56,11 +65,12 @@ class Runtime:
     def __init__(self) -> None:
         with file_errors("write to", "the temporary folder"):
             self._log = tempfile.TemporaryFile()  # noqa: SIM115 (closed in __exit__)
-        self._child: subprocess.Popen[bytes] | None = None
+        self._child: Child | None = None
         self._target, self._name, self._timeout = Target(), "", float(_TIMEOUT)
         self._folder_name = f"graphopt-{uuid.uuid4().hex}"  # in the child's temporary folder
         self._prepare: Mapping[str, Callable[[Any], Any]] = {}
         self._sent: dict[str, SourceFile] = {}  # what that folder holds
+        self._has_folder = False
 
     def __enter__(self) -> Self:
         return self
@@ -126,39 +136,48 @@ class Runtime:
 
     def _send_file(self, name: str, path: Path) -> None:
         if name not in self._sent or not self._sent[name].is_at(path):
-            source = self._sent[name] = SourceFile(path)
+            self._sent.pop(name, None)
+            source = SourceFile(path)
             request = {"verb": "store", "name": name, "size": source.size}
             try:
                 self._ask("receive", request, data=source.chunks(0, source.size))
             finally:
                 source.release()
+            self._sent[name] = source
 
     def _ask(
         self, action: str, request: dict[str, Any], arrays: Arrays | None = None, data: Iterable[Chunk] = ()
     ) -> tuple[dict[str, Any], Arrays]:
-        said_before, started = self._log.seek(0, os.SEEK_END), time.monotonic()
+        said_before = self._log.seek(0, os.SEEK_END)
         child = self._child or self._start()
-        assert child.stdin
+        self._has_folder |= request["verb"] == "store"
+
+        def exchange(requests: IO[bytes], answers: IO[bytes]) -> tuple[dict[str, Any], Arrays]:
+            # The worker's own limit is for when we cannot reach it. Ours comes first.
+            worker.send(requests, request | {"timeout": self._timeout + 5}, arrays)
+            requests.writelines(data)
+            requests.flush()
+            return worker.receive(answers)
+
+        where = f" under {self._target.python}" if self._target.python else ""
         try:
-            worker.send(child.stdin, request | {"timeout": self._timeout}, arrays)
-            child.stdin.writelines(data)
-            child.stdin.flush()
-            reply, results = worker.receive(child.stdout)
-        except (EOFError, OSError):
-            reply = {"failure": f"it crashed with {_exit_name(child.wait())}"}
+            reply, results = child.talk(exchange, self._timeout)
+        except Overdue:
             self._stop()
-            if time.monotonic() - started >= self._timeout:
-                raise RunError(
-                    f"the runtime did not {action} {self._name} within {self._timeout:g} s; raise --timeout"
-                ) from None
+            raise TimeLimitError(
+                f"the runtime{where} did not {action} {self._name} within {self._timeout:g} s; raise --timeout"
+            ) from None
+        except (EOFError, OSError):
+            code = child.exit_code()
+            reply = {"failure": "it hung up" if code is None else f"it crashed with {_exit_name(code)}"}
+            self._stop()
         except (ValueError, TypeError, MemoryError):
-            reply = {"failure": "its answer was garbled; a wrapper must pass bytes on unchanged, with no terminal"}
+            reply = {"failure": f"its answer was garbled; {_UNCHANGED}"}
             self._stop()
         except BaseException:  # it is left in the middle of a request
             self._stop()
             raise
         if "failure" in reply:
-            where = f" under {self._target.python}" if self._target.python else ""
             said = self._said(said_before)
             raise RunError(f"the runtime{where} could not {action} {self._name}: {reply['failure']}{said}")
         return reply, results
@@ -169,42 +188,55 @@ class Runtime:
         said = "; ".join([line for line in lines if line and not line.startswith(_CHATTER)][:2])
         return f" ({said[:300]})" if said else ""
 
-    def _start(self) -> "subprocess.Popen[bytes]":
+    def _start(self) -> Child:
         python, said_before = self._target.python, self._log.seek(0, os.SEEK_END)
         # Our own Python gets our search path. No Python should import from the working directory.
         path = "sys.path[1:]" if python else ascii([os.path.abspath(entry) for entry in sys.path if entry])
         lines = [f"sys.path[:] = {path}"]
         lines += [f"exec({file.read_text('utf-8')!a}, globals())" for file in self.WORKER_FILES]
-        program = "\n".join([*lines, f"serve({self._folder_name!r})"]).encode()
-        command = [python or sys.executable, "-c", _BOOTSTRAP.format(len(program))]
+        program = "\n".join([*lines, f"serve({self._folder_name!r}, {python is not None})"]).encode()
+        name = python or sys.executable
         try:
-            child = subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, stderr=self._log)
+            child = self._child = Child([name, "-c", _BOOTSTRAP.format(_ON_A_TERMINAL, len(program))], self._log)
         except (OSError, ValueError) as error:
-            raise RunError(f"cannot start {command[0]}: {getattr(error, 'strerror', error)}") from error
-        self._child = child
-        assert child.stdin and child.stdout
-        with suppress(OSError):
-            child.stdin.write(program)
-            child.stdin.flush()
-        if not any(line.endswith(worker.GREETING) for line in child.stdout):  # a login may print before it
+            raise RunError(f"cannot start {name}: {getattr(error, 'strerror', error)}") from error
+        seconds = (python and self._target.timeout) or _START_TIMEOUT
+        try:
+            greeting = child.talk(partial(_greeting, program), seconds)
+            if greeting.endswith(worker.GREETING):
+                return child
+            if greeting or child.exit_code() == _ON_A_TERMINAL:
+                raise RunError(f"{name} changes the ends of lines; {_UNCHANGED}")
+            raise RunError(f"{name} did not act as a Python that has NumPy and MNN{self._said(said_before)}")
+        except BaseException as error:
             self._stop()
-            self._sent.clear()
-            raise RunError(f"{command[0]} did not act as a Python that has NumPy and MNN{self._said(said_before)}")
-        return child
+            if not isinstance(error, Overdue):
+                raise
+            advice = f"; raise --timeout if it is only slow, and note that {_UNCHANGED}" if python else ""
+            said = self._said(said_before)
+            raise TimeLimitError(f"{name} did not start within {seconds:g} s{said}{advice}") from None
 
     def _close(self) -> None:
-        if self._sent:
+        if self._has_folder:
+            self._has_folder, self._timeout = False, min(self._timeout, _START_TIMEOUT)
             with suppress(RunError):
                 self._ask("remove", {"verb": "clean"})  # after a crash, by a new child
-        self._sent.clear()
         self._stop()
 
     def _stop(self) -> None:
-        if child := self._child:
-            self._child = None
+        self._sent.clear()  # a worker that is cut off removes its folder
+        child, self._child = self._child, None
+        if child:
             child.kill()
-            with suppress(OSError), child:
-                pass  # leaving the block closes the pipes and reaps the process
+
+
+def _greeting(program: bytes, requests: IO[bytes], answers: IO[bytes]) -> bytes:
+    """The line with which the worker answers its program, however it ends. Empty if there is none."""
+    with suppress(OSError):
+        requests.write(program)
+        requests.flush()
+    lines = iter(partial(answers.readline, worker.CHUNK), b"")  # a login may print before it
+    return next((line for line in lines if line.rstrip().endswith(worker.GREETING.rstrip())), b"")
 
 
 def _exit_name(code: int) -> str:

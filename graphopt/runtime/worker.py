@@ -11,6 +11,7 @@ import faulthandler
 import json
 import os
 import platform
+import select
 import shutil
 import signal
 import sys
@@ -328,8 +329,32 @@ class Worker:
         return getattr(self, verb)(**request) or {}, {}
 
 
-def serve(folder_name: str) -> None:
+def end_when_cut_off(worker: Worker) -> None:
+    """On another machine the parent cannot kill us. MNN holds the interpreter lock, so it takes a process to watch."""
+    if sys.platform == "win32":
+        return
+    (has_ended, is_alive), served = os.pipe(), os.getpid()
+    if os.fork():
+        os.close(has_ended)
+        return
+    try:
+        for descriptor in (is_alive, 1, 2):
+            os.close(descriptor)
+        pipes = select.poll()
+        pipes.register(0, select.POLLHUP | getattr(select, "POLLRDHUP", 0))
+        pipes.register(has_ended, select.POLLIN)
+        if has_ended not in dict(pipes.poll()):
+            os.kill(served, signal.SIGKILL)
+            worker.clean()
+    finally:
+        os._exit(0)
+
+
+def serve(folder_name: str, is_wrapped: bool) -> None:
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # the parent stops us
+    worker = Worker(folder_name)
+    if is_wrapped:
+        end_when_cut_off(worker)
     answers = os.fdopen(os.dup(1), "wb")
     os.dup2(2, 1)  # MNN prints as it likes
     os.environ["OPENBLAS_NUM_THREADS"] = "1"  # NumPy only carries arrays here, and its idle threads would spin
@@ -337,7 +362,6 @@ def serve(folder_name: str) -> None:
 
     answers.write(GREETING)
     answers.flush()
-    worker = Worker(folder_name)
     try:
         while True:
             request, arrays = receive(sys.stdin.buffer)

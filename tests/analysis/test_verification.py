@@ -129,4 +129,4 @@ def test_without_the_runtime_it_says_how_to_install_it(digits, cli, monkeypatch)
     find_spec = importlib.util.find_spec
     monkeypatch.setattr(importlib.util, "find_spec", lambda name: None if name == "MNN" else find_spec(name))
     result = cli("verify", digits, digits)
-    assert result.exit_code == 2 and "pip install '.[runtime]'" in result.stderr
+    assert result.exit_code == 2 and "needs the MNN package" in result.stderr and "wheel" in result.stderr

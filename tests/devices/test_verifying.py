@@ -13,12 +13,7 @@ from tests.support.devices import launcher
 from tests.support.nets import Builder
 from tests.support.placement_cases import MOVABLE
 from tests.support.places import FIXTURES, listing, posix_only
-
-
-def script(folder, text):
-    (path := folder / "python").write_text(f"#!/bin/sh\n{text}\n")
-    path.chmod(0o755)
-    return path
+from tests.support.wrappers import script
 
 
 @posix_only
