@@ -35,11 +35,13 @@ def approve(
     else:
         report = _compare(document, history, Runnable.of(staged, f"the new {path}"), options, progress)
     if not report.ok:
-        where = f"; they first part at '{report.first_difference}'" if report.first_difference else ""
+        where = f"; they first part at {report.culprit}" if report.culprit else ""
+        where += "; the inputs were made up, so try real ones with --inputs" if report.made_up_inputs else ""
         there = f"on {report.runtime}, " if report.runtime else ""
         name, how = _worst(report)
         raise VerificationError(
-            f"{path} was not written: {there}its output '{name}' differs from {document.name}'s ({how}){where}"
+            f"{path} was not written: {there}its output '{name}' differs from {document.name}'s ({how}){where}",
+            report,
         )
     return report
 

@@ -147,4 +147,4 @@ def _from_checkpoint(folder: Path, bits: int | None, options: dict[str, Any], mi
         options |= defaults | options | {"bits": 4 if bits is None else bits}
     may_tie = "fp32" not in options and options.get("embedding_bits") not in (32, "keep")
     table_bits = None if options.get("embedding_bits") == 32 else options.get("embedding_bits")
-    return Model(import_checkpoint(folder, floor, may_tie, table_bits), min_runtime)
+    return Model(import_checkpoint(folder, floor, may_tie, table_bits, is_for_use=True), min_runtime)

@@ -1,8 +1,11 @@
 """A Hugging Face folder. Its weights stay in their files."""
 
 from collections.abc import Iterator
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
+
+import numpy as np
 
 from graphopt.errors import FormatError, UnsupportedError, file_errors, naming
 from graphopt.interchange.formats import safetensors
@@ -15,6 +18,8 @@ from graphopt.storage.publish import is_plain_name
 from graphopt.storage.source import SourceFile
 
 _WHOLE, _INDEX = "model.safetensors", "model.safetensors.index.json"
+TABLE, OWN_HEAD = "model.embed_tokens.weight", "lm_head.weight"
+_VALUES_AT_ONCE = 1 << 20
 
 
 class _Widened(Payload):
@@ -44,9 +49,25 @@ class Checkpoint:
                 if found.left_out:
                     raise UnsupportedError(f"it holds '{found.left_out[0].name}', and {found.left_out[0].reason}")
                 self._tensors |= found.tensors
-        # Old checkpoints store RoPE's frequencies, and some store a tied table twice.
+        # Old checkpoints store RoPE's frequencies.
         self._unused = {name for name in self._tensors if not name.endswith("rotary_emb.inv_freq")}
-        self._unused -= {"lm_head.weight"} if self.architecture.is_tied else set()
+        self.notes: list[str] = []
+        if self.architecture.is_tied and OWN_HEAD in self._tensors and not self._head_is_the_table():
+            self.architecture = replace(self.architecture, is_tied=False)
+            self.notes.append(f"config.json ties '{OWN_HEAD}' to the table, but they differ, so both are kept")
+        if any(folder.glob("adapter_config.json")) or any(folder.glob("adapter_model.*")):
+            self.notes.append(
+                "the LoRA adapter in its folder is left out, so this is the base model; "
+                "to include it, first merge it with PEFT's `merge_and_unload`"
+            )
+
+    def _head_is_the_table(self) -> bool:
+        tensors = (
+            self.stored(name, self.architecture.vocabulary, self.architecture.hidden) for name in (TABLE, OWN_HEAD)
+        )
+        table, head = (stored_values(tensor.data, tensor.dtype) for tensor in tensors)
+        spans = ((start, min(start + _VALUES_AT_ONCE, table.size)) for start in range(0, table.size, _VALUES_AT_ONCE))
+        return all(np.array_equal(table.read(*span), head.read(*span)) for span in spans)
 
     def _weight_files(self) -> list[Path]:
         if (self.folder / _WHOLE).exists():
@@ -66,8 +87,12 @@ class Checkpoint:
 
     def text(self, name: str) -> str | None:
         """Likewise."""
-        with file_errors("read", self.folder / name):
-            return (self.folder / name).read_text("utf-8-sig", "replace") if (self.folder / name).exists() else None
+        path = self.folder / name
+        try:
+            with file_errors("read", path):
+                return path.read_text("utf-8-sig") if path.exists() else None
+        except UnicodeDecodeError as error:
+            raise FormatError(f"{path} is not text in UTF-8: {error}") from error
 
     def stored(self, name: str, *shape: int) -> LazyTensor:
         if (tensor := self._tensors.get(name)) is None:

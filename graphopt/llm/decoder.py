@@ -12,7 +12,7 @@ from graphopt.graph.inference.base import INT_MAX
 from graphopt.graph.op_graph import Graph
 from graphopt.graph.sizes import Size, fresh
 from graphopt.graph.tensor import Tensor
-from graphopt.llm.checkpoint import Checkpoint
+from graphopt.llm.checkpoint import OWN_HEAD, TABLE, Checkpoint
 from graphopt.mnn import tables as t
 from graphopt.mnn.records import data_type_of
 from graphopt.mnn.tables import MNN_DATA_FORMAT as Layout
@@ -20,7 +20,6 @@ from graphopt.mnn.tables import Op, OpType
 from graphopt.storage.payload import Zeros
 
 HEAD = "/lm/lm_head/Linear"  # layers have the exporter's names, by which its LoRA tools find them
-TABLE = "model.embed_tokens.weight"
 _FINE_POSITIONS, _LEAST_POSITIONS = 512, 1 << 17
 
 
@@ -53,7 +52,7 @@ class Decoder(Builder, ABC):
         bounds = first_row, integers([INT_MAX]), integers([0]), integers([1])
         kept = emit(OpType.StridedSlice, [stream + added, *bounds], t.StridedSliceParam(fromType=1))
         _, hidden = self._add_and_norm(kept.assume(dims=(fresh(), *stream.dims[1:])), None, "model.norm")
-        scores = self._dense(hidden, TABLE if model.is_tied else "lm_head.weight", None, model.vocabulary, HEAD)
+        scores = self._dense(hidden, TABLE if model.is_tied else OWN_HEAD, None, model.vocabulary, HEAD)
         results = {"logits": self._release(scores), "hidden_states": self._release(hidden)}
         for name, y in results.items():
             self.graph.rename(y, name)

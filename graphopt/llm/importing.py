@@ -5,9 +5,9 @@ from typing import Any
 
 from graphopt.errors import OptionError, UnsupportedError, naming
 from graphopt.graph.program import Program
-from graphopt.llm.checkpoint import Checkpoint
-from graphopt.llm.decoder import HEAD, TABLE, FusedDecoder, PlainDecoder
-from graphopt.llm.tokenizer import Tokenizer
+from graphopt.llm.checkpoint import TABLE, Checkpoint
+from graphopt.llm.decoder import HEAD, FusedDecoder, PlainDecoder
+from graphopt.llm.sampling import sampler_of
 from graphopt.mnn import tables as t
 from graphopt.mnn.document import Document
 from graphopt.mnn.encodings import FLOAT16, Packed
@@ -18,35 +18,39 @@ from graphopt.mnn.values import stored_values
 from graphopt.quant.nearest import encode
 from graphopt.storage.payload import Computed, Memory, Payload
 
-_TOKENIZER = "tokenizer.mtok"
-_SAMPLING = "temperature", "top_k", "top_p", "min_p", "repetition_penalty"
+# `dynamic_option` 2 rounds activations block by block, which cuts the loss of an 8-bit folder tenfold.
+_RUNNING = {"backend_type": "cpu", "thread_num": 4, "precision": "low", "memory": "low", "dynamic_option": 2}
+_GENERATION = "generation_config.json"
 _TABLE_BLOCK = 64
 
 
-def import_checkpoint(folder: Path, floor: Release, may_tie: bool, table_bits: object = None) -> Document:
+def import_checkpoint(
+    folder: Path, floor: Release, may_tie: bool, table_bits: object = None, *, is_for_use: bool = False
+) -> Document:
     """Its weights are float32. If the table is tied, its place in the configuration waits for them to be encoded.
 
-    `table_bits` are for a table that is not.
+    `table_bits` are for a table that is not. A folder that `is_for_use`, and not only to compare predictions with, gets
+    the checkpoint's sampler, and its tokenizer is tried on the engine.
     """
+    from graphopt.llm.agreement import refuse_disagreement  # these two bring in tokenizers and jinja2
+    from graphopt.llm.tokenizer import FILE, Tokenizer
+
     if floor < PIPELINE_TOKENIZER.first:
         raise UnsupportedError(f"a language model's tokenizer needs MNN {PIPELINE_TOKENIZER.first}, not {floor}")
     checkpoint = Checkpoint(folder)
     model, tokenizer = checkpoint.architecture, Tokenizer(checkpoint)
     net = t.Net(oplists=[], tensorName=[], outputName=["logits", "hidden_states"], sourceType=t.NetSource.ONNX)
-    document = Document(net, {net: True}, weight_sources=checkpoint.files, checkpoint=folder, notes=tokenizer.notes)
+    document = Document(net, {net: True}, weight_sources=checkpoint.files, checkpoint=folder)
     program, style = Program(document), FusedDecoder if floor >= NEWEST else PlainDecoder
     with program.rewriting() as (graph,), style(graph, checkpoint) as decoder:
         decoder.write()
     label(net, "graphopt", {})
 
-    generation = checkpoint.settings("generation_config.json")
-    config = {"llm_model": MODEL, "llm_weight": f"{MODEL}.weight", "tokenizer_file": _TOKENIZER}
-    running = {"backend_type": "cpu", "thread_num": 4, "precision": "low", "memory": "low", "sampler_type": "mixed"}
-    sampling = {key: generation[key] for key in _SAMPLING if isinstance(generation.get(key), int | float)}
+    config = {"llm_model": MODEL, "llm_weight": f"{MODEL}.weight", "tokenizer_file": FILE}
     shape = {"model_type": model.model_type, "hidden_size": model.hidden, "layer_nums": model.blocks}
     own: dict[str, Any] = {**shape, "attention_mask": "float", "attention_type": "full"}
     own |= {"jinja": tokenizer.jinja} if tokenizer.jinja else {}
-    files: dict[str, Payload] = {_TOKENIZER: Memory(tokenizer.data)}
+    files: dict[str, Payload] = {FILE: Memory(tokenizer.data)}
     is_tied = model.is_tied and may_tie
     if is_tied:
         own["tie_embeddings"] = {} if floor >= HALF_SCALES.first else []
@@ -54,7 +58,15 @@ def import_checkpoint(folder: Path, floor: Release, may_tie: bool, table_bits: o
         with naming(folder):
             _add_table(checkpoint, document, table_bits, own, files)
     checkpoint.refuse_unused_tensors()
-    configs = {CONFIG: {**config, **running, **sampling}, LLM_CONFIG: own}
+    sampler = {}
+    if is_for_use:
+        settings = _GENERATION if (folder / _GENERATION).exists() else CONFIG  # as in transformers
+        generation = checkpoint.settings(settings)
+        with naming(folder / settings):
+            sampler = sampler_of(generation)
+        refuse_disagreement(tokenizer)
+    document.notes = [*checkpoint.notes, *tokenizer.notes]
+    configs = {CONFIG: {**config, **_RUNNING, **sampler}, LLM_CONFIG: own}
     document.llm = LlmFolder(folder / MODEL, configs, new_files=files, tied_layer=HEAD if is_tied else None)
     return program.document
 

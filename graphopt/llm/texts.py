@@ -1,11 +1,13 @@
 """Text to calibrate and to verify on."""
 
+import codecs
+import io
 import json
 import os
 from collections.abc import Iterator
 from pathlib import Path
 
-from graphopt.errors import FormatError, OptionError, file_errors, path_of
+from graphopt.errors import FormatError, LimitError, OptionError, file_errors, path_of
 
 SELF = "self"
 _SUFFIXES = ".txt", ".md", ".jsonl"
@@ -30,23 +32,35 @@ def read_texts(path: Path) -> list[Text]:
     if path.is_dir():
         inside = (file for file in sorted(path.rglob("*")) if file.suffix.lower() in _SUFFIXES and file.is_file())
         files = [file for file in inside if not any(part.startswith(".") for part in file.relative_to(path).parts)]
-    texts = [text for file in files for text in _texts_in(file) if text and str(text).strip()]
+    texts = [
+        text for file in files for text in _texts_in(file) if text and not (isinstance(text, str) and text.isspace())
+    ]
     if not texts:
         raise OptionError(f"{path} holds no text; give a file, or a folder of {', '.join(_SUFFIXES)} files")
     return texts
 
 
 def _texts_in(path: Path) -> Iterator[Text]:
+    decoder = io.IncrementalNewlineDecoder(codecs.getincrementaldecoder("utf-8-sig")(), translate=True)
     try:
-        with file_errors("read", path), path.open(encoding="utf-8-sig") as file:
-            lines = file.readlines(_MOST_BYTES)
+        with file_errors("read", path), path.open("rb") as file:
+            text = decoder.decode(file.read(_MOST_BYTES))
+            if is_whole := not file.read(1):
+                text += decoder.decode(b"", final=True)
     except UnicodeDecodeError as error:
         raise FormatError(f"{path} is not text in UTF-8: {error}") from error
-    if any("\0" in line for line in lines):
+    if "\0" in text:
         raise FormatError(f"{path} is not text in UTF-8: it holds null bytes, as UTF-16 does")
     if path.suffix.lower() not in (".jsonl", ".json"):
-        yield "".join(lines)
+        yield text
         return
+    lines = text.split("\n")
+    if not is_whole:
+        lines.pop()  # it is cut short
+        if not lines:
+            raise LimitError(
+                f"line 1 of {path} is over {_MOST_BYTES >> 20} MiB long; put one text or chat on each line"
+            )
     for number, line in enumerate(lines, 1):
         if line.strip():
             yield _record(line, f"line {number} of {path}")

@@ -22,7 +22,10 @@ class Header(NamedTuple):
     def encode(self) -> bytes:
         lists = self.special, self.stop, self.prefix
         ids = "".join(f"{number} " for each in lists for number in each)
-        return f"{MAGIC} {self.kind}\n{' '.join(str(len(each)) for each in lists)}\n{ids}\n".encode()
+        counts = " ".join(str(len(each)) for each in lists)
+        # The engine reads these lines as text, and asks where they end. MSVC's library counts two bytes for each line
+        # break, so after a bare LF it would start the tables three bytes late. Elsewhere a CR is only white space.
+        return f"{MAGIC} {self.kind}\r\n{counts}\r\n{ids}\r\n".encode()
 
 
 def string(text: str) -> bytes:
