@@ -21,7 +21,7 @@ class Pair(ExitStack):
         self._inner_inputs = [name for port in candidate.inputs if (name := self.old_name(port.name)) not in given]
         self.has_run = False  # or has tried to
         self._threads = self.enter_context(ThreadPoolExecutor(1))
-        self._reference_runtime = self.enter_context(Runtime())
+        self.reference_runtime = self.enter_context(Runtime())
         self.candidate_runtime = self.enter_context(Runtime())
 
     def old_name(self, name: str) -> str:
@@ -29,7 +29,7 @@ class Pair(ExitStack):
 
     def load(self, tensors: Sequence[str], of_the_reference: Sequence[str] = ()) -> None:
         wanted = self.reference.giving(list(dict.fromkeys([*tensors, *of_the_reference, *self._inner_inputs])))
-        loading = self._threads.submit(self._reference_runtime.load, wanted)
+        loading = self._threads.submit(self.reference_runtime.load, wanted)
         try:
             self.candidate_runtime.load(self.candidate.giving([self._new_names.get(name, name) for name in tensors]))
         except Exception:
@@ -39,7 +39,7 @@ class Pair(ExitStack):
 
     def run(self, sample: Arrays) -> tuple[Arrays, Arrays]:
         self.has_run = True
-        running = self._threads.submit(self._reference_runtime.run, sample)
+        running = self._threads.submit(self.reference_runtime.run, sample)
         known = sample | running.result() if self._inner_inputs else sample
         feed = {port.name: known[self.old_name(port.name)].astype(port.dtype) for port in self.candidate.inputs}
         try:

@@ -70,10 +70,9 @@ class VerifyReport:
     first_layer: str | None = None  # the layer behind `first_difference`, by the name that --skip takes
     worst_sample: str | None = None  # the name of the one with the largest error
     made_up_inputs: str | None = None  # what values they held, if no samples were given
-    untried_branches: list[str] = field(default_factory=list)  # of Ifs: those that no sample took
 
     @property
     def culprit(self) -> str | None:
         """Where the models first part, in words."""
-        layer = f", of the layer '{self.first_layer}'" if self.first_layer else ""
+        layer = f", from the layer '{self.first_layer}'" if self.first_layer else ""
         return self.first_difference and f"the tensor '{self.first_difference}'{layer}"

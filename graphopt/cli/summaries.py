@@ -88,6 +88,8 @@ def say_min_runtime(report: SaveReport | InspectReport | CheckReport) -> None:
 def say_verified(report: VerifyReport) -> None:
     inputs = ", ".join(f"{name} {shape(dims)}" for name, dims in report.input_shapes.items())
     say(f"Compared on {count(report.samples, 'sample')}: {inputs}")
+    if report.made_up_inputs:
+        say(f"The inputs were made up, of {report.made_up_inputs}; --inputs takes real ones.")
     if report.runtime:
         say(f"Run on {report.runtime}, against float32 here.")
     rows: list[tuple[str, ...]] = [("output", "relative L2", "worst sample", "max error", "cosine", "top-1", "KL", "")]
@@ -109,5 +111,7 @@ def say_verified(report: VerifyReport) -> None:
     say(f"{'Within' if report.ok else 'Outside'} the tolerance of {report.tolerance:g}{together}.")
     for note in report.notes:
         say(f"Note: {note}.")
-    if report.first_difference:
-        say(f"The models first part at the tensor '{report.first_difference}'.")
+    if not report.ok and report.samples > 1 and report.worst_sample:
+        say(f"They differ most on {report.worst_sample}.")
+    if report.culprit:
+        say(f"The models first part at {report.culprit}.")

@@ -61,20 +61,25 @@ class Distance:
         self.max_error = 0.0
         self.values = self.finite_values = 0
         self.lost_finite_values = False  # the candidate has NaN or infinity where the reference has a number
+        # To rank samples by: the last one's error as it counts against the tolerance, and as it is.
+        self.last_errors = 0.0, 0.0
         self._error = RelativeError()
         self._squared_b = self._dot = 0.0
         self._rows = self._agreeing_rows = 0
         self._divergence = 0.0
 
     def add(self, reference: NDArray[Any], candidate: NDArray[Any]) -> None:
+        self.last_errors = math.inf, math.inf
         if reference.shape != candidate.shape:
             self.problem = f"the shapes differ: {list(reference.shape)} and {list(candidate.shape)}"
             return
         self.values += reference.size
         a, b = reference.astype(np.float64), candidate.astype(np.float64)
         finite = np.isfinite(a) & np.isfinite(b)
+        is_comparable = True
         if not finite.all():
-            if not np.array_equal(a[~finite], b[~finite], equal_nan=True):
+            is_comparable = np.array_equal(a[~finite], b[~finite], equal_nan=True)
+            if not is_comparable:
                 self.problem = "NaN or infinity in different places"
                 self.lost_finite_values |= bool(np.isfinite(a[~finite]).any())
             a, b = a[finite], b[finite]
@@ -85,7 +90,10 @@ class Distance:
         self.worst_relative_l2 = max(self.worst_relative_l2, own.l2)
         largest = float(np.abs(error).max(initial=0))
         self.max_error = max(self.max_error, largest)
-        self._worst_above_floor = max(self._worst_above_floor, own.l2 if largest > self._floor else 0.0)
+        above_floor = own.l2 if largest > self._floor else 0.0
+        self._worst_above_floor = max(self._worst_above_floor, above_floor)
+        if is_comparable:
+            self.last_errors = above_floor, own.l2
         self.finite_values += a.size
         self._error += own
         self._squared_b += float(np.vdot(b, b))

@@ -79,6 +79,10 @@ class Runtime:
         self._close()
         self._log.close()
 
+    @property
+    def is_alive(self) -> bool:
+        return self._child is not None
+
     def describe(self, target: Target) -> dict[str, Any]:
         """The target's `version` and `machine`, and whether it `has_backend`."""
         self._aim_at(target, "MNN")

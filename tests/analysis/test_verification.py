@@ -9,6 +9,8 @@ from graphopt import Verify
 from graphopt.mnn import tables as t
 from graphopt.mnn.tables import OpType
 from graphopt.runtime.metrics import Distance
+from graphopt.runtime.runnable import Runnable
+from graphopt.runtime.samples import seeded_sample
 from tests.support.mnn import mnnconvert
 from tests.support.nets import Builder, floats, two_convolutions
 from tests.support.places import FIXTURES, listing
@@ -130,3 +132,26 @@ def test_without_the_runtime_it_says_how_to_install_it(digits, cli, monkeypatch)
     monkeypatch.setattr(importlib.util, "find_spec", lambda name: None if name == "MNN" else find_spec(name))
     result = cli("verify", digits, digits)
     assert result.exit_code == 2 and "needs the MNN package" in result.stderr and "wheel" in result.stderr
+
+
+@pytest.mark.parametrize(
+    ("name", "how"), [("digits.mnn", {"bits": 4}), ("digits.mnn", {"int8": True}), ("transformer.mnn", {"bits": 4})]
+)
+def test_the_layer_that_is_blamed_can_be_skipped(name, how, tmp_path):
+    model, out = FIXTURES / name, tmp_path / "m.mnn"
+    if "int8" in how:
+        how = how | {"calibration": [seeded_sample(Runnable.of(model).inputs, {}, seed) for seed in range(4)]}
+    layers = {layer.name for layer in graphopt.quantize(model, out, **how).quantize.layers}
+    report = graphopt.verify(model, out)
+    assert report.first_layer in layers and f"layer '{report.first_layer}'" in report.culprit
+    graphopt.quantize(model, out, skip=[report.first_layer], **how)
+
+
+def test_the_worst_sample_is_named(tmp_path):
+    for name in ("ABS", "SQUARE"):
+        b = Builder()
+        b.unary(name, b.plain_input(2))
+        b.write(tmp_path / f"{name}.mnn")
+    samples = [{b.names[0]: np.full(2, value)} for value in (1, 2, 9, 3)]
+    report = graphopt.verify(tmp_path / "ABS.mnn", tmp_path / "SQUARE.mnn", Verify(inputs=samples))
+    assert (report.worst_sample, report.outputs[0].worst_relative_l2) == ("sample 2", 8)
