@@ -1,13 +1,15 @@
-"""The functions by which ONNX defines some ops in terms of others."""
+"""Functions: a model's own, and those by which ONNX defines some ops in terms of others."""
 
+import copy
 from collections.abc import Iterable
 from typing import Any
 
 import onnx
 
-from graphopt.errors import Refusal
+from graphopt.errors import Refusal, UnsupportedError
 from graphopt.onnx_import.checking import type_of
 from graphopt.onnx_import.node import Node
+from graphopt.onnx_import.reading import MAX_NESTING
 
 Schema = Any  # onnx.defs.OpSchema, whose type stubs lack the members for functions
 
@@ -35,6 +37,46 @@ def body_for(node: Node, schema: Schema) -> onnx.FunctionProto:
     absent = {name for position, name in enumerate(function.input) if node.optional(position) is None}
     _fill_in(function.node, attributes, absent)
     return function
+
+
+def without_functions(proto: onnx.ModelProto) -> onnx.ModelProto:
+    """With the model's own functions inlined."""
+    if not proto.functions:
+        return proto
+    from onnx.inliner import inline_local_functions
+
+    try:
+        return inline_local_functions(_with_defaults(proto), convert_version=True)
+    except (onnx.checker.ValidationError, RuntimeError, ValueError) as error:
+        raise UnsupportedError(f"its functions cannot be inlined: {' '.join(str(error).split())[:200]}") from None
+
+
+def _with_defaults(proto: onnx.ModelProto) -> onnx.ModelProto:
+    """ONNX's inliner drops the default of an attribute. So each call gets its own function, with all filled in."""
+    if not any(function.attribute_proto for function in proto.functions):
+        return proto
+    defined = {(function.domain, function.name, function.overload): function for function in proto.functions}
+    result = copy.deepcopy(proto)
+    del result.functions[:]
+
+    def specialize(nodes: Iterable[onnx.NodeProto], depth: int) -> None:
+        if depth > MAX_NESTING:
+            raise ValueError(f"they call themselves, or nest more than {MAX_NESTING} deep")
+        for node in nodes:
+            if (called := defined.get((node.domain, node.op_type, node.overload))) is None:
+                for attribute in node.attribute:
+                    specialize(attribute.g.node, depth + 1)
+                continue
+            function = copy.deepcopy(called)
+            attributes = {attribute.name: attribute for attribute in (*called.attribute_proto, *node.attribute)}
+            _fill_in(function.node, attributes, absent=set())
+            specialize(function.node, depth + 1)
+            node.op_type = function.name = f"{called.name}.{len(result.functions)}"
+            del node.attribute[:], function.attribute[:], function.attribute_proto[:]
+            result.functions.append(function)
+
+    specialize(result.graph.node, 0)
+    return result
 
 
 def _fill_in(nodes: Iterable[onnx.NodeProto], attributes: dict[str, onnx.AttributeProto], absent: set[str]) -> None:

@@ -7,7 +7,7 @@ import numpy as np
 import onnx
 from onnx import TensorProto
 
-from graphopt.errors import FormatError, OptionError, Refusal, UnsupportedError
+from graphopt.errors import FormatError, OptionError, Refusal
 from graphopt.graph.build.builder import constant, emit
 from graphopt.graph.inference import Fact
 from graphopt.graph.inference.base import INT_MAX
@@ -20,6 +20,7 @@ from graphopt.mnn.metadata import FINGERPRINT_KEY, label
 from graphopt.mnn.releases import Release
 from graphopt.mnn.tables import DataType, OpType
 from graphopt.onnx_import.assembly import Assembly
+from graphopt.onnx_import.functions import without_functions
 from graphopt.onnx_import.lowering import Blocked, Conversion, GraphLowering
 from graphopt.onnx_import.model import (
     COMPUTED_TYPES,
@@ -65,14 +66,12 @@ def import_onnx(model: OnnxModel, input_shapes: Shapes, floor: Release) -> Docum
             if isinstance(key, str) and isinstance(text, str) and key != FINGERPRINT_KEY
         },
     )
-    # A model that came external is saved external. No record is marked, so each is placed by the usual rules.
-    program.document.external.update({net: True} if model.file.data_files else {})
     return program.document
 
 
 def _convert(conversion: Conversion, assembly: Assembly, proto: onnx.ModelProto, input_shapes: Shapes) -> list[str]:
     """Returns the names of the outputs."""
-    proto = _without_functions(proto)
+    proto = without_functions(proto)
     graph, lowering = proto.graph, GraphLowering(conversion, assembly, opsets_of(proto))
     lowering.add_initializers(graph)
     declared = fed_inputs(graph)
@@ -109,17 +108,6 @@ def _convert(conversion: Conversion, assembly: Assembly, proto: onnx.ModelProto,
     for x in inputs:
         hold_input(x)
     return output_names
-
-
-def _without_functions(proto: onnx.ModelProto) -> onnx.ModelProto:
-    if not proto.functions:
-        return proto
-    from onnx.inliner import inline_local_functions
-
-    try:
-        return inline_local_functions(proto, convert_version=True)
-    except (onnx.checker.ValidationError, RuntimeError, ValueError) as error:
-        raise UnsupportedError(f"its functions cannot be inlined: {' '.join(str(error).split())[:200]}") from None
 
 
 def _declared(entry: onnx.ValueInfoProto, given: Sequence[int] | None) -> Fact:

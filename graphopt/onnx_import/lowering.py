@@ -33,6 +33,8 @@ _GIVE_POSITIONS = {"Shape", "Size", "NonZero", "ArgMax", "ArgMin", "TopK", "NonM
 _CALL_SUBGRAPHS = {"If", "Loop", "Scan"}
 # Than ONNX's inference, which would copy their large attributes, and rejects the STFT that PyTorch exports.
 _KNOW_BETTER = {"Constant", "STFT", "QuantizeLinear", "DequantizeLinear", *_CALL_SUBGRAPHS}
+_RANDOM = {"RandomNormal", "RandomNormalLike", "RandomUniform", "RandomUniformLike", "Multinomial"}
+_NO_NOISE = "MNN draws the same numbers on every call, so export the model with its noise as an input"
 _ONNXRUNTIMES_WITHOUT_A_DOMAIN = {"LayerNormalization", "SimplifiedLayerNormalization"}
 
 
@@ -179,7 +181,7 @@ class GraphLowering:
         if schema and lowering is None and not functions.has_function(schema):
             with suppress(Refusal, Blocked):
                 types.update(output_types(self._node(proto), schema, self.opsets))
-            raise Refusal("the op is not supported")
+            raise Refusal(_NO_NOISE if proto.op_type in _RANDOM else "the op is not supported")
         node, graph = self._node(proto), self.assembly.graph
         first_new = len(graph.scope.tensor_names)
         if schema and proto.op_type not in _KNOW_BETTER:

@@ -184,7 +184,6 @@ form("gather in rows", _INDEXES, "y = GatherElements<axis=1>(x, i)")
 each("scatters", _INDEXES, [f'ScatterElements<axis=1, reduction="{how}">' for how in ("none", "add", "mul")], "x, i, u")
 form("scatter rows", {"x": (4, 5), "i": np.array([[3], [1]], "int64"), "u": (2, 5)}, "y = ScatterND(x, i, u)")
 form("nonzero", ROWS, "r = Relu(x) y = NonZero(r)")
-form("noise", ROWS, "a = RandomUniformLike(x) b = RandomNormalLike(x) s = Add(a, b) y = Less(s, far)", far=number(99))
 for (op, gates), direction in itertools.product(
     [("LSTM<", 4), ("RNN<", 1), ("GRU<", 3), ("GRU<linear_before_reset=1, ", 3)], ("reverse", "bidirectional")
 ):

@@ -161,13 +161,14 @@ def test_a_damaged_graph_never_gets_a_traceback(tmp_path):
     assert refused > 20
 
 
-def test_external_data_stays_in_its_file_and_comes_out_external(tmp_path):
+def test_external_data_stays_in_its_file_and_comes_out_inline(tmp_path):
     source, path = with_external_data(tmp_path), tmp_path / "m.mnn"
     weights = [op.main.weight for op in graphopt.from_onnx(source).net.oplists if op.type.name == "Convolution"]
     assert any(isinstance(payload, FileRange) and payload.source.path.name == "m.data" for payload in weights)
     report = graphopt.convert(source, path, verify=True)
-    assert report.verification.ok and report.after.weight_bytes > report.after.model_bytes
-    assert graphopt.convert(source, tmp_path / "inline.mnn", external=False).after.weights is None
+    assert report.verification.ok and report.after.weights is None and not weights_of(path).exists()
+    pair = graphopt.convert(source, tmp_path / "pair.mnn", external=True).after
+    assert pair.weight_bytes > pair.model_bytes
     with pytest.raises(graphopt.WeightFileError, match="pass the model's path"):
         graphopt.from_onnx(onnx.load(source, load_external_data=False))
 

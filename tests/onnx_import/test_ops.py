@@ -7,7 +7,6 @@ import pytest
 
 import graphopt
 from tests.onnx_import.models import ints, normal, one_node, parsed, random
-from tests.support.mnn import run_on
 
 HUGE = 2**63 - 1
 
@@ -324,10 +323,3 @@ def test_functions_of_the_model_are_inlined(agrees):
         '<domain: "own", opset_import: ["": 21]> Leak <slope> (a) => (b) { b = LeakyRelu<alpha: float = @slope>(a) }'
     )
     agrees(parsed("(float[5] x) => (float[5] y) { y = own.Leak<slope=0.5>(x) }", functions=function), {"x": normal(5)})
-
-
-def test_noise_has_the_mean_and_scale_asked_for(runtime, tmp_path):
-    model = parsed("(float[N] x) => (float[N] y) { y = RandomNormalLike<mean=3.0, scale=2.0>(x) }")
-    graphopt.convert(model, tmp_path / "noise.mnn")
-    noise = run_on(runtime, tmp_path / "noise.mnn", {"x": normal(20_000)})["y"]
-    assert noise.shape == (20_000,) and abs(noise.mean() - 3) < 0.05 and abs(noise.std() - 2) < 0.05

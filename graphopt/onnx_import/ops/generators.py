@@ -3,12 +3,10 @@
 from onnx import TensorProto
 
 from graphopt.errors import Refusal
-from graphopt.graph.build.arrange import arange, fill, positions, reshape, shape_of
-from graphopt.graph.build.builder import constant, emit, integers
+from graphopt.graph.build.arrange import arange, fill, positions, reshape
+from graphopt.graph.build.builder import constant
 from graphopt.graph.build.compute import equal, to_float, to_int, unary
 from graphopt.graph.tensor import Tensor
-from graphopt.mnn import tables as t
-from graphopt.mnn.tables import OpType
 from graphopt.onnx_import.model import FLOAT_TYPES
 from graphopt.onnx_import.node import Lowered, Node, lowers
 
@@ -46,22 +44,3 @@ def eye(node: Node) -> Tensor:
     x = node[0]
     ones = equal(positions(x, 1) - positions(x, 0), node.attribute("k", 0))
     return to_float(ones) if node.attribute("dtype", node.value(0).onnx_type) in FLOAT_TYPES else ones
-
-
-@lowers(
-    "RandomNormal",
-    "RandomNormalLike",
-    "RandomUniform",
-    "RandomUniformLike",
-    limits="`seed` is ignored, and MNN draws the same numbers on every run",
-)
-def noise(node: Node) -> Tensor:
-    node.ignore("seed", "dtype")
-    shape = shape_of(node[0]) if node.op.endswith("Like") else integers(node.attribute("shape"))
-    if "Normal" in node.op:
-        op_type, offset, scale = OpType.RandomNormal, node.attribute("mean", 0.0), node.attribute("scale", 1.0)
-    else:
-        op_type, offset = OpType.RandomUniform, node.attribute("low", 0.0)
-        scale = node.attribute("high", 1.0) - offset
-    drawn = emit(op_type, [shape], t.RandomUniform(low=0.0, high=1.0))
-    return drawn * float(scale) + float(offset)

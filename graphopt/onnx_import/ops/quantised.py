@@ -10,6 +10,7 @@ from graphopt.graph.build.arrange import along, reshape
 from graphopt.graph.build.builder import constant
 from graphopt.graph.build.compute import maximum, minimum, round_to_even, to_float, to_int
 from graphopt.graph.tensor import Tensor
+from graphopt.mnn.clipping import LARGEST_FLOAT
 from graphopt.mnn.values import Array
 from graphopt.onnx_import.model import FLOAT_TYPES, LEVELS, type_name
 from graphopt.onnx_import.node import Lowered, Node, Value, lowers
@@ -17,6 +18,7 @@ from graphopt.onnx_import.ops.dense import linear
 from graphopt.onnx_import.quantised.levels import Quantisation
 
 _LIMITS = "Integer types. Blocks only on constants"
+_LARGEST_SCALE = LARGEST_FLOAT / 2**16  # with a larger one, some level is beyond any float
 
 
 def _levels(onnx_type: int) -> tuple[int, int]:
@@ -25,17 +27,35 @@ def _levels(onnx_type: int) -> tuple[int, int]:
     return LEVELS[onnx_type]
 
 
+def _check_scale(scale: Tensor) -> None:
+    if not scale.is_float:
+        raise Refusal("its scale is not a float")
+    if scale.is_constant and not (np.abs(scale.array) < _LARGEST_SCALE).all():
+        raise Refusal(f"it has a scale of {np.abs(scale.array).max():.3g}, so the file is damaged")
+
+
 def _parameters(node: Node) -> list[Tensor]:
     """The scale and the zero point, shaped to broadcast against the first input."""
     x, axis, block = node[0], node.attribute("axis", 1), node.attribute("block_size", 0)
     parameters = [node[1], to_float(node.optional(2) or constant(np.zeros(node[1].fixed_dims("scale"))))]
+    _check_scale(node[1])
+    if node.optional(2) and node[2].is_float:
+        raise Refusal("its zero point is not an integer")
+    if parameters[1].size not in (None, 1, node[1].size):
+        raise Refusal(f"it has {node[1].size} scales and {parameters[1].size} zero points")
     if node[1].size == 1:
         return [reshape(each, []) for each in parameters]
     if not block:
+        size = x.dims[x.axis(axis)]
+        if isinstance(size, int) and node[1].size not in (None, size):
+            raise Refusal(f"it has {node[1].size} scales for an axis of {size}")
         return [along(each, x.axis(axis), x.rank) for each in parameters]
     if not all(each.is_constant for each in (x, *parameters)):
         raise Refusal("it has blocks on a tensor that is not constant")
-    places = np.arange(x.fixed_dims()[axis]) // block
+    places = np.arange(x.fixed_dims()[x.axis(axis)]) // block
+    needed = tuple(math.ceil(size / block) if at == x.axis(axis) else size for at, size in enumerate(x.fixed_dims()))
+    if any(each.shape != needed for each in parameters):
+        raise Refusal(f"its blocks of {block} need scales and zero points of the shape {list(needed)}")
     return [constant(each.array.take(places, axis)) for each in parameters]
 
 
@@ -61,7 +81,8 @@ def dequantise(node: Node) -> Lowered:
         return [Value((to_float(x) - zero) * scale, onnx_type)]
     weights = (x.array.astype(np.float32) - zero.array) * scale.array
     if levels:
-        node.context.remember(Quantisation.of(weights, scale.array, zero.array, levels))
+        scales, zeros = np.broadcast_arrays(scale.array, zero.array)
+        node.context.remember(Quantisation.of(weights, scales, zeros, levels))
     return [Value(constant(weights), onnx_type)]
 
 
@@ -75,9 +96,14 @@ def _unpacked(packed: Array, rows: int, bits: int) -> Array:
 def product_by_few_bits(node: Node) -> Tensor:
     node.ignore("accuracy_level")
     inputs, outputs, block, bits = *map(node.attribute, ("K", "N", "block_size")), node.choice("bits", 4, 2, 8)
+    if not all(isinstance(size, int) and size > 0 for size in (inputs, outputs, block)):
+        raise Refusal("its K, N and block_size are not all positive")
     zero, bias, blocks = node.optional(3), node.optional(5), math.ceil(inputs / block)
     if node.optional(4) or not all(each.is_constant for each in (node[1], node[2], zero or node[2])):
         raise Refusal("its weights are not constant, or it has `g_idx`")
+    _check_scale(node[2])
+    if (node[1].size, node[2].size) != (outputs * blocks * block * bits // 8, outputs * blocks):
+        raise Refusal(f"its weights and scales do not fit K={inputs}, N={outputs} and block_size={block}")
     zeros = np.full((outputs, blocks), 1 << bits - 1, np.float32)
     if zero:
         given = zero.array if zero.is_float else _unpacked(zero.array, outputs, bits)

@@ -27,6 +27,9 @@ class Writer(Protocol):
     def dims(self, name: str) -> list[int] | None:
         """Likewise."""
 
+    def zero_like(self, levels: str) -> str | None:
+        """A zero point of 0 with the type of that tensor, if the type is known."""
+
     def stands_for(self, integers: str, floats: str) -> None:
         """Have a Cast of the one read the other."""
 
@@ -61,8 +64,12 @@ def _real(out: Writer, levels: str, scale: str, zero: str, axis: int = -1) -> st
     return out.node(f"{MICROSOFT}.DequantizeLinear", levels, scale, *filter(None, [zero]), axis=axis)
 
 
-def _finish(out: Writer, node: NodeProto, y: str, scale: str, zero: str) -> bool:
-    out.node("QuantizeLinear", y, scale, *filter(None, [zero]), output=node.output[0])
+def _finish(out: Writer, node: NodeProto, y: str, scale: str, zero: str, first: int = 0) -> bool:
+    """Without a zero point, the result has the type of the operand at `first`, which its own zero point has too."""
+    levels, _, own_zero = _inputs(node, first + 3)[first:]
+    if (typed := zero or out.zero_like(own_zero) or out.zero_like(levels)) is None:
+        return False
+    out.node("QuantizeLinear", y, scale, typed, output=node.output[0])
     return True
 
 
@@ -100,6 +107,8 @@ def _binary(out: Writer, node: NodeProto) -> bool:
 @_expands("QGemm")
 def _general_product(out: Writer, node: NodeProto) -> bool:
     a, a_scale, a_zero, b, b_scale, b_zero, c, scale, zero = _inputs(node, 9)
+    if scale and not zero:  # onnxruntime declares floats then, and writes levels
+        return False
     attributes = _attributes(node)
     operands = _real(out, a, a_scale, a_zero), _real(out, b, b_scale, b_zero, 1 - attributes.get("transB", 0))
     offsets = _bias(out, c, a_scale, b_scale) or [out.constant(np.zeros(1, np.float32))]
@@ -123,14 +132,14 @@ def _unary(out: Writer, node: NodeProto) -> bool:
 def _concat(out: Writer, node: NodeProto) -> bool:
     scale, zero, *rest = node.input
     parts = [_real(out, rest[at], rest[at + 1], rest[at + 2]) for at in range(0, len(rest) - 2, 3)]
-    return _finish(out, node, out.node("Concat", *parts, **_attributes(node)), scale, zero)
+    return _finish(out, node, out.node("Concat", *parts, **_attributes(node)), scale, zero, first=2)
 
 
 @_expands("QLinearWhere")
 def _where(out: Writer, node: NodeProto) -> bool:
     condition, a, a_scale, a_zero, b, b_scale, b_zero, scale, zero = _inputs(node, 9)
     y = out.node("Where", condition, _real(out, a, a_scale, a_zero), _real(out, b, b_scale, b_zero))
-    return _finish(out, node, y, scale, zero)
+    return _finish(out, node, y, scale, zero, first=1)
 
 
 @_expands("MatMulInteger", "ConvInteger")

@@ -14,7 +14,8 @@ import numpy as np
 import onnx
 from onnx import NodeProto, TensorProto, helper, numpy_helper
 
-from graphopt.errors import Refusal
+from graphopt.errors import FormatError, Refusal
+from graphopt.mnn.clipping import LARGEST_FLOAT
 from graphopt.mnn.int8 import Int8Grid
 from graphopt.mnn.values import Array, stored_values
 from graphopt.onnx_import.model import LEVELS, OnnxModel, graphs_in, needed_nodes, opsets_of
@@ -51,8 +52,18 @@ def unrounded(model: OnnxModel) -> Unrounded:
     if MICROSOFT not in opsets_of(proto):
         proto.opset_import.append(helper.make_opsetid(MICROSOFT, 1))
     rewriter = _Rewriter(model, opsets_of(proto).get("", 0))
-    rewriter.rewrite(proto.graph)
+    with np.errstate(over="raise"):
+        rewriter.rewrite(proto.graph)
     return Unrounded(proto, rewriter.grids)
+
+
+def _integer(node: NodeProto, name: str) -> int:
+    return next((attribute.i for attribute in node.attribute if attribute.name == name), 0)
+
+
+def _damaged(node: NodeProto, cause: str) -> FormatError:
+    name = node.name or next(filter(None, node.output), "")
+    return FormatError(f"the {node.op_type} '{name}' is damaged: {cause}; quantize the float model again")
 
 
 class _Rewriter:
@@ -65,6 +76,7 @@ class _Rewriter:
         self._numbers = itertools.count()
         self._tensors: dict[str, TensorProto] = {}
         self._constants: set[str] = set()  # those, and all that follows from them alone
+        self._types: dict[str, int] = {}  # of the quantised tensors, and of some others
         self._twins: dict[str, _Twin] = {}
         self._sums: dict[str, str] = {}  # products of integers, and the same as floats
         self._producers: dict[str, NodeProto] = {}
@@ -75,12 +87,16 @@ class _Rewriter:
         outer, self._nodes = self._nodes, []
         self._tensors |= {tensor.name: tensor for tensor in graph.initializer}
         self._constants.update(tensor.name for tensor in graph.initializer)
+        self._types |= {entry.name: entry.type.tensor_type.elem_type for entry in (*graph.input, *graph.value_info)}
         for node in map(copy.deepcopy, graph.node):
             for attribute in node.attribute:
                 if attribute.HasField("g"):
                     self.rewrite(attribute.g)
             self._near = next(filter(None, node.output), "")
-            self._take(node)
+            try:
+                self._take(node)
+            except (ArithmeticError, LookupError, TypeError, ValueError) as error:
+                raise _damaged(node, f"its inputs and attributes do not fit together ({error})") from error
         nodes, _ = needed_nodes(self._nodes, [output.name for output in graph.output])
         del graph.node[:]
         graph.node.extend(nodes)
@@ -114,6 +130,10 @@ class _Rewriter:
     def dims(self, name: str) -> list[int] | None:
         return list(self._tensors[name].dims) if name in self._tensors else None
 
+    def zero_like(self, levels: str) -> str | None:
+        onnx_type = self._type_of(levels)
+        return self.constant(np.zeros((), helper.tensor_dtype_to_np_dtype(onnx_type))) if onnx_type in LEVELS else None
+
     def stands_for(self, integers: str, floats: str) -> None:
         self._sums[integers] = floats
 
@@ -132,6 +152,7 @@ class _Rewriter:
         self._nodes.append(node)
         self._producers |= dict.fromkeys(node.output, node)
         self._note_constant(node, inputs)
+        self._note_type(node, inputs)
         data = inputs if node.op_type == "Concat" else inputs[:1]
         if node.op_type in _NEVER_NEGATIVE or (node.op_type in _KEEP_THE_RANGE and self._not_negative.issuperset(data)):
             self._not_negative.update(node.output)
@@ -159,22 +180,48 @@ class _Rewriter:
         elif source and (node.op_type == "Identity" or ("to" in attributes and attributes["to"].i == source.data_type)):
             self._tensors[node.output[0]] = source
 
+    def _type_of(self, name: str) -> int:
+        """0 if it is not known."""
+        return self._tensors[name].data_type if name in self._tensors else self._types.get(name, 0)
+
+    def _quantised_type(self, node: NodeProto) -> int:
+        """Of what a QuantizeLinear gives."""
+        if any(node.input[2:]):
+            return self._type_of(node.input[2])
+        return _integer(node, "output_dtype") or TensorProto.UINT8
+
+    def _note_type(self, node: NodeProto, inputs: list[str]) -> None:
+        if not inputs or not node.output:
+            return
+        if node.op_type in ("QuantizeLinear", "DynamicQuantizeLinear"):
+            self._types[node.output[0]] = self._quantised_type(node)
+        elif node.op_type == "Cast":
+            self._types[node.output[0]] = _integer(node, "to")
+        elif node.op_type in _MOVERS | {"Concat", "Pad"}:
+            self._types |= dict.fromkeys(node.output, self._type_of(inputs[0]))
+
     def _parameters(self, node: NodeProto) -> tuple[Array, int | str] | None:
         """The one scale and zero point."""
         names = [*node.input[1:], "", ""]
-        scale, zero = self.value(names[0]), self.value(names[1]) if names[1] else np.zeros(())
+        scale, zero = self.value(names[0]), self.value(names[1]) if names[1] else np.zeros((), int)
         if scale is None or scale.size != 1 or (zero is not None and zero.size != 1):
             return None
+        if scale.dtype.kind != "f":
+            raise _damaged(node, f"its scale '{names[0]}' is {scale.dtype}, not a float")
+        if not np.isfinite(scale).all():
+            raise _damaged(node, f"its scale '{names[0]}' is {scale.item()}")
+        if zero is not None and zero.dtype.kind == "f":
+            raise _damaged(node, f"its zero point '{names[1]}' is {zero.dtype}, not an integer")
         return scale.reshape(()), names[1] if zero is None else int(zero.item())
 
     def _quantise(self, node: NodeProto) -> bool:
         x, (scale, zero) = node.input[0], self._parameters(node) or (np.zeros(()), "")
-        given = next((attribute.i for attribute in node.attribute if attribute.name == "output_dtype"), 0)
-        zeros = self._tensors.get(node.input[2]) if len(node.input) > 2 else None
-        levels = LEVELS.get(zeros.data_type if zeros else given or TensorProto.UINT8)
+        levels = LEVELS.get(self._quantised_type(node))
         if x in self._constants or isinstance(zero, str) or levels is None or not 0 < scale < np.inf:
             return False
         low, high = ((level - zero) * float(scale) for level in levels)
+        if max(-low, high) + float(scale) > LARGEST_FLOAT:
+            raise _damaged(node, f"its scale '{node.input[1]}' is {scale:.3g}, which puts its levels beyond any float")
         # A little wider than the grid, so that it is never taken for an activation, and short enough for OpenCL.
         slack = 0.4 * float(scale)
         bounds = [round(bound, 6 if scale > 1e-5 else 30) for bound in (low - slack, high + slack)]
