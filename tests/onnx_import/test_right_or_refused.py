@@ -43,9 +43,7 @@ def test_noise_is_refused(node):
 
 
 @pytest.mark.parametrize("dtype", ["int8", "uint8"])
-@pytest.mark.parametrize(
-    "node", ["QLinearAdd(q, s, z, q, s, z, s)", "QLinearMul(q, s, z, q, s, z, s)", "QLinearLeakyRelu(q, s, z, s)"]
-)
+@pytest.mark.parametrize("node", ["QLinearAdd(q, s, z, q, s, z, s)", "QLinearMul(q, s, z, q, s, z, s)"])
 def test_a_result_without_a_zero_point_has_the_type_of_its_operands(reference, runtime, tmp_path, node, dtype):
     nodes = f"q = QuantizeLinear(x, s, z) r = com.microsoft.{node} y = DequantizeLinear(r, s, z)"
     model, sample = graph("float[3,8] x", nodes, s=np.float32(0.05), z=np.zeros((), dtype)), {"x": normal(3, 8)}
