@@ -8,8 +8,9 @@ from itertools import chain
 from graphopt.analysis.pair import Pair
 from graphopt.mnn.model_file import read_net
 from graphopt.mnn.scope import Scope
-from graphopt.mnn.tables import Blob, DataType, Op
+from graphopt.mnn.tables import Blob, Convolution2D, DataType, Op
 from graphopt.mnn.weights import CONVOLUTIONS, DECONVOLUTIONS
+from graphopt.runtime.runnable import Runnable
 from graphopt.storage.source import SourceFile
 
 _SMALL = 1024  # values; `quantize` takes no such constant for a layer
@@ -63,7 +64,22 @@ def layer_behind(pair: Pair, tensor: str) -> str | None:
                 yield op
                 reached.update(names[output] for output in op.outputs)
 
-    return scope.op_name(next(filter(_has_weights, chain(ancestors(), descendants())), producers[tensor]))
+    layers = [scope.op_name(op) for op in chain(ancestors(), descendants()) if _has_weights(op)]
+    # One that has been skipped already is not to be blamed again.
+    rounded = _rounded_layers(pair.candidate) - _rounded_layers(pair.reference)
+    return next(chain((name for name in layers if name in rounded), layers), scope.op_name(producers[tensor]))
+
+
+def _rounded_layers(model: Runnable) -> set[str]:
+    if model.is_onnx:
+        return set()
+    scope = Scope(read_net(SourceFile(model.path)))
+    return {
+        scope.op_name(op)
+        for op in scope.ops
+        if (isinstance(op.main, Convolution2D) and op.main.quanParameter)
+        or (isinstance(op.main, Blob) and op.main.dataType != DataType.DT_FLOAT)
+    }
 
 
 def _has_weights(op: Op) -> bool:

@@ -16,7 +16,7 @@ from graphopt.runtime.samples import seeded_sample
 
 Shapes = Mapping[str, Sequence[int]]
 
-NOISE = "normal noise"
+NOISE = "seeded noise"
 # The first guess; frames of sound; sides of pictures; short sequences; a second of sound.
 _LENGTHS = (64, 256, 512, 224, 32, 16, 8, 1, 1024, 16000)
 _MOST_SHAPES, _MOST_ELEMENTS = 100, 1 << 22

@@ -11,19 +11,19 @@ CASES = {
     "a frame of one length": (
         "(float[N,L] x) => (y) { y = MatMul(x, w) }",
         {"w": normal(512, 4)},
-        ({"x": [1, 512]}, "normal noise"),
+        ({"x": [1, 512]}, "seeded noise"),
     ),
     "a state whose batch is second": (
         "(float[N,L] x, float[2,N,4] state) => (y) { m = ReduceMean(x, one) s = Reshape(state, row) "
         "y = Concat<axis=1>(m, s) }",
         {"one": np.array([1]), "row": np.array([1, 8])},
-        ({"x": [1, 64], "state": [2, 1, 4]}, "normal noise"),
+        ({"x": [1, 64], "state": [2, 1, 4]}, "seeded noise"),
     ),
     "a mask over a cache": (
         "(float[1,S] x, float[1,P] past, float[1,T] mask) => (y) { all = Concat<axis=1>(past, x) "
         "t = Transpose(mask) y = MatMul(all, t) }",
         {},
-        ({"x": [1, 64], "past": [1, 64], "mask": [1, 128]}, "normal noise"),
+        ({"x": [1, 64], "past": [1, 64], "mask": [1, 128]}, "seeded noise"),
     ),
     "a logarithm": (
         "(float[1,32] x) => (y) { l = Log(x) y = MatMul(l, w) }",
@@ -38,7 +38,7 @@ CASES = {
     "an index into one row": (
         "(float[1,8] x, int64[1] at) => (y) { y = Gather(x, at) }",
         {},
-        ({"x": [1, 8], "at": [1]}, "normal noise, and zeros for integers"),
+        ({"x": [1, 8], "at": [1]}, "seeded noise, and zeros for integers"),
     ),
 }
 
@@ -59,7 +59,7 @@ def verified(tmp_path, reference, other, **settings):
 def test_the_model_under_test_has_no_say(tmp_path):
     """These two agree on noise from 0 to 1."""
     report = verified(tmp_path, *(parsed(f"(float[32] x) => (y) {{ y = {op}(x) }}") for op in ("Abs", "Relu")))
-    assert not report.ok and report.made_up_inputs == "normal noise"
+    assert not report.ok and report.made_up_inputs == "seeded noise"
 
 
 def test_a_fault_shows_on_the_other_values_too(tmp_path):

@@ -145,6 +145,7 @@ def test_the_layer_that_is_blamed_can_be_skipped(name, how, tmp_path):
     report = graphopt.verify(model, out)
     assert report.first_layer in layers and f"layer '{report.first_layer}'" in report.culprit
     graphopt.quantize(model, out, skip=[report.first_layer], **how)
+    assert graphopt.verify(model, out).first_layer in layers - {report.first_layer}
 
 
 def test_the_worst_sample_is_named(tmp_path):
