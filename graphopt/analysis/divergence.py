@@ -6,14 +6,11 @@ from typing import NamedTuple
 
 import numpy as np
 
-from graphopt.analysis.feeding import matched, samples_for
-from graphopt.analysis.options import Verify, target_of
+from graphopt.analysis.blame import op_names
 from graphopt.analysis.pair import Pair
 from graphopt.mnn.values import Array
 from graphopt.runtime.metrics import Distance
 from graphopt.runtime.process import Arrays
-from graphopt.runtime.runnable import Runnable
-from graphopt.runtime.target import Target
 
 # Each round of a search loads both models again, and holds this many tensors.
 _TENSORS_PER_ROUND = 64
@@ -21,9 +18,10 @@ _TENSORS_PER_ROUND = 64
 
 class TensorError(NamedTuple):
     name: str
+    op: str | None  # that computes it
     shape: list[int]
     peak: float  # in the reference
-    relative_l2: float | None
+    error: float | None  # relative L2
     problem: str | None
 
 
@@ -36,17 +34,15 @@ def first_difference(pair: Pair, sample: Arrays, tolerance: float) -> str | None
     return None
 
 
-def errors_along(reference: Runnable, candidate: Runnable, options: Verify) -> list[TensorError]:
-    """On the first sample."""
-    reference, options = matched(reference, candidate, options)
-    sample, errors = next(iter(samples_for(reference.inputs, options))), []
-    with Pair(reference.on(Target(timeout=options.timeout)), candidate.on(target_of(options)), None) as pair:
-        for name, expected, found in _shared_tensors(pair, sample):
-            distance = Distance()
-            distance.add(expected, found)
-            error = None if distance.problem or math.isinf(distance.relative_l2) else distance.relative_l2
-            peak = float(np.abs(expected[np.isfinite(expected)]).max(initial=0))
-            errors.append(TensorError(name, list(expected.shape), peak, error, distance.problem))
+def errors_along(pair: Pair, sample: Arrays) -> list[TensorError]:
+    ops, errors = op_names(pair), []
+    for name, expected, found in _shared_tensors(pair, sample):
+        distance = Distance()
+        distance.add(expected, found)
+        error = None if distance.problem or not math.isfinite(distance.relative_l2) else distance.relative_l2
+        problem = distance.problem or ("the reference is all zeros" if error is None else None)
+        peak = float(np.abs(expected[np.isfinite(expected)]).max(initial=0))
+        errors.append(TensorError(name, ops.get(name), list(expected.shape), peak, error, problem))
     return errors
 
 

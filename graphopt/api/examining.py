@@ -3,14 +3,14 @@
 from __future__ import annotations
 
 import os
-from contextlib import AbstractContextManager, ExitStack, nullcontext
+from contextlib import AbstractContextManager, ExitStack, nullcontext, suppress
 from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Unpack
 
 from graphopt.analysis.options import Verify, target_of
 from graphopt.api.options import PictureOptions, take
-from graphopt.errors import OptionError, naming
+from graphopt.errors import OptionError, RunError, naming
 from graphopt.mnn.llm import is_checkpoint, llm_folder_around
 from graphopt.mnn.loading import Loader, LoadOptions, PathLike
 from graphopt.mnn.model_file import is_onnx
@@ -21,8 +21,10 @@ from graphopt.storage.stream import Progress
 
 if TYPE_CHECKING:
     from graphopt.analysis.inspection import InspectReport
+    from graphopt.analysis.pair import Pair
     from graphopt.analysis.reports import CheckReport, DiffReport, VerifyReport
     from graphopt.profiling.report import ProfileReport
+    from graphopt.runtime.process import Arrays
     from graphopt.runtime.runnable import Runnable
     from graphopt.runtime.samples import Samples
 
@@ -64,13 +66,12 @@ def diff(
 
     options = LoadOptions(ignore_fingerprint=ignore_fingerprint, allow_outside_paths=allow_outside_paths)
     with page_at(html) as write:
-        documents = document_of(a, **options), document_of(b, **options)
-        report = diff_documents(*documents)
+        comparison = diff_documents(document_of(a, **options), document_of(b, **options))
         if write:
             from graphopt.page.contents import diff_page
 
-            write(diff_page(report, *documents))
-    return report
+            write(diff_page(comparison))
+    return comparison.report
 
 
 def verify(
@@ -87,6 +88,7 @@ def verify(
 
     `b` runs where `settings` says. Without `b`, `a` is compared with itself there.
     """
+    from graphopt.analysis.divergence import TensorError, errors_along
     from graphopt.analysis.verification import compare
     from graphopt.llm.verifying import compare_on_text
 
@@ -99,12 +101,21 @@ def verify(
         opened = _folder if on_text else _runnable
         reference = stack.enter_context(opened(a, options))
         candidate = reference if b is None else stack.enter_context(opened(b, options))
-        report = (compare_on_text if on_text else compare)(reference, candidate, settings, progress)
+        errors: list[TensorError] = []
+
+        def measure_tensors(pair: Pair, sample: Arrays) -> None:
+            with suppress(RunError):  # the page then shows only the outputs
+                errors.extend(errors_along(pair, sample))
+
+        if on_text:
+            report = compare_on_text(reference, candidate, settings, progress)
+        else:
+            report = compare(
+                reference, candidate, settings, progress, on_worst_sample=measure_tensors if write else None
+            )
         if write:
-            from graphopt.analysis.divergence import errors_along
             from graphopt.page.contents import verify_page
 
-            errors = [] if on_text else errors_along(reference, candidate, settings)
             write(verify_page(report, reference.name, candidate.name, errors))
     return report
 
@@ -150,7 +161,7 @@ def profile(
             settings = replace(settings, inputs=arrays_of(program.document, str(settings.inputs)))
         report = profiler.profile(program, Setting(bits, block, symmetric, int8=int8), settings, progress)
         if write:
-            write(profile_page(report))
+            write(profile_page(report, running))
     return report
 
 

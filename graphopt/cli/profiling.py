@@ -1,6 +1,5 @@
 """`profile`."""
 
-import shlex
 from collections.abc import Callable
 from typing import Any
 
@@ -9,7 +8,7 @@ import click
 from graphopt.api import examining as api
 from graphopt.cli import options
 from graphopt.cli.display import count, figure, progress_bar, say, say_json, say_table, shape, size
-from graphopt.profiling.advice import commands, worst
+from graphopt.profiling.advice import commands, overflow_warning, sample_arguments, worst
 from graphopt.profiling.report import LayerProfile, ProfileReport
 
 
@@ -37,16 +36,9 @@ def profile(as_json: bool, **arguments: Any) -> None:
     _say_profile(report)
     if "html" in given:
         say(f"Wrote {given['html']}")
-    for purpose, command in commands(report, _samples(given)):
+    for purpose, command in commands(report, sample_arguments(given.get("inputs"), given)):
         say(f"{purpose}:")
         say(f"  {command}")
-
-
-def _samples(given: dict[str, Any]) -> str:
-    words = [given.get("inputs", "SAMPLES"), *["--bgr"] * given["bgr"]]
-    words += [f"--{name}={given[name]}" for name in ("mean", "std", "fit") if name in given]
-    words += [f"--input-shape={name}={','.join(map(str, dims))}" for name, dims in given["input_shapes"].items()]
-    return shlex.join(words)
 
 
 def _say_profile(report: ProfileReport) -> None:
@@ -72,5 +64,7 @@ def _say_profile(report: ProfileReport) -> None:
     title = f"Most error at the outputs, alone with {report.quantization}"
     section(title, lambda layer: layer.output_error, lambda layer: figure(layer.output_error))
     say()
+    if warning := overflow_warning(report):
+        say(warning)
     for note in report.notes:
         say(f"Note: {note}.")

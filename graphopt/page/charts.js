@@ -17,9 +17,10 @@ function treemap(pen, rows, chart, box) {
   return marks;
 }
 
-// A bar for each kind, made up of its rows.
+// A bar for each value of `chart.by`, made up of its rows.
 function stacks(pen, rows, chart, box) {
-  const kinds = Map.groupBy(rows, (row) => row.kind);
+  const kinds = new Map(rows.map((row) => [row[chart.by], []]));
+  for (const row of rows) kinds.get(row[chart.by]).push(row);
   const bars = [...kinds].sort((a, b) => total(b[1], chart.key) - total(a[1], chart.key));
   if (bars.length > 8) bars.push(["others", bars.splice(7).flatMap((bar) => bar[1])]);
   const longest = Math.max(...bars.map((bar) => total(bar[1], chart.key)));
@@ -35,29 +36,36 @@ function stacks(pen, rows, chart, box) {
   });
 }
 
-// A dot for each row, in order, on a scale of powers of ten.
+// A dot for each row, in order, on a scale of powers of ten. A flagged row with no figure, as for NaN, is at the top.
 function series(pen, rows, chart, box) {
   const limits = chart.limits.filter(([value]) => value > 0);
-  const powers = [...rows.map((row) => row[chart.key]), ...limits.map(([value]) => value)].map(Math.log10);
-  const top = Math.floor(powers.reduce((a, b) => Math.max(a, b))) + 1;
-  const bottom = Math.max(top - 14, Math.floor(powers.reduce((a, b) => Math.min(a, b))));
-  const left = 42, size = rows.length > 600 ? 3 : 6;
+  const limitPowers = limits.map(([value]) => Math.log10(value));
+  const powers = [...rows.filter((row) => row[chart.key] > 0).map((row) => Math.log10(row[chart.key])), ...limitPowers];
+  const top = Math.floor(powers.reduce((a, b) => Math.max(a, b), powers[0] ?? 0)) + 1;
+  const least = powers.reduce((a, b) => Math.min(a, b), top - 1);
+  // Tiny values are drawn at the bottom, but that always lies under the limits.
+  const bottom = Math.floor(Math.max(least, Math.min(top - 14, ...limitPowers.map((power) => power - 1))));
+  const left = 42, dot = rows.length > 600 ? 3 : 6, flaggedDot = dot + 4;
   const level = (power) => 8 + ((top - Math.max(power, bottom)) / (top - bottom)) * (box.height - 16);
   const rule = (power, name) => {
-    pen.fillStyle = colour(name);
+    pen.fillStyle = color(name);
     pen.fillRect(left, level(power), box.width, 1);
   };
   for (let power = top; power >= bottom; power -= Math.ceil((top - bottom) / 7)) {
     rule(power, "rule");
-    pen.fillStyle = colour("faint");
+    pen.fillStyle = color("faint");
     pen.fillText(power < -2 || power > 3 ? `1e${power}` : String(Number(`1e${power}`)), 0, level(power) + 4);
   }
   for (const [value, label] of limits) {
-    rule(Math.log10(value), "limit");
+    rule(Math.log10(value), "red");
     pen.fillText(label, box.width - pen.measureText(label).width, level(Math.log10(value)) + 13);
   }
-  const pitch = (box.width - left - size) / Math.max(1, chart.depth - 1);
-  return rows.map((row, at) => ({ row, x: left + row.place * pitch, y: level(powers[at]) - size / 2, width: size, height: size }));
+  const pitch = (box.width - left - flaggedDot) / Math.max(1, chart.depth - 1);
+  return [...rows].sort((a, b) => a.place - b.place).map((row) => {
+    const isFlagged = Boolean(chart.flags && row.is_flagged), size = isFlagged ? flaggedDot : dot;
+    const y = level(row[chart.key] > 0 ? Math.log10(row[chart.key]) : top);
+    return { row, x: left + row.place * pitch, y: y - size / 2, width: size, height: size, isFlagged };
+  });
 }
 
 const LAYOUTS = { treemap, stacks, series };
@@ -68,8 +76,9 @@ class Chart {
     Object.assign(this, { chart, rows, selection, marks: [] });
     const figure = element(parent, "figure");
     element(element(figure, "figcaption"), "h2", chart.title);
-    this.canvas = Object.assign(element(figure, "canvas"), { tabIndex: 0, role: "application" });
-    this.canvas.ariaLabel = `${chart.title}. The arrow keys choose a layer.`;
+    this.canvas = Object.assign(element(figure, "canvas"), { tabIndex: 0 });
+    this.canvas.setAttribute("role", "application");
+    this.canvas.setAttribute("aria-label", `${chart.title}. The arrow keys choose a layer.`);
     this.canvas.onclick = (event) => selection.choose(this.nearest(event));
     this.canvas.onmousemove = (event) => (this.canvas.title = this.nearest(event).name);
     this.canvas.onkeydown = (event) => this.step(event);
@@ -91,14 +100,16 @@ class Chart {
 
   draw() {
     const box = this.canvas.getBoundingClientRect(), pen = this.canvas.getContext("2d");
-    const [paper, ink] = [colour("card"), colour("ink")], shades = [0, 1, 2, 3, 4, 5].map((n) => colour("kind" + n));
+    const [paper, ink] = [color("card"), color("ink")];
+    const shades = new Map(Object.entries(this.chart.colors).map(([group, name]) => [group, color(name)]));
+    const red = color("red"), plain = this.chart.color && color(this.chart.color);
     Object.assign(this.canvas, { width: box.width * devicePixelRatio, height: box.height * devicePixelRatio });
     pen.scale(devicePixelRatio, devicePixelRatio);
     Object.assign(pen, { font: "12px system-ui, sans-serif", fillStyle: ink });
     this.marks = LAYOUTS[this.chart.kind](pen, this.rows, this.chart, box);
-    for (const { row, x, y, width, height, isLabelled } of this.marks) {
+    for (const { row, x, y, width, height, isLabelled, isFlagged } of this.marks) {
       const seam = Math.min(width, height) > 3 ? 1 : 0;
-      pen.fillStyle = shades[row.shade];
+      pen.fillStyle = isFlagged ? red : plain ?? shades.get(row.group);
       pen.fillRect(x, y, width - seam, height - seam);
       if (isLabelled && width > 60 && height > 34) {
         const room = Math.floor(width / 7) - 1;

@@ -1,9 +1,14 @@
-// The contents are a `title`; a `summary` of [label, value, format]; `notes`; `charts` of {kind, title, key, limits};
-// `columns` of [key, label, format]; and `rows`. A row has a `name`, a `kind` that colours it, and perhaps `can_skip`.
+// The contents are:
+//   title, notes
+//   summary   [label, value, format] for each card
+//   colors    the name of a color in page.css for each group of rows
+//   charts    {kind, title, key, limits}; with `by` for stacks, `flags` if flagged rows stand out, or one `color` for all
+//   columns   [key, label, format]
+//   rows      {name, group, ...}; perhaps with `can_skip`, `is_flagged`, and a `place` along the depth
+// and perhaps a `warning`, `commands` of [purpose, line], `outputs` of {columns, rows}, and the name of a `chosen` row.
 
 const contents = JSON.parse(byId("contents").textContent);
-const has = (key) => (row) => row[key] !== null && row[key] !== undefined && row[key] !== "";
-const columns = contents.columns.filter(([key]) => contents.rows.some(has(key)));
+const columns = filled(contents.columns, contents.rows);
 
 document.title = document.querySelector("h1").textContent = contents.title;
 for (const [label, value, format] of contents.summary.filter(([, value]) => value !== null)) {
@@ -13,19 +18,22 @@ for (const [label, value, format] of contents.summary.filter(([, value]) => valu
 }
 for (const note of contents.notes) element(byId("notes"), "li", note);
 
-// The kinds that weigh most in the pictures get the colours, and the rest are grey.
-const weights = new Map(contents.rows.map((row) => [row.kind, 0]));
-for (const { key } of contents.charts.filter((chart) => chart.kind !== "series")) {
-  const all = contents.rows.reduce((sum, row) => sum + (row[key] ?? 0), 0) || 1;
-  for (const row of contents.rows) weights.set(row.kind, weights.get(row.kind) + (row[key] ?? 0) / all);
-}
-const kinds = [...weights.keys()].sort((a, b) => weights.get(b) - weights.get(a)).slice(0, 5);
-contents.rows.forEach((row, place) => Object.assign(row, { place, shade: (kinds.indexOf(row.kind) + 6) % 6 }));
-for (const [shade, kind] of (weights.size > 5 ? [...kinds, "others"] : kinds).entries()) {
+byId("warning").textContent = contents.warning ?? "";
+for (const [purpose, line] of contents.commands ?? []) copyLine(byId("commands"), purpose, line);
+if (contents.outputs) plainTable(byId("outputs"), contents.outputs);
+document.querySelector("main").hidden = !contents.rows.length;
+
+contents.rows.forEach((row, place) => (row.place ??= place));
+for (const [group, name] of Object.entries(contents.colors)) {
+  if (!contents.rows.some((row) => row.group === group)) continue;
   const entry = element(byId("legend"), "li");
-  element(entry, "i").style.background = `var(--kind${shade})`;
-  entry.append(kind);
+  element(entry, "i").style.background = `var(--${name})`;
+  entry.append(group);
 }
+
+// The bar stays at the top of the window, and its height follows its text. Nothing should be scrolled to beneath it.
+const keepClearOfBar = () => (document.documentElement.style.scrollPaddingTop = byId("chosen").offsetHeight + 8 + "px");
+new ResizeObserver(keepClearOfBar).observe(byId("chosen"));
 
 const selection = {
   row: null,
@@ -35,14 +43,18 @@ const selection = {
     byId("chosen").replaceChildren();
     element(byId("chosen"), "strong", row.name);
     byId("chosen").append(...figures.map(([key, label, format]) => ` \u00b7 ${label} ${shown(row[key], format)}`));
+    keepClearOfBar();
     charts.forEach((chart) => chart.draw());
     table.reveal(row);
   },
 };
 const table = new Table(columns, contents.rows, selection);
 const charts = contents.charts.flatMap((chart) => {
-  const rows = contents.rows.filter((row) => row[chart.key] > 0);
+  const rows = contents.rows.filter((row) => row[chart.key] > 0 || (chart.flags && row.is_flagged));
   const format = contents.columns.find(([key]) => key === chart.key)?.[2] ?? "count";
-  return rows.length ? [new Chart(byId("charts"), { ...chart, format, depth: contents.rows.length }, rows, selection)] : [];
+  const settings = { ...chart, format, depth: contents.rows.length, colors: contents.colors };
+  return rows.length ? [new Chart(byId("charts"), settings, rows, selection)] : [];
 });
+const firstChosen = contents.rows.find((row) => row.name === contents.chosen);
+if (firstChosen) selection.choose(firstChosen);
 matchMedia("(prefers-color-scheme: dark)").onchange = () => charts.forEach((chart) => chart.draw());

@@ -1,15 +1,29 @@
 // The table shows a page of its rows at a time, which keeps thousands quick.
 
 const ROWS_ON_A_PAGE = 50;
-const byId = (id) => document.getElementById(id);
 const forAShell = (name) => (/^[\w@%+=:,./-]+$/.test(name) ? name : `'${name.replaceAll("'", `'"'"'`)}'`);
+
+function addCells(line, columns, row) {
+  line.classList.toggle("flagged", Boolean(row.is_flagged));
+  for (const [key, , format] of columns) element(line, "td", shown(row[key], format)).className = format;
+}
+
+// All its rows at once, in the order given.
+function plainTable(table, { columns, rows }) {
+  const used = filled(columns, rows), heading = element(element(table, "thead"), "tr"), body = element(table, "tbody");
+  for (const [, label, format] of used) Object.assign(element(heading, "th", label), { className: format, scope: "col" });
+  for (const row of rows) addCells(element(body, "tr"), used, row);
+}
 
 class Table {
   constructor(columns, rows, selection) {
     Object.assign(this, { columns, rows, selection, listed: rows, page: 0, key: null, direction: 1, ticked: new Set() });
     this.hasTicks = rows.some((row) => row.can_skip);
-    byId("skipping").hidden = !this.hasTicks;
-    const heading = document.querySelector("thead tr");
+    if (this.hasTicks) {
+      const field = copyLine(byId("skipping"), "To leave the ticked layers alone");
+      Object.assign(field, { id: "skip", placeholder: "Tick layers in the table" });
+    }
+    const heading = document.querySelector("#rows thead tr");
     if (this.hasTicks) element(heading, "th", "Skip");
     for (const [key, label, format] of columns) {
       const cell = Object.assign(element(heading, "th"), { className: format, scope: "col" });
@@ -18,10 +32,6 @@ class Table {
     byId("filter").oninput = () => this.list();
     byId("previous").onclick = () => this.turn(-1);
     byId("next").onclick = () => this.turn(1);
-    byId("copy").onclick = () => {
-      byId("skip").select();
-      navigator.clipboard?.writeText(byId("skip").value).catch(() => {}); // if that is barred, the line is selected
-    };
     this.draw();
   }
 
@@ -57,16 +67,19 @@ class Table {
     const page = Math.floor(this.listed.indexOf(row) / ROWS_ON_A_PAGE), hasFocus = document.activeElement.tagName === "TR";
     if (page !== this.page) this.turn(page - this.page);
     this.highlight();
-    if (hasFocus) this.lines.get(row).focus();
+    if (!hasFocus) return;
+    this.lines.get(row).focus({ preventScroll: true });
+    this.lines.get(row).scrollIntoView({ block: "nearest" });
   }
 
   tick(row, isTicked) {
     this.ticked[isTicked ? "add" : "delete"](row);
     byId("skip").value = [...this.ticked].map(({ name }) => "--skip " + forAShell(name)).join(" ");
+    byId("skip").dispatchEvent(new Event("input"));
   }
 
   draw() {
-    const body = document.querySelector("tbody"), start = this.page * ROWS_ON_A_PAGE;
+    const body = document.querySelector("#rows tbody"), start = this.page * ROWS_ON_A_PAGE;
     const own = this.listed.slice(start, start + ROWS_ON_A_PAGE);
     body.replaceChildren();
     this.lines = new Map(own.map((row) => [row, this.line(body, row)]));
@@ -77,8 +90,9 @@ class Table {
   line(body, row) {
     const line = element(body, "tr"), first = this.hasTicks && element(line, "td");
     const box = row.can_skip && Object.assign(element(first, "input"), { type: "checkbox", tabIndex: -1 });
-    if (box) Object.assign(box, { checked: this.ticked.has(row), ariaLabel: `Skip ${row.name}`, onchange: () => this.tick(row, box.checked) });
-    for (const [key, , format] of this.columns) element(line, "td", shown(row[key], format)).className = format;
+    if (box) Object.assign(box, { checked: this.ticked.has(row), onchange: () => this.tick(row, box.checked) });
+    if (box) box.setAttribute("aria-label", `Skip ${row.name}`);
+    addCells(line, this.columns, row);
     line.onclick = () => this.selection.choose(row);
     line.onkeydown = (event) => {
       if (event.key === " " && event.target === line) box && box.click();
@@ -96,7 +110,9 @@ class Table {
   highlight() {
     const stop = this.lines.get(this.selection.row) ?? this.lines.values().next().value;
     for (const [row, line] of this.lines) {
-      Object.assign(line, { tabIndex: line === stop ? 0 : -1, ariaCurrent: row === this.selection.row ? "true" : null });
+      line.tabIndex = line === stop ? 0 : -1;
+      if (row === this.selection.row) line.setAttribute("aria-current", "true");
+      else line.removeAttribute("aria-current");
     }
   }
 }

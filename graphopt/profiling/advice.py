@@ -2,7 +2,9 @@
 
 import heapq
 import shlex
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
+from numbers import Real
+from typing import Any
 
 from graphopt.profiling.report import LayerProfile, ProfileReport
 
@@ -12,6 +14,27 @@ THIN_HEADROOM = 4
 
 def worst(report: ProfileReport, figure: Callable[[LayerProfile], float | None]) -> list[LayerProfile]:
     return heapq.nlargest(WORST_SHOWN, filter(figure, report.layers), lambda layer: figure(layer) or 0)
+
+
+def overflow_warning(report: ProfileReport) -> str | None:
+    names = [layer.name for layer in report.layers if layer.overflows]
+    if not names:
+        return None
+    if len(names) == 1:
+        return f"1 layer overflows float16 on these samples: '{names[0]}'."
+    return f"{len(names):,} layers overflow float16 on these samples. The first is '{names[0]}'."
+
+
+def sample_arguments(path: str | None, options: Mapping[str, Any]) -> str:
+    """What follows --calibration or --inputs in a command, to give it the samples that `profile` had."""
+
+    def text(value: Any) -> str:
+        return str(value) if isinstance(value, str | Real) else ",".join(map(str, value))
+
+    words = [path or "SAMPLES", *["--bgr"] * bool(options.get("bgr"))]
+    words += [f"--{name}={text(options[name])}" for name in ("mean", "std", "fit") if options.get(name) is not None]
+    words += [f"--input-shape={name}={text(dims)}" for name, dims in options.get("input_shapes", {}).items()]
+    return shlex.join(words)
 
 
 def commands(report: ProfileReport, samples: str) -> list[tuple[str, str]]:

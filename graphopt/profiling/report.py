@@ -18,6 +18,11 @@ class LayerProfile:
     float16_headroom: float | None  # how many times larger its values could be, those inside it too
     output_error: float | None  # relative L2, if it alone is quantised
 
+    @property
+    def overflows(self) -> bool:
+        """In float16, on the samples."""
+        return self.float16_headroom is not None and self.float16_headroom < 1
+
 
 @dataclass(frozen=True)
 class ProfileReport:

@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 
 import graphopt
-from tests.support.nets import floats, half_weights, two_convolutions, write
+from tests.support.nets import Builder, floats, half_weights, two_convolutions, write
 from tests.support.places import FIXTURES
 
 
@@ -59,3 +59,23 @@ def test_fields_wiring_and_new_ops(tmp_path):
         ("changed", "second", "inputs"),
         ("added", "extra", None),
     ]
+
+
+def test_a_renamed_tensor_changes_only_the_op_that_writes_it(tmp_path):
+    net = two_convolutions().net()
+    write(net, tmp_path / "a.mnn")
+    net.tensorName[1] = "renamed"
+    (difference,) = graphopt.diff(tmp_path / "a.mnn", write(net, tmp_path / "b.mnn")).differences
+    assert (difference.kind, difference.op, difference.field) == ("changed", "first", "outputs")
+
+
+@pytest.mark.parametrize("has_names", [True, False])
+def test_a_convolution_that_absorbs_an_op_is_changed(has_names, tmp_path):
+    b = Builder()
+    b.binary("MUL", b.conv(b.input(1, 4, 5, 5), 4, 8, name="conv"), b.const(np.float32(3)))
+    for op in () if has_names else b.ops:
+        op.name = None
+    graphopt.optimize(b.write(tmp_path / "a.mnn"), tmp_path / "b.mnn")
+    first, *rest = graphopt.diff(tmp_path / "a.mnn", tmp_path / "b.mnn").differences
+    assert (first.kind, first.op, first.relative_l2) == ("weights", "conv", pytest.approx(2))
+    assert {each.message.split()[0] for each in rest if each.kind == "removed"} == {"Const", "BinaryOp"}

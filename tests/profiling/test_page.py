@@ -1,43 +1,13 @@
-"""The page, in a real browser."""
+"""Using the page, in a real browser."""
 
 import shlex
-import shutil
 
 import pytest
 
 import graphopt
 from tests.support.nets import Builder
-from tests.support.places import FIXTURES
 
-DIGITS = FIXTURES / "digits.mnn"
 HOSTILE = "</script><img src=x onerror=alert(1)> it's {style} <!--"
-
-
-@pytest.fixture(scope="module")
-def browser():
-    if (chromium := shutil.which("chromium")) is None:
-        pytest.skip("there is no `chromium` on the PATH")
-    from playwright.sync_api import sync_playwright
-
-    with sync_playwright() as playwright:
-        yield playwright.chromium.launch(executable_path=chromium)
-
-
-@pytest.fixture
-def opened(browser):
-    """opened(path) gives the page. It must neither fail nor ask for anything."""
-    mishaps = []
-
-    def open_page(path, **options):
-        page = browser.new_page(offline=True, **options)
-        page.on("pageerror", lambda error: mishaps.append(error))
-        page.on("request", lambda request: request.url == path.as_uri() or mishaps.append(request.url))
-        page.goto(path.as_uri())
-        page.wait_for_function("() => charts.every((chart) => chart.marks.length)")
-        return page
-
-    yield open_page
-    assert mishaps == []
 
 
 @pytest.fixture(scope="module")
@@ -68,7 +38,9 @@ def test_choosing_in_one_picture_finds_it_in_the_others(profiled, opened):
 
 def test_by_keyboard_alone(profiled, opened):
     page = opened(profiled)
-    for key in ("Tab", "ArrowRight", "ArrowRight"):
+    while page.evaluate("() => document.activeElement.tagName") != "CANVAS":
+        page.keyboard.press("Tab")
+    for key in ("ArrowRight", "ArrowRight"):
         page.keyboard.press(key)
     assert page.locator("#chosen strong").text_content() == "second"
     while page.evaluate("() => document.activeElement.tagName") != "TR":
@@ -104,13 +76,36 @@ def test_with_5000_layers_few_elements_are_made(opened, tmp_path):
     assert page.locator("#place").text_content() == "4951 to 5000 of 5000" and page.locator("*").count() < 1000
 
 
-def test_two_models(opened, cli, tmp_path):
-    graphopt.quantize(DIGITS, small := tmp_path / "small.mnn", 4)
-    for command in ("diff", "verify"):
-        assert cli(command, DIGITS, small, "--html", tmp_path / f"{command}.html").exit_code == 1
-    page = opened(tmp_path / "diff.html")
-    page.fill("#filter", "int4")
-    assert page.locator("tbody tr").count() >= 3 and "Distance between the weights" in page.inner_text("#charts")
-    page = opened(tmp_path / "verify.html")
-    verdicts = page.locator("tbody td:last-child").all_text_contents()
-    assert "fails" in page.inner_text("#summary") and (verdicts[0], verdicts[-1]) == ("within", "outside")
+def test_the_bar_never_hides_the_focused_row(opened, tmp_path):
+    b = Builder()
+    x = b.input(1, 4, 2, 2)
+    for number in range(14):
+        x = b.unary("TANH", x, name=f"{'a long name ' * 6}{number}")
+    graphopt.profile(b.write(tmp_path / "m.mnn"), inputs=b.sample, html=tmp_path / "page.html")
+    page = opened(tmp_path / "page.html", viewport={"width": 360, "height": 500})
+    page.locator("tbody tr").last.press("Enter")
+    gap = "() => document.activeElement.getBoundingClientRect().top - byId('chosen').getBoundingClientRect().bottom"
+    for _ in range(10):
+        page.keyboard.press("ArrowUp")
+        assert page.evaluate(gap) >= 0
+
+
+def test_copy_says_what_happened(profiled, opened):
+    page = opened(profiled, permissions=["clipboard-read", "clipboard-write"])
+
+    def copy_says(words):
+        page.locator("#skipping button").click()
+        page.locator("#skipping [role=status]", has_text=words).wait_for()
+
+    copy_says("Nothing to copy")
+    page.get_by_label("Skip second").check()
+    copy_says("Copied")
+    assert page.evaluate("() => navigator.clipboard.readText()") == "--skip second"
+    page.evaluate("() => { delete Navigator.prototype.clipboard }")
+    copy_says("copy it with the keyboard")
+
+
+def test_figures_have_three_significant_digits(profiled, opened):
+    values = [0.0015, 0.012345, -0.0004567, 1234.5, 7654321, 0]
+    shown = opened(profiled).evaluate("(values) => values.map((value) => shown(value, 'number'))", values)
+    assert shown == ["0.0015", "0.0123", "-4.57e-4", "1,230", "7.65e+6", "0"]
