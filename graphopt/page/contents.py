@@ -147,9 +147,9 @@ def _op_row(op: OpChange, place: int) -> Row:
 def verify_page(report: VerifyReport, a: str, b: str, errors: Sequence[TensorError]) -> Page:
     """`errors` are those of the tensors on the worst sample."""
     outputs = sorted(report.outputs, key=lambda output: (output.ok, -_or_infinity(_judged_error(output, report))))
-    inputs = f"made-up inputs ({report.made_up_inputs})" if report.made_up_inputs else "the given samples"
     worst_sample = report.worst_sample if report.samples > 1 else None
-    notes = [f"Compared on {inputs}: {_shapes(report.input_shapes)}."]
+    notes = [f"Compared on {_shapes(report.input_shapes)}."]
+    notes += [f"The inputs were made up: {report.made_up_inputs}."] * bool(report.made_up_inputs)
     notes += [f"{_base_name(b)} ran on {report.runtime}."] * bool(report.runtime)
     notes += ["The tolerance is for all samples together."] * report.pooled
     notes += ["The last table has the outputs as judged, and other tensors on the worst sample."] * bool(errors)
