@@ -76,7 +76,7 @@ class Checkpoint:
             raise FormatError(f"{self.folder} has neither {_WHOLE} nor {_INDEX}; other formats are not read")
         places = read_json(self.folder / _INDEX).get("weight_map")
         if not isinstance(places, dict) or not all(
-            isinstance(name, str) and is_plain_name(name) for name in places.values()
+            isinstance(name, str) and name.isprintable() and is_plain_name(name) for name in places.values()
         ):
             raise FormatError(f"the `weight_map` of {self.folder / _INDEX} must name files in its own folder")
         return [self.folder / name for name in sorted(set(places.values()))]

@@ -98,7 +98,7 @@ def _family_of(config: Mapping[str, Any]) -> Family:
         known = ", ".join(each.architecture for each in FAMILIES.values())
         raise UnsupportedError(f"its architecture is {names or ''} of the type {kind!r}, and graphopt converts {known}")
     _refuse_other_values(config)
-    if set(map(str, config.get("layer_types") or ())) - {"full_attention"}:
+    if not isinstance(layers := config.get("layer_types") or [], list) or set(map(str, layers)) - {"full_attention"}:
         raise UnsupportedError("its `layer_types` are not all full_attention, which is not supported")
     return family
 

@@ -94,7 +94,7 @@ def _flattened(step: dict[str, Any]) -> list[dict[str, Any]]:
 
 def _content(token: object, key: str) -> str:
     match token:
-        case str(content) | {"content": str(content)}:
+        case str(content) | {"content": str(content)} if not re.search("[\ud800-\udfff]", content):
             return content
     raise FormatError(f"`{key}` has {token!r:.80} where the text of a token belongs")
 

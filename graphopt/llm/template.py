@@ -38,6 +38,12 @@ _TRIM = (
     "{{ _kept.text }}"
     "{% endmacro %}"
 ).replace("SPACES", "[" + ", ".join(f"'{space}'" for space in _RARE_SPACES) + "]")
+_JOIN = (
+    "{% macro _join(_items, _between) %}"
+    "{% for _item in _items %}{{ '' if loop.first else _between }}{{ _item | string }}{% endfor %}"
+    "{% endmacro %}"
+)
+_HELPERS = {"_trim": _TRIM, "_join": _JOIN}
 
 
 class EngineTemplate:
@@ -46,14 +52,15 @@ class EngineTemplate:
     def __init__(self, tree: nodes.Template, tokens: Mapping[str, str]) -> None:
         self.lacking: set[str] = set()
         self._lines: list[str] = []
-        self._names, self._trims = 0, False
+        self._names, self._helpers = 0, set[str]()
+        self._macros = {macro.name: macro for macro in tree.find_all(nodes.Macro)}
         used = {name.name for name in tree.find_all(nodes.Name)}
         for name in sorted(used & tokens.keys()):
             self._tag(f"set {name} = {_literal(tokens[name])}")
         for name in sorted(used & {"tools", "documents"}):
             self._tag(f"set {name} = {name} if {name} is defined else none")
         self._statements(tree.body)
-        self.text = (_TRIM if self._trims else "") + "".join(self._lines)
+        self.text = "".join([*(_HELPERS[name] for name in sorted(self._helpers)), *self._lines])
 
     def replace_start(self, old: str, new: str) -> None:
         """For a template whose every prompt starts with `old`."""
@@ -113,9 +120,6 @@ class EngineTemplate:
                 self._tag(f"set {self._value(node.target)} = {name}()")
             case nodes.Macro():
                 self._tag(f"macro {node.name}({self._values(node.args)})")
-                for argument, default in zip(reversed(node.args), reversed(node.defaults), strict=False):
-                    name = argument.name
-                    self._tag(f"set {name} = {name} if {name} is defined else {self._value(default)}")
                 self._statements(node.body)
                 self._tag("endmacro")
             case _:
@@ -212,7 +216,7 @@ class EngineTemplate:
     def _call(self, node: nodes.Call) -> str:
         function = node.node
         if isinstance(function, nodes.Name):
-            return f"{function.name}({self._values([*node.args, *node.kwargs])})"
+            return f"{function.name}({self._values([*node.args, *node.kwargs, *self._left_out(function.name, node)])})"
         if not isinstance(function, nodes.Getattr):
             return self._lacks("a call of a computed function")
         match function.attr, node.args:
@@ -224,20 +228,31 @@ class EngineTemplate:
             case "lower" | "upper" | "capitalize", []:
                 return f"({self._value(function.node)} | {function.attr})"
             case "strip", []:
-                return self._trimmed(self._value(function.node))
+                return self._helper("_trim", self._value(function.node))
             case method, arguments if method in _METHODS:
                 return f"{self._owner(self._value(function.node))}.{method}({self._values(arguments)})"
         return self._lacks(f"`.{function.attr}()`")
 
-    def _trimmed(self, value: str) -> str:
-        self._trims = True
-        return f"_trim({value})"
+    def _left_out(self, name: str, call: nodes.Call) -> list[nodes.Keyword]:
+        """The engine knows no defaults, and would read the caller's variable in place of a missing argument."""
+        if (macro := self._macros.get(name)) is None:
+            return []
+        defaults = [nodes.Name(_UNDEFINED, "load")] * (len(macro.args) - len(macro.defaults)) + macro.defaults
+        rest = list(zip(macro.args, defaults, strict=True))[len(call.args) :]
+        given = {keyword.key for keyword in call.kwargs}
+        return [nodes.Keyword(argument.name, default) for argument, default in rest if argument.name not in given]
+
+    def _helper(self, name: str, *arguments: str) -> str:
+        self._helpers.add(name)
+        return f"{name}({', '.join(arguments)})"
 
     def _filter(self, node: nodes.Filter) -> str:
         value = self._value(node.node)
         match node.name, node.args:
             case "trim", []:
-                return self._trimmed(value)
+                return self._helper("_trim", value)
+            case "join", [] | [_] if not node.kwargs:
+                return self._helper("_join", value, self._values(node.args) or "''")
             case "first" | "last", []:
                 return f"{self._owner(value)}[{0 if node.name == 'first' else -1}]"
             case "replace", [_, _]:

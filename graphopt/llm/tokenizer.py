@@ -115,7 +115,9 @@ class Tokenizer:
         if not prompts:
             raise UnsupportedError(f"{original.path}: its chat template raises an error for every ordinary chat")
         template = EngineTemplate(original.tree, original.tokens)
-        bos = "".join(self.original.tokenizer.id_to_token(number) or "" for number in self.prefix)
+        texts = {number: text for text, number in self.original.model["vocab"].items()}
+        texts |= {number: token.content for number, token in self._added.items()}
+        bos = "".join(texts[number] for number in self.prefix)
         if bos and all(prompt.startswith(bos) for prompt in prompts):
             self.new_start = bos, _AFTER_BOS if bos in self._aliased else ""
             template.replace_start(*self.new_start)

@@ -66,6 +66,7 @@ def test_the_defaults_and_the_files(cli, checkpoint, tmp_path):
     ]
     tie = json.loads((tmp_path / "out" / "llm_config.json").read_bytes())["tie_embeddings"]
     assert (tie["quant_bit"], tie["quant_block"], tie["alpha_dtype"]) == (4, 64, "fp16")
+    assert json.loads((tmp_path / "out" / "config.json").read_bytes())["dynamic_option"] == 2
 
 
 @pytest.mark.parametrize(
@@ -113,3 +114,20 @@ def test_a_file_is_not_taken_for_the_folder(checkpoint, text):
 def test_converting_again_replaces_the_folder(checkpoint, folder):
     graphopt.convert(checkpoint, folder, fp16=True)
     assert error_of(folder, "llama") < 1e-3
+
+
+@pytest.mark.parametrize("differs", [True, False])
+def test_a_tied_configuration_keeps_a_head_that_is_not_the_table(differs, tmp_path):
+    checkpoint = make_checkpoint(tmp_path / "in", "qwen2" if differs else "llama", tie_word_embeddings=True)
+    weights = safetensors.load_file(checkpoint / "model.safetensors")
+    safetensors.save_file(
+        {"lm_head.weight": weights["model.embed_tokens.weight"]} | weights, checkpoint / "model.safetensors"
+    )
+    graphopt.convert(checkpoint, tmp_path / "out", fp16=True)
+    assert error_of(tmp_path / "out", "qwen2" if differs else "llama") < 1e-3
+    assert any((tmp_path / "out").glob("embeddings*")) == differs
+
+
+def test_an_adapter_beside_the_checkpoint_is_named(checkpoint, tmp_path):
+    (checkpoint / "adapter_config.json").write_text('{"peft_type": "LORA"}')
+    assert any("LoRA adapter" in note for note in graphopt.convert(checkpoint, tmp_path / "out").notes)

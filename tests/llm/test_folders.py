@@ -2,6 +2,7 @@
 
 import json
 import shutil
+import tracemalloc
 
 import pytest
 
@@ -138,6 +139,22 @@ def test_texts_and_chats_as_users_save_them(tmp_path):
 def test_bad_text_is_named(data, said, tmp_path):
     (tmp_path / "a.jsonl").write_bytes(data)
     with pytest.raises(graphopt.GraphoptError, match=said):
+        read_texts(tmp_path / "a.jsonl")
+
+
+def test_only_the_start_of_a_long_line_is_read(tmp_path, monkeypatch):
+    monkeypatch.setattr("graphopt.llm.texts._MOST_BYTES", 1 << 16)
+    (tmp_path / "a.txt").write_text("a" + "é" * (1 << 21), "utf-8")
+    tracemalloc.start()
+    try:
+        assert read_texts(tmp_path / "a.txt") == ["a" + "é" * ((1 << 15) - 1)]
+        assert tracemalloc.get_traced_memory()[1] < 1 << 20
+    finally:
+        tracemalloc.stop()
+    (tmp_path / "a.jsonl").write_text(f'"one"\n"{"x" * (1 << 17)}"')
+    assert read_texts(tmp_path / "a.jsonl") == ["one"]
+    (tmp_path / "a.jsonl").write_text(f'"{"x" * (1 << 17)}"')
+    with pytest.raises(graphopt.LimitError, match="line 1"):
         read_texts(tmp_path / "a.jsonl")
 
 

@@ -1,6 +1,12 @@
 """The engine's token ids and chat template, against the originals'."""
 
+import ast
+import itertools
 import json
+import random
+import re
+import subprocess
+import sys
 
 import jinja2
 import pytest
@@ -9,6 +15,7 @@ from tokenizers import Tokenizer
 import graphopt
 from graphopt.mnn import tokenizer
 from tests.llm.checkpoints import CONFIGS, TEMPLATE, TEXT, make_checkpoint
+from tests.support.devices import faults, launcher
 from tests.support.llm import edit_json, engine_of
 
 TEXTS = [
@@ -70,4 +77,129 @@ def test_files_with_a_byte_order_mark_give_the_same_folder(checkpoint, folder, t
 def test_what_the_engine_lacks_is_refused(changes, named, checkpoint, tmp_path):
     edit_json(checkpoint / "tokenizer.json", **changes)
     with pytest.raises(graphopt.GraphoptError, match=named):
+        graphopt.convert(checkpoint, tmp_path / "out")
+
+
+def edit_tokenizer(checkpoint, edit):
+    stored = json.loads((checkpoint / "tokenizer.json").read_bytes())
+    edit(stored)
+    (checkpoint / "tokenizer.json").write_text(json.dumps(stored))
+    return checkpoint
+
+
+def add_token(stored, content, **flags):
+    off = dict.fromkeys(("special", "normalized", "lstrip", "rstrip", "single_word"), False)
+    number = max(*stored["model"]["vocab"].values(), *(token["id"] for token in stored["added_tokens"])) + 1
+    stored["added_tokens"].append({"id": number, "content": content, **off, **flags})
+
+
+def assert_same_ids(checkpoint, output, texts, **target):
+    graphopt.convert(checkpoint, output, min_runtime="3.5.0")
+    original = Tokenizer.from_file(str(checkpoint / "tokenizer.json"))
+    with engine_of(output, **target) as engine:
+        for text in texts:
+            assert engine.tokens(text) == original.encode(text).ids, text
+    assert not faults(output)
+    return original
+
+
+def with_pattern(folder, pattern):
+    """Merges join any two of a few characters, so that a wrong cut shows in the ids."""
+
+    def edit(stored):
+        stored["pre_tokenizer"]["pretokenizers"][0]["pattern"] = {"Regex": pattern}
+        vocab = dict(list(stored["model"]["vocab"].items())[:259])
+        merges = list(itertools.product("ab1.ĠĊ", repeat=2))
+        vocab |= {"".join(pair): number for number, pair in enumerate(merges, len(vocab))}
+        stored["model"] |= {"vocab": vocab, "merges": merges}
+        del stored["added_tokens"][3:]
+
+    return edit_tokenizer(make_checkpoint(folder, "qwen2"), edit)
+
+
+@pytest.mark.parametrize(
+    "pattern",
+    [r"[^\s\p{L}]?+\p{L}++|\p{N}{1,3}+|\s++$|\s", r"[ab]++b|[ab1]?+1|\p{L}(?=\p{N}|\.)|\.$"],
+)
+def test_a_pattern_gets_an_equivalent_form(pattern, tmp_path):
+    generator = random.Random(0)
+    texts = ["".join(generator.choices("ab1. \n", k=30)) for _ in range(100)]
+    assert_same_ids(with_pattern(tmp_path / "in", pattern), tmp_path / "out", texts)
+
+
+@pytest.mark.parametrize(
+    ("pattern", "named"),
+    [
+        (r"\p{Lu}\p{L}*", r"\p{Lu}"),
+        (r"\d+", r"\d"),
+        ("a+?", "lazy"),
+        ("(?<=a)b", "(?<"),
+        ("^a", "^"),
+        ("(a|ab)1", "group"),
+    ],
+)
+def test_a_pattern_with_none_is_refused(pattern, named, tmp_path):
+    with pytest.raises(graphopt.UnsupportedError, match=f"split pattern has .*{re.escape(named)}"):
+        graphopt.convert(with_pattern(tmp_path / "in", pattern), tmp_path / "out")
+
+
+@pytest.mark.parametrize("runtime", [None, "mnn-3.5.0", "a53"])
+def test_a_word_that_no_merges_lead_to_gets_its_token(runtime, tmp_path):
+    def edit(stored):
+        vocab = stored["model"]["vocab"]
+        del stored["added_tokens"][3:]
+        vocab |= {word: number for number, word in enumerate(["Ġzq", "Ġzqx", "ĠViá»ĩt", "(*)"], len(vocab))}
+        stored["model"]["ignore_merges"] = True
+
+    checkpoint = edit_tokenizer(make_checkpoint(tmp_path / "in", "llama3"), edit)
+    texts = [" Việt", " zq zqx zqxx zqy,zq Việt Việts(*)", TEXT]
+    original = assert_same_ids(checkpoint, tmp_path / "out", texts, python=runtime and launcher(runtime))
+    _, word = original.encode(" Việt").ids
+    assert printed(tmp_path / "out", word) == " Việt"
+
+
+def printed(folder, token):
+    script = "import sys, MNN; m = MNN.llm.create(sys.argv[1]); m.load(); print(ascii(m.tokenizer_decode(%d)))"
+    run = subprocess.run([sys.executable, "-c", script % token, folder / "config.json"], capture_output=True, text=True)
+    return ast.literal_eval(next(line for line in run.stdout.splitlines() if line.startswith("'")))
+
+
+def test_a_special_token_may_begin_another(checkpoint, tmp_path):
+    edit_tokenizer(checkpoint, lambda stored: add_token(stored, "<|end|>!", special=True))
+    edit_tokenizer(checkpoint, lambda stored: add_token(stored, "<a\u2581b>", special=True))
+    assert_same_ids(checkpoint, tmp_path / "out", ["a<|end|>!<|end|>?", "<a b> <a\u2581b>"])
+
+
+def test_a_token_that_only_the_settings_list_is_added(checkpoint, tmp_path):
+    number = Tokenizer.from_file(str(checkpoint / "tokenizer.json")).get_vocab_size()
+    edit_json(checkpoint / "tokenizer_config.json", added_tokens_decoder={number: {"content": "<tool>"}})
+    graphopt.convert(checkpoint, tmp_path / "out")
+    with engine_of(tmp_path / "out") as engine:
+        assert engine.tokens("<tool>") == [number]
+
+
+@pytest.mark.parametrize(("flag", "said"), [("single_word", "single_word"), ("rstrip", "<x>.*the engine gives")])
+def test_a_token_that_the_engine_would_find_otherwise_is_refused(flag, said, checkpoint, tmp_path):
+    edit_tokenizer(checkpoint, lambda stored: add_token(stored, "<x>", **{flag: True}))
+    with pytest.raises(graphopt.UnsupportedError, match=said):
+        graphopt.convert(checkpoint, tmp_path / "out")
+    assert not (tmp_path / "out").exists()
+
+
+@pytest.mark.parametrize(
+    ("damage", "said"),
+    [
+        (lambda stored: stored["model"].pop("merges"), "merges"),
+        (lambda stored: stored["model"]["merges"].append(["no", "such"]), "`such` out of vocabulary"),
+        (lambda stored: stored["added_tokens"][0].pop("content"), "missing field `content`"),
+    ],
+)
+def test_a_damaged_tokenizer_names_the_cause(damage, said, checkpoint, tmp_path):
+    with pytest.raises(graphopt.FormatError, match=rf"tokenizer\.json.*{said}"):
+        graphopt.convert(edit_tokenizer(checkpoint, damage), tmp_path / "out")
+
+
+def test_without_the_runtime_a_conversion_says_that_it_needs_it(checkpoint, tmp_path, monkeypatch):
+    monkeypatch.setitem(sys.modules, "MNN", None)
+    with pytest.raises(graphopt.RunError, match="needs the MNN package"):
         graphopt.convert(checkpoint, tmp_path / "out")
