@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import nullcontext
 from dataclasses import replace
 from functools import partial
@@ -10,22 +10,22 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal, Unpack
 
 from graphopt.analysis.options import FLOAT16_ERROR, Verify
-from graphopt.errors import FileError, OptionError, path_of
+from graphopt.errors import OptionError, path_of
 from graphopt.graph.program import Program
 from graphopt.history import History, fixed_shapes
 from graphopt.history import Shapes as Shapes
 from graphopt.mnn.document import Document
-from graphopt.mnn.llm import is_checkpoint
 from graphopt.mnn.loading import Loader, LoadOptions, PathLike, Source, load_document
 from graphopt.mnn.releases import Release, refuse_newer_forms
-from graphopt.mnn.saving import folder_for, place_for, save_document
+from graphopt.mnn.saving import overwrite_policy, place_for, refuse_early, save_document
 from graphopt.mnn.sharing import save_set
-from graphopt.mnn.storing import LeftInline, mark_external, mark_inline
+from graphopt.mnn.storing import LeftInline, fits_in_one_file, mark_external, mark_inline
 from graphopt.mnn.tables import Net
 from graphopt.mnn.weight_files import default_weight_path
 from graphopt.runtime.preprocessing import Numbers, Preprocessing
 from graphopt.save_report import SaveReport, SetReport, portability_of, report_of, set_report
-from graphopt.storage.publish import refuse_unwritable
+from graphopt.storage.journal import recover
+from graphopt.storage.publish import Publication, folder_for, refuse_unwritable
 from graphopt.storage.stream import Progress
 
 if TYPE_CHECKING:
@@ -224,7 +224,7 @@ class Model:
         from graphopt.passes.quantize.request import Request, listed_widths, size_in_bytes
         from graphopt.passes.quantize.search import Goal
 
-        external = any(self._program.document.external.values()) if external is None else external
+        external = self._is_external(external)
         goal = Goal(max_error, None if max_size is None else size_in_bytes(max_size), external)
         calibrator = None
         if self._program.document.llm and is_text(calibration):
@@ -233,6 +233,8 @@ class Model:
             calibrator = partial(round_for_text, str(calibration))
         calibration = self._samples(calibration, Preprocessing.of(mean, std, bgr), fit, input_shapes)
         self._keep_to(min_runtime)
+        if recipe is not None:
+            recover(path_of(recipe, "the recipe"))
         setting, floor = Setting(bits, block, symmetric, fp16_scales, int8), self._history.floor
         request = Request(
             setting, embedding_bits, listed(skip), recipe, calibration, goal, listed_widths(widths), floor, calibrator
@@ -270,34 +272,56 @@ class Model:
         min_elements: int | None = None,
         align: int = 1,
         verify: bool | Verify = False,
+        force: bool = False,
         progress: Progress | None = None,
     ) -> SaveReport:
         """Write the model to `path`, and its external weights to `path` + ".weight": all of it, or nothing.
 
         `external` is True to move out all that the runtime can load, False to inline everything, and None to keep
         each record as it was stored. With `verify`, the result must first match the loaded file on the runtime.
+        `force` replaces files that are read-only, that are not a model's, or that another model needs.
         """
+        return self._save(path, None, external, min_elements, align, verify, force, progress)
+
+    def _save(
+        self,
+        path: PathLike,
+        before_commit: Callable[[Path, Path], None] | None,
+        external: bool | None = None,
+        min_elements: int | None = None,
+        align: int = 1,
+        verify: bool | Verify = False,
+        force: bool = False,
+        progress: Progress | None = None,
+    ) -> SaveReport:
+        """`before_commit` gets the model's path and its staged file, once that has passed every check."""
         given, document = path_of(path, "the output"), self._to_save()
-        path = place_for(document, given)
+        target = place_for(document, given)
         if min_elements is not None and not external:
             raise OptionError("--min-elements applies only to an external model")
         left_inline, verification, portability = list[LeftInline](), None, None
 
         def place() -> None:
-            if external or (external is None and any(document.external.values())):
+            is_too_large = external is None and document.original and not fits_in_one_file(document)
+            if self._is_external(external) or is_too_large:
                 left_inline.extend(mark_external(document, min_elements, keep_choices=external is None))
             else:
                 mark_inline(document)
 
-        def approve(staged: Path) -> None:
+        def approve(publication: Publication) -> None:
             nonlocal verification, portability
             portability = portability_of(document)
-            verification = self._verify(staged, path, verify, progress)
+            if verify:
+                publication.check()  # before the long part
+            verification = self._verify(publication.staged / target.name, target, verify, progress)
+            if before_commit:
+                before_commit(target, publication.staged / target.name)
 
-        with nullcontext() if path == given else folder_for(path):
+        with nullcontext() if target == given else folder_for(target):
             written = save_document(
                 document,
-                path,
+                target,
+                overwrite_policy([(document, target)], force),
                 align=align,
                 always_weight_file=bool(external),
                 prepare=place,
@@ -305,15 +329,17 @@ class Model:
                 progress=progress,
             )
         assert portability is not None
-        return report_of(document, path, default_weight_path(path), written, left_inline, verification, portability)
+        return report_of(document, target, default_weight_path(target), written, left_inline, verification, portability)
 
-    def _refuse_unwritable(self, output: PathLike) -> None:
+    def _is_external(self, asked: bool | None) -> bool:
+        return any(self._program.document.external.values()) if asked is None else asked
+
+    def _refuse_unwritable(self, output: PathLike, external: bool | None = None, force: bool = False) -> None:
         """Before minutes of work."""
-        given = path_of(output, "the output")
-        path = place_for(self._program.document, given)
+        given, document = path_of(output, "the output"), self._program.document
+        path = place_for(document, given)
         refuse_unwritable(path if given.is_dir() else given)
-        if self._program.document.llm and path != given and is_checkpoint(given):
-            raise FileError(f"cannot write into {given}: its config.json is another model's; choose an empty folder")
+        refuse_early(document, path, overwrite_policy([(document, path)], force), self._is_external(external))
 
     def _to_save(self) -> Document:
         """With marks of its own: how one copy is stored does not change the model."""
@@ -340,6 +366,7 @@ def save_together(
     min_elements: int | None,
     align: int,
     verify: bool | Verify,
+    force: bool,
     progress: Progress | None,
 ) -> SetReport:
     """Write each model under its name, beside the one weight file."""
@@ -348,11 +375,13 @@ def save_together(
     portability = {name: portability_of(document) for name, document in documents.items()}
     verified = {}
 
-    def approve(staged: Path) -> None:
+    def approve(publication: Publication) -> None:
+        if verify:
+            publication.check()  # before the long part
         for name, model in models.items():
-            verified[name] = model._verify(staged / name, weights.with_name(name), verify, progress)
+            verified[name] = model._verify(publication.staged / name, weights.with_name(name), verify, progress)
 
-    written = save_set(documents, weights, align, approve, progress)
+    written = save_set(documents, weights, align, force, approve, progress)
     reports = [
         report_of(
             document,

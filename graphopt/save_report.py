@@ -2,7 +2,7 @@
 
 import json
 from collections import defaultdict
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import NamedTuple
 
@@ -48,6 +48,7 @@ class SaveReport:
     verification: VerifyReport | None
     min_runtime: str = str(OLDEST)  # the oldest MNN release that runs it
     min_runtime_reason: str | None = None  # what rules out those before
+    removed_files: list[str] = field(default_factory=list)  # that this write made stale
     # The step's own report, from the function or the command of that name. `convert` gives the first and the last.
     optimize: OptimizeReport | None = None
     cut: CutReport | None = None
@@ -111,6 +112,7 @@ def report_of(
         shared_bytes=written.shared_bytes,
         kept_inline=_by_reason(left_inline),
         other_files=written.other_files,
+        removed_files=written.removed_files,
         notes=[*written.notes, *document.notes, *portability.warnings],
         verification=verification,
         min_runtime=portability.release,

@@ -19,6 +19,7 @@ class SaveOptions(TypedDict, total=False):
     min_elements: int | None
     align: int
     verify: bool | Verify
+    force: bool
     progress: Progress | None
 
 

@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 import os
+import re
 from collections.abc import Iterable, Mapping, Sequence
-from contextlib import nullcontext
+from contextlib import ExitStack
 from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Unpack
@@ -16,12 +17,18 @@ from graphopt.mnn.loading import PathLike
 from graphopt.model import Model, ModelSource, Shapes
 from graphopt.runtime.preprocessing import Numbers
 from graphopt.save_report import SaveReport
+from graphopt.storage.overwrite import OverwritePolicy, head_of
 from graphopt.storage.payload import Memory
 from graphopt.storage.publish import publishing
 
 if TYPE_CHECKING:
     from graphopt.passes.rules import GraphPass
     from graphopt.runtime.samples import Samples
+
+_MAX_RECIPE_BYTES = 16 << 20
+_SAVED_RECIPE_LINE = re.compile(
+    r'|\[\[rule]]|layers = \[|    ".*",|]|(version|bits|block|symmetric|fp16_scales|int8|skip) = \w+'
+)
 
 
 def list_passes() -> dict[str, str]:
@@ -131,20 +138,28 @@ def quantize_and_save(
         raise OptionError("--save-recipe takes a file name that ends in .toml")
     if recipe is not None and os.path.realpath(recipe).lower() == os.path.realpath(output).lower():
         raise OptionError("--save-recipe names the same file as the output")
-    # Its place is taken before minutes of work, and it is staged before the model is written.
-    with publishing(Path(recipe)) if recipe else nullcontext() as publication:
+    with ExitStack() as stack:
+        if recipe:  # its place is taken before minutes of work
+            policy = OverwritePolicy(force=saving.get("force", False))
+            publication = stack.enter_context(publishing(Path(recipe), policy))
+            policy.check(Path(recipe), _recipe_objection)
         report = model.quantize(external=saving.get("external"), progress=saving.get("progress"), **quantization)
-        if publication:
-            publication.write(Path(recipe).name, [Memory(report.recipe.encode())])
-        saved = model.save(output, **saving)
-        if publication:
-            publication.commit(main_first=True)
+        if recipe:
+            publication.write(Path(recipe).name, [Memory(report.recipe.encode())], _recipe_objection)
+        saved = model._save(output, publication.follow if recipe else None, **saving)
     return replace(saved, quantize=report)
+
+
+def _recipe_objection(path: Path) -> str | None:
+    """One that the user wrote, or added comments to, could not be made again."""
+    lines = head_of(path, _MAX_RECIPE_BYTES).decode("utf-8-sig", "replace").splitlines()
+    is_saved = lines and lines[0].startswith("version = ") and all(map(_SAVED_RECIPE_LINE.fullmatch, lines))
+    return None if is_saved else "it is not a recipe that graphopt saved"
 
 
 def _opened(model: ModelSource, output: PathLike, options: Any) -> tuple[Model, dict[str, Any]]:
     """The model, and the options for saving it."""
     saving = take(options, SaveOptions)
     loaded = load(model, **options)
-    loaded._refuse_unwritable(output)
+    loaded._refuse_unwritable(output, saving.get("external"), saving.get("force", False))
     return loaded, saving

@@ -14,7 +14,7 @@ from graphopt.mnn.loading import LoadOptions, PathLike
 from graphopt.mnn.sharing import shared_path
 from graphopt.model import Model, ModelSource, document_of, save_together
 from graphopt.save_report import SaveReport, SetReport
-from graphopt.storage.publish import is_plain_name
+from graphopt.storage.journal import is_plain_name
 from graphopt.storage.stream import Progress
 
 
@@ -31,6 +31,7 @@ def externalize(
     min_elements: int | None = None,
     align: int = 1,
     verify: bool | Verify = False,
+    force: bool = False,
     progress: Progress | None = None,
     **options: Unpack[LoadOptions],
 ) -> SaveReport:
@@ -41,6 +42,7 @@ def externalize(
         min_elements=min_elements,
         align=align,
         verify=verify,
+        force=force,
         progress=progress,
     )
 
@@ -53,6 +55,7 @@ def externalize_together(
     min_elements: int | None = None,
     align: int = 1,
     verify: bool | Verify = False,
+    force: bool = False,
     progress: Progress | None = None,
     ignore_fingerprint: bool = False,
     allow_outside_paths: bool = False,
@@ -74,7 +77,7 @@ def externalize_together(
         raise OptionError("the list of models is empty")
     options = LoadOptions(ignore_fingerprint=ignore_fingerprint, allow_outside_paths=allow_outside_paths)
     loaded = {name: load(model, **options) for name, model in named}
-    return save_together(loaded, weights, min_elements, align, verify, progress)
+    return save_together(loaded, weights, min_elements, align, verify, force, progress)
 
 
 def inline(
@@ -82,11 +85,14 @@ def inline(
     output: PathLike | None = None,
     *,
     verify: bool | Verify = False,
+    force: bool = False,
     progress: Progress | None = None,
     **options: Unpack[LoadOptions],
 ) -> SaveReport:
     """Bring a model's external weights back into it. Without `output`, work in place."""
-    return load(model, **options).save(_output_path(model, output), external=False, verify=verify, progress=progress)
+    return load(model, **options).save(
+        _output_path(model, output), external=False, verify=verify, force=force, progress=progress
+    )
 
 
 def _output_path(model: ModelSource, output: PathLike | None) -> PathLike:

@@ -9,7 +9,6 @@ from typing import Any, Unpack
 
 from graphopt.api.storing import load
 from graphopt.errors import path_of
-from graphopt.interchange.destination import refuse_to_replace
 from graphopt.interchange.exporting import Export, format_of
 from graphopt.interchange.formats import mnn
 from graphopt.interchange.listing import describe
@@ -22,6 +21,7 @@ from graphopt.mnn.saving import place_for
 from graphopt.mnn.weight_files import default_weight_path
 from graphopt.model import Model, ModelSource, document_of
 from graphopt.save_report import SaveReport
+from graphopt.storage.overwrite import OverwritePolicy, no_objection
 from graphopt.storage.stream import Progress
 
 
@@ -60,12 +60,13 @@ def export_weights(
     layout: str = "nchw",
     dtype: str | None = None,
     activations: Mapping[str, str] | None = None,
+    force: bool = False,
     progress: Progress | None = None,
     **options: Unpack[LoadOptions],
 ) -> ExportReport:
     """Write the tensors of `source`, decoded, one at a time. Without `format`, the ending of `output` decides."""
     path = path_of(output, "the output")
-    export = Export(path, format or format_of(path), _patterns(layers), layout, dtype, activations or {})
+    export = Export(path, format or format_of(path), _patterns(layers), layout, dtype, activations or {}, force)
     return export.run(_tensors_of(source, **options), progress)
 
 
@@ -75,6 +76,7 @@ def import_weights(
     output: PathLike,
     *,
     map: PathLike | Mapping[str, Any] | None = None,
+    force: bool = False,
     progress: Progress | None = None,
     **options: Unpack[LoadOptions],
 ) -> ImportReport:
@@ -93,11 +95,13 @@ def import_weights(
 
     # What belongs to the model too is for `save` to guard, since it may be replaced in place.
     needed = [file.path for file in tensors.files if not any(own.is_at(file.path) for own in document.sources)]
-    place = place_for(document, path)
-    targets = [place, default_weight_path(place)] if place.name else []
-    refuse_to_replace(targets, [*needed, *filter(None, [map_path])], "this import")
+    policy = OverwritePolicy(force=True, inputs=dict.fromkeys([*needed, *filter(None, [map_path])], "this import"))
+    if (place := place_for(document, path)).name:
+        for target in (place, default_weight_path(place)):
+            policy.check(target, no_objection)
+    loaded._refuse_unwritable(path, force=force)
     imported = import_tensors(document, tensors, rules, progress)
-    return ImportReport(tensors.name, *imported, saved=loaded.save(path, progress=progress))
+    return ImportReport(tensors.name, *imported, saved=loaded.save(path, force=force, progress=progress))
 
 
 def _tensors_of(source: ModelSource, **options: Unpack[LoadOptions]) -> TensorSet:

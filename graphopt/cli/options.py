@@ -88,6 +88,9 @@ fp16_safe = click.option(
 calibration = click.option(
     "--calibration", type=PATH, metavar="PATH", help="Samples as for --inputs; for an LLM, text or `self`."
 )
+force = click.option(
+    "--force", is_flag=True, help="Replace a file that is read-only, is of another kind, or that another model needs."
+)
 as_json = click.option("--json", "as_json", is_flag=True, help="Print the report as JSON.")
 outside_paths = click.option(
     "--allow-outside-paths", is_flag=True, help="Follow a path in the model that leaves the model's folder."
@@ -104,7 +107,7 @@ layout = together(
         "--min-elements",
         type=int,
         metavar="N",
-        help="Keep every record of at most N elements inline. By default only constants of up to 1024 stay.",
+        help="Keep every record of at most N elements inline. By default, 1024 for constants, Scale and LayerNorm.",
     ),
     click.option("--align", type=int, default=1, metavar="N", help="Start each record at a multiple of N bytes."),
 )

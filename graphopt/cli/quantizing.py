@@ -65,6 +65,7 @@ def quantization(command: options.Command) -> options.Command:
 @options.storage
 @options.loading
 @options.verifying_with_own_shapes
+@options.force
 @options.as_json
 def quantize(**arguments: Any) -> None:
     """Store MODEL's weights in fewer bits, or in more.

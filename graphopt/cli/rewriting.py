@@ -45,6 +45,7 @@ def _list_passes(context: click.Context, option: click.Parameter, wanted: bool) 
 @options.storage
 @options.loading
 @options.verifying_with_own_shapes
+@options.force
 @options.as_json
 def optimize(**arguments: Any) -> None:
     """Fuse and simplify MODEL's graph.
@@ -73,6 +74,7 @@ def _renames(context: click.Context, option: click.Parameter, values: tuple[str,
 @options.storage
 @options.loading
 @options.verifying_a_part
+@options.force
 @options.as_json
 def cut(starts: list[str], ends: list[str], **arguments: Any) -> None:
     """Extract the part of MODEL between named tensors.

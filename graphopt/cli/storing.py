@@ -18,6 +18,7 @@ from graphopt.cli.summaries import run_and_report, say_set
 @options.layout
 @options.loading
 @options.verifying
+@options.force
 @options.as_json
 def externalize(model: str, others: tuple[str, ...], output: str | None, shared: str | None, **arguments: Any) -> None:
     """Move weights out of MODEL into OUT.weight.
@@ -44,6 +45,7 @@ def externalize(model: str, others: tuple[str, ...], output: str | None, shared:
 @options.output
 @options.loading
 @options.verifying
+@options.force
 @options.as_json
 def inline(**arguments: Any) -> None:
     """Bring external weights back into MODEL."""

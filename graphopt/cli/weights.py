@@ -70,6 +70,7 @@ def list_(as_json: bool, **arguments: Any) -> None:
     help="For neon: what follows these dense layers, such as fc1=relu. Repeat it for more.",
 )
 @options.loading
+@options.force
 @options.as_json
 def export(as_json: bool, **arguments: Any) -> None:
     """Write the tensors of SOURCE, decoded, to OUT.
@@ -87,6 +88,7 @@ def export(as_json: bool, **arguments: Any) -> None:
 @_output
 @click.option("--map", type=options.PATH, metavar="FILE", help="JSON that renames, transposes, joins or gives values.")
 @options.loading
+@options.force
 @options.as_json
 def import_(as_json: bool, **arguments: Any) -> None:
     """Put the tensors of SOURCE into MODEL, and write it to OUT.

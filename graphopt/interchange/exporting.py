@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from graphopt.errors import OptionError, UnsupportedError, file_errors
+from graphopt.interchange.destination import Destination
 from graphopt.interchange.formats import raw, safetensors
 from graphopt.interchange.reports import ExportReport
 from graphopt.interchange.selection import select
@@ -34,6 +35,7 @@ class Export:
     layout: str
     dtype: str | None
     activations: Mapping[str, str]
+    force: bool
 
     def __post_init__(self) -> None:
         for option, allowed in (("format", FORMATS), ("layout", LAYOUTS), ("dtype", DTYPES)):
@@ -83,16 +85,17 @@ class Export:
         return tensor
 
     def _write(self, source: TensorSet, progress: Progress | None) -> list[Path]:
+        destination = Destination(self.output, self.force, progress)
         # The last three need numpy, which takes as long to import as a large model takes to copy.
         if self.format == "safetensors":
-            return safetensors.write(source, self.output, progress)
+            return safetensors.write(source, destination)
         if self.format == "raw":
-            return raw.write(source, self.output, progress)
+            return raw.write(source, destination)
         from graphopt.interchange.formats import neon, npz, vec4
 
         if self.format == "npz":
-            return npz.write(source, self.output, progress)
+            return npz.write(source, destination)
         if self.format == "neon":
-            return neon.write(source, self.output, progress, self.activations)
+            return neon.write(source, destination, self.activations)
         vec4.keep_what_fits(source, chosen=bool(self.layers))
-        return vec4.write(source, self.output, progress)
+        return vec4.write(source, destination)

@@ -10,8 +10,8 @@ from graphopt.interchange.tensors import TensorSet
 from graphopt.mnn.llm import model_in
 from graphopt.mnn.loading import Loader, LoadOptions, Source, load_document
 from graphopt.mnn.model_file import Unrecognised, is_onnx
+from graphopt.storage.journal import recover
 from graphopt.storage.payload import FileRange
-from graphopt.storage.publish import recover
 from graphopt.storage.source import SourceFile
 
 _ENDINGS = {".onnx": "onnx", ".safetensors": "safetensors", ".npz": "npz", ".pdiparams": "paddle"}

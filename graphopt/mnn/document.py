@@ -14,6 +14,7 @@ from graphopt.mnn.llm import LlmFolder
 from graphopt.mnn.records import Record
 from graphopt.mnn.tables import Net
 from graphopt.mnn.weights import Weights
+from graphopt.storage.overwrite import is_same_name
 from graphopt.storage.payload import Payload, same_bytes
 from graphopt.storage.source import SourceFile
 from graphopt.storage.spill import Spill
@@ -94,6 +95,10 @@ class Document:
         table = self.llm.embeddings if self.llm else None
         stream = weights.stream if table and weights.encoding != FLOAT32 else None
         return table is not None and stream is not None and same_bytes(table.stream, stream)
+
+    def is_stored_at(self, path: Path) -> bool:
+        """Whether `path` is the name that the model was loaded by. A link to it is another name."""
+        return isinstance(self.stored, SourceFile) and is_same_name(self.stored.absolute, path)
 
     def is_external(self, record: Record) -> bool:
         return self.external.get(record.table, False)

@@ -11,8 +11,8 @@ from graphopt.flatbuf.reader import read
 from graphopt.flatbuf.table import changed, has_unknown, present
 from graphopt.flatbuf.writer import to_bytes
 from graphopt.mnn.tables import Attribute, Blob, DataType, Extra, ExtraInfo, Net
+from graphopt.storage.journal import is_plain_name
 from graphopt.storage.payload import Memory
-from graphopt.storage.publish import is_plain_name
 
 KEY = "graphopt.weights"
 VERSION = 1

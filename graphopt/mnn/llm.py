@@ -5,6 +5,7 @@ docs/llm-folders.md says what the engine reads, and why each refusal here is nee
 
 import json
 import os
+import re
 from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import dataclass, field
@@ -15,9 +16,9 @@ from graphopt.errors import FormatError, GraphoptError, UnsupportedError, file_e
 from graphopt.mnn.records import external_of, records
 from graphopt.mnn.tables import Net
 from graphopt.mnn.weight_files import WeightFiles, belongs_to, default_weight_path
-from graphopt.storage.payload import FileRange, Memory, Payload
-from graphopt.storage.publish import recover_missing
-from graphopt.storage.source import SourceFile
+from graphopt.storage.journal import recover
+from graphopt.storage.overwrite import whole_file
+from graphopt.storage.payload import Memory, Payload
 
 MODEL = "llm.mnn"  # unless the configuration gives it another name
 CONFIG = "config.json"
@@ -33,8 +34,12 @@ _DEFAULT_FILES = (
 )
 # The engine's mmap cache, on the CPU and on GPUs. No name says which model it was made from.
 _CACHE_FILES = ("*.static", "*.metal.weight", "*.opencl.weight")
+_CACHE_NAME = re.compile(r"(\d_){4}(\d+|sync)\.(static|metal\.weight|opencl\.weight)")
 # MNN's own programs set `tmp_path` to this.
 _USUAL_TMP_PATH = "tmp"
+
+Configs = dict[str, dict[str, Any]]
+"""By file name. A later one overrides an earlier one."""
 
 
 @dataclass(frozen=True)
@@ -49,7 +54,7 @@ class Embeddings:
 @dataclass
 class LlmFolder:
     model_path: Path
-    configs: dict[str, dict[str, Any]]  # by file name; the later overrides the earlier
+    configs: Configs
     embeddings: Embeddings | None = None
     # Of a folder that is not yet on disk:
     new_files: dict[str, Payload] | None = None  # but for the model and the configurations
@@ -93,6 +98,10 @@ class LlmFolder:
         return default_weight_path(self.model_path)
 
     @property
+    def tokenizer_file(self) -> str:
+        return str(self.setting("tokenizer_file", "tokenizer.txt"))
+
+    @property
     def table_file(self) -> str:
         """Where the token table is, if it is not in the weight file."""
         return str(self.setting("embedding_file", "embeddings_bf16.bin"))
@@ -100,8 +109,7 @@ class LlmFolder:
     def file(self, name: str) -> Payload:
         if self.new_files is not None:
             return self.new_files[name]
-        source = SourceFile(self._inside(name))
-        return FileRange(source, 0, source.size)
+        return whole_file(self._inside(name))
 
     def table_settings(self) -> dict[str, Any] | None:
         """`tie_embeddings` by key."""
@@ -125,8 +133,8 @@ class LlmFolder:
             stream = files.range(None, start, scales - start, user)
             self.embeddings = Embeddings(stream, files.range(None, scales, tie.get("alpha_size", 0), user))
 
-    def updated_configs(self, model_name: str, table_offset: int | None) -> dict[str, Payload]:
-        """The configuration files that must change for the model's new name and the table's new place."""
+    def updated_configs(self, model_name: str, table_offset: int | None, base: Configs | None = None) -> Configs:
+        """The configurations, its own or `base`, with the model's new name and the table's new place."""
         changes: dict[str, Any] = {}
         tie = self.setting(_TIE)
         if self.embeddings and table_offset is not None:
@@ -145,13 +153,10 @@ class LlmFolder:
             if self.names_the_model and self.setting(key, "llm.mnn" + ending) != model_name + ending:
                 changes[key] = model_name + ending
         updated = {}
-        for name, config in self.configs.items():
+        for name, config in (base or self.configs).items():
             new_keys_go_here = name == next(iter(self.configs))
             own = {k: v for k, v in changes.items() if k in config or (new_keys_go_here and self.setting(k) is None)}
-            if config | own != config or self.new_files is not None:
-                if (self.folder / name).parent != self.folder:
-                    raise UnsupportedError(f"{name} must change too, but is in a subfolder; move it beside the model")
-                updated[name] = json_payload(config | own)
+            updated[name] = config | own
         return updated
 
     def companions(self) -> list[Path]:
@@ -190,7 +195,7 @@ class LlmFolder:
         found = []
         for place in {os.path.realpath(place): place for place in filter(os.path.isdir, places)}.values():
             with suppress(OSError):
-                found += sorted(path for pattern in _CACHE_FILES for path in place.glob(pattern) if path.is_file())
+                found += sorted(path for path in place.iterdir() if _CACHE_NAME.fullmatch(path.name) and path.is_file())
         return found
 
     def _inside(self, name: str) -> Path:
@@ -229,7 +234,7 @@ def model_in(path: Path) -> Path:
     if not os.path.isdir(path):
         return path
     for name in (CONFIG, LLM_CONFIG):
-        recover_missing(path / name)
+        recover(path / name)
     if folder := llm_folder_around(path / MODEL):
         return folder._inside(str(folder.setting("llm_model", MODEL)))
     return path / MODEL if os.path.isfile(path / MODEL) else path

@@ -25,7 +25,7 @@ from graphopt.mnn.scope import scopes
 from graphopt.mnn.structure import structural_faults
 from graphopt.mnn.tables import Net
 from graphopt.mnn.weight_files import WeightFiles, default_weight_path
-from graphopt.storage.publish import is_mid_publication, recover, recover_missing
+from graphopt.storage.journal import recover, unfinished_writes
 from graphopt.storage.source import SourceFile
 
 PathLike = str | os.PathLike[str]
@@ -78,7 +78,7 @@ class Loader:
                     file = SourceFile(path)
                 except FileError:
                     # Where there are no hard links, a writer moves the old model away before the new one arrives.
-                    recover_missing(path)
+                    recover(path)
                     file = SourceFile(path)
                 try:
                     document = self._load(file)
@@ -120,9 +120,6 @@ class Loader:
             document.weights = bytes(given) if isinstance(given, bytes | bytearray | memoryview) else Path(given)
         elif path and document.shared_file:
             document.weights = path.with_name(document.shared_file)
-            recover(document.weights)  # the journal of a set goes by its weight file's name
-            if isinstance(stored, SourceFile) and not stored.is_at(path):
-                raise FileError(f"{path} was replaced while it was being read")  # which has it read again
         elif path:
             document.weights = (
                 document.llm.weight_path if document.llm and self._open_weights else default_weight_path(path)
@@ -163,7 +160,7 @@ class Loader:
 
 
 def _undisturbed(sources: list[SourceFile]) -> bool:
-    return not is_mid_publication(sources[0].path) and all(source.is_at(source.path) for source in sources)
+    return not unfinished_writes(sources[0].path) and all(source.is_at(source.path) for source in sources)
 
 
 def load_document(source: Source, **options: Unpack[LoadOptions]) -> Document:

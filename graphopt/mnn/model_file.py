@@ -6,6 +6,7 @@ from pathlib import Path
 
 from graphopt.errors import FormatError, GraphoptError
 from graphopt.flatbuf.reader import BulkMaker, read
+from graphopt.flatbuf.table import Table, present
 from graphopt.mnn.tables import Net
 from graphopt.storage.payload import FileRange, Payload
 from graphopt.storage.source import SourceFile
@@ -24,6 +25,19 @@ _RELEASE_EVERY = 4 << 20
 
 class Unrecognised(FormatError):
     """The file does not read as a model, nor is it anything else that we know."""
+
+
+class _Outline(Table):
+    FIELDS = tuple(field for field in Net.FIELDS if field.name in ("bizCode", "extraInfo"))
+
+
+def read_outline(source: SourceFile) -> Net:
+    """Only `bizCode` and `extraInfo`, which costs next to nothing. A file that is not a model may pass."""
+    if not source.size:
+        raise FormatError("the file is empty")
+    with source.opened() as file, mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as view:
+        outline = read(_Outline, view, lambda offset, nbytes: FileRange(source, offset, nbytes))
+    return Net(**{field.name: value for field, value in present(outline)})
 
 
 def read_net(source: SourceFile | bytes) -> Net:

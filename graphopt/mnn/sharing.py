@@ -1,6 +1,7 @@
 """Write several models and one weight file for them all, as one safe publication."""
 
 from collections.abc import Callable, Mapping
+from functools import partial
 from pathlib import Path
 
 import xxhash
@@ -9,19 +10,14 @@ from graphopt.errors import FileError, OptionError, UnsupportedError, naming
 from graphopt.flatbuf.table import changed
 from graphopt.mnn.document import Document
 from graphopt.mnn.fingerprint import Fingerprint, stamped
+from graphopt.mnn.ownership import StoredModel, WeightFileOwnership, model_objection
 from graphopt.mnn.records import records
-from graphopt.mnn.saving import (
-    Written,
-    folder_for,
-    is_input,
-    refuse_to_break_a_set,
-    refuse_to_replace_a_language_model,
-    refuse_unsavable,
-)
+from graphopt.mnn.saving import Written, note_removals, overwrite_policy, refuse_unsavable
 from graphopt.mnn.stored_form import encode_model, extents_of, pointing_tables
 from graphopt.mnn.weight_files import default_weight_path
 from graphopt.mnn.weight_layout import plan_weight_file
-from graphopt.storage.publish import Publication, is_plain_name, publishing
+from graphopt.storage.journal import is_plain_name, recover
+from graphopt.storage.publish import Publication, folder_for, publishing
 from graphopt.storage.source import checked_meanwhile
 from graphopt.storage.stream import Progress
 
@@ -38,44 +34,42 @@ def save_set(
     documents: Mapping[str, Document],
     weights: Path,
     align: int,
-    approve: Callable[[Path], None],
+    force: bool,
+    approve: Callable[[Publication], None],
     progress: Progress | None,
 ) -> dict[str, Written]:
-    """`documents` are by file name. `approve` gets the folder of finished files before anything is replaced."""
+    """`documents` are by file name. `approve` gets the finished files before anything is replaced."""
     for document in documents.values():
         refuse_unsavable(document, align)
         if document.llm:
             raise UnsupportedError(f"{document.name} is the model of an LLM folder, whose engine names its weight file")
-    with folder_for(weights), publishing(weights, progress) as publication:
-        _protect_others(documents, weights)
+    if (owner := weights.with_suffix("")).name in documents:
+        raise FileError(f"cannot write {weights}: {owner} takes that for its own weight file; choose another name")
+    paths = {name: weights.with_name(name) for name in documents}
+    policy = overwrite_policy(((documents[name], path) for name, path in paths.items()), force)
+    owners = WeightFileOwnership(paths.keys(), policy.in_place)
+    with folder_for(weights), publishing(weights, policy, progress) as publication:
+        for path in paths.values():
+            recover(path)
+            # MNN would read a model's own weight file in place of the shared one.
+            publication.remove(default_weight_path(path).name, owners)
+            if (earlier := StoredModel(path).weight_path) not in (weights, default_weight_path(path)):
+                publication.remove_if_possible(earlier.name, owners)
         with checked_meanwhile([source for document in documents.values() for source in document.sources]):
-            written = _stage(documents, weights, align, publication)
-        approve(publication.staged)
+            written = _stage(documents, weights, align, publication, owners)
+        approve(publication)
         publication.commit(main_first=False)  # a new model beside the old weights is caught by its fingerprint
+    note_removals(next(iter(written.values())), publication)
     return written
 
 
-def _protect_others(documents: Mapping[str, Document], weights: Path) -> None:
-    refuse_to_break_a_set(weights, documents.keys())
-    owner = weights.with_suffix("")
-    if owner.is_file() and (owner.name in documents or weights.exists()):
-        raise FileError(f"cannot write {weights}: {owner} takes that for its own weight file; choose another name")
-    replaced = [target for target in (weights, *map(weights.with_name, documents)) if target.exists()]
-    for name, document in documents.items():
-        if weights.with_name(name).exists():
-            refuse_to_replace_a_language_model(weights.with_name(name))
-        for source in () if is_input(document, weights.with_name(name)) else document.sources:
-            if target := next((target for target in replaced if target.samefile(source.path)), None):
-                raise FileError(f"cannot write {target}: {document.name} still needs it; choose another output")
-
-
 def _stage(
-    documents: Mapping[str, Document], weights: Path, align: int, publication: Publication
+    documents: Mapping[str, Document], weights: Path, align: int, publication: Publication, owners: WeightFileOwnership
 ) -> dict[str, Written]:
     external = {name: list(filter(each.is_external, records(each.net))) for name, each in documents.items()}
     extents = [extent for name, each in documents.items() for extent in extents_of(each, external[name], align)]
     layout, first, written = plan_weight_file(extents), 0, {}
-    publication.write(weights.name, layout.payloads, hasher := xxhash.xxh3_128())
+    publication.write(weights.name, layout.payloads, owners, hasher := xxhash.xxh3_128())
     for name, document in documents.items():
         net, own = document.net, range(first, first + len(external[name]))
         substitutes = pointing_tables(document, external[name], layout.offsets[first:])
@@ -83,10 +77,9 @@ def _stage(
             raise UnsupportedError(f"{document.name} cannot name its weight file: its metadata is not in MNN's form")
         with naming(weights.with_name(name)):
             model = encode_model(net, substitutes | {net: changed(net, extraInfo=info)})
-        publication.write(name, model)
+        is_loaded = document.is_stored_at(weights.with_name(name))
+        publication.write(name, model, partial(model_objection, is_loaded=is_loaded))
         shared = sum(piece.nbytes for index in layout.guests if index in own for piece in extents[index].pieces)
         written[name] = Written(sum(payload.nbytes for payload in model), layout.size, shared)
-        if (stale := default_weight_path(weights.with_name(name))).exists():
-            written[name].notes.append(f"delete {stale}: it is out of date, and MNN reads it unless told otherwise")
         first = own.stop
     return written

@@ -2,16 +2,19 @@
 
 from typing import NamedTuple
 
-from graphopt.errors import OptionError, UnsupportedError
-from graphopt.flatbuf.table import has_unknown
+from graphopt.errors import LimitError, OptionError, UnsupportedError
+from graphopt.flatbuf.table import MAX_BYTES, Table, has_unknown
 from graphopt.mnn.contents import element_count
 from graphopt.mnn.document import Document
 from graphopt.mnn.placement import NEWER_FIELDS, UNJUDGED, obstacles
 from graphopt.mnn.records import Record, records
-from graphopt.mnn.tables import Blob
+from graphopt.mnn.stored_form import encode_model
+from graphopt.mnn.tables import Blob, LayerNorm, Scale
 
 # Smaller constants are mostly shapes and scalars, which belong with the graph. MNNConvert draws the same line.
+# A small Scale or LayerNorm gains nothing by moving, and some back ends cannot read an external one.
 DEFAULT_CONSTANT_ELEMENTS = 1024
+_SMALL_KINDS: dict[type[Table], str] = {Blob: "constant", Scale: "Scale", LayerNorm: "LayerNorm"}
 
 
 class LeftInline(NamedTuple):
@@ -44,9 +47,19 @@ def mark_external(document: Document, min_elements: int | None = None, keep_choi
 def _too_small(record: Record, min_elements: int | None) -> str | None:
     if min_elements is not None:
         return f"the record has at most {min_elements} elements" if element_count(record) <= min_elements else None
-    if isinstance(record.table, Blob) and element_count(record) <= DEFAULT_CONSTANT_ELEMENTS:
-        return f"the constant has at most {DEFAULT_CONSTANT_ELEMENTS} elements"
+    if (kind := _SMALL_KINDS.get(type(record.table))) and element_count(record) <= DEFAULT_CONSTANT_ELEMENTS:
+        return f"the {kind} has at most {DEFAULT_CONSTANT_ELEMENTS} elements"
     return None
+
+
+def fits_in_one_file(document: Document) -> bool:
+    if sum(record.nbytes for record in records(document.net)) < MAX_BYTES // 2:
+        return True
+    try:
+        encode_model(document.net)
+    except LimitError:
+        return False
+    return True
 
 
 def mark_inline(document: Document) -> None:

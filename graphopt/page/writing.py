@@ -8,6 +8,7 @@ from typing import Any
 
 from graphopt.errors import OptionError, path_of
 from graphopt.mnn.loading import PathLike
+from graphopt.storage.overwrite import OverwritePolicy, head_of
 from graphopt.storage.payload import Memory
 from graphopt.storage.publish import publishing
 
@@ -16,7 +17,7 @@ Page = dict[str, Any]
 
 
 @contextmanager
-def page_at(path: PathLike | None) -> Iterator[Callable[[Page], None] | None]:
+def page_at(path: PathLike | None, force: bool = False) -> Iterator[Callable[[Page], None] | None]:
     """The means to write it, if there is a path. Its place is taken before the work begins."""
     if path is None:
         yield None
@@ -24,13 +25,21 @@ def page_at(path: PathLike | None) -> Iterator[Callable[[Page], None] | None]:
     target = path_of(path, "the page")
     if target.suffix.lower() not in (".html", ".htm"):
         raise OptionError(f"--html takes a file name that ends in .html, not {target}")
-    with publishing(target) as publication:
+    policy = OverwritePolicy(force)
+    with publishing(target, policy) as publication:
+        policy.check(target, _objection)
 
         def write(page: Page) -> None:
-            publication.write(target.name, [Memory(_html(page).encode())])
+            publication.write(target.name, [Memory(_html(page).encode())], _objection)
             publication.commit(main_first=True)
 
         yield write
+
+
+def _objection(path: Path) -> str | None:
+    head = head_of(path, 1024)
+    is_ours = head.startswith(b"<!doctype html>") and b"<title>graphopt</title>" in head
+    return None if is_ours else "it is not a page that graphopt wrote"
 
 
 def _html(page: Page) -> str:

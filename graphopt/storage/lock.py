@@ -24,11 +24,20 @@ else:
         fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
 
 
+def _open(path: Path) -> int:
+    no_links = getattr(os, "O_NOFOLLOW", 0)
+    try:
+        return os.open(path, os.O_RDWR | os.O_CREAT | no_links, 0o666)
+    except PermissionError:
+        if not os.access(path.parent, os.W_OK):
+            raise
+        return os.open(path, os.O_RDONLY | no_links)  # it is another user's, and can be locked all the same
+
+
 def _try_lock(path: Path, held: ExitStack) -> bool:
-    path.parent.mkdir(exist_ok=True)
     # The file or its folder is gone if the last holder has just left.
     with suppress(FileNotFoundError), ExitStack() as attempt:
-        descriptor = os.open(path, os.O_RDWR | os.O_CREAT | getattr(os, "O_NOFOLLOW", 0), 0o666)
+        descriptor = _open(path)
         attempt.callback(os.close, descriptor)
         with suppress(BlockingIOError, PermissionError):
             _take(descriptor)
@@ -40,14 +49,18 @@ def _try_lock(path: Path, held: ExitStack) -> bool:
 
 
 @contextmanager
-def locked_folder(folder: Path, *, wait: bool) -> Iterator[bool]:
-    """Create `folder` and have it to ourselves; yields False if it is taken and we may not wait.
+def locked_file(path: Path, *, wait: bool) -> Iterator[bool]:
+    """Create the file `path` and have it to ourselves; yields False if it is taken and we may not wait.
 
-    The folder is removed afterwards, unless something was left in it.
+    Its folder is made if it is missing. The file is removed afterwards.
     """
-    path = folder / "lock"
     with ExitStack() as held:
-        while not _try_lock(path, held):
+        while True:
+            if not path.parent.is_dir():
+                with suppress(FileExistsError):
+                    path.parent.mkdir()
+            if _try_lock(path, held):
+                break
             if not wait:
                 yield False
                 return
@@ -60,4 +73,16 @@ def locked_folder(folder: Path, *, wait: bool) -> Iterator[bool]:
                 held.close()
             with suppress(OSError):
                 path.unlink()
+
+
+@contextmanager
+def locked_folder(folder: Path, *, wait: bool) -> Iterator[bool]:
+    """The same for a folder. It is removed afterwards, unless something was left in it."""
+    is_ours = False
+    try:
+        with locked_file(folder / "lock", wait=wait) as is_ours:
+            yield is_ours
+    finally:
+        with suppress(OSError):
+            if is_ours:
                 folder.rmdir()

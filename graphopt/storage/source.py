@@ -31,7 +31,8 @@ class SourceFile:
 
     def __init__(self, path: Path) -> None:
         self.path = path
-        self._absolute = path.absolute()
+        self.absolute = path.absolute()
+        self._successors: set[tuple[int, int, int, int]] = set()
         self._lock = threading.RLock()
         self._readers = 0
         self._expected: tuple[str, GraphoptError] | None = None
@@ -51,13 +52,21 @@ class SourceFile:
         """Whether `path` leads to this very file, unchanged."""
         return path.exists() and _identity(path.stat()) == self._identity
 
+    def add_successor(self, path: Path) -> None:
+        """The file at `path` was made from this one, and is about to take its name."""
+        self._successors.add(_identity(path.stat()))
+
+    def was_changed_by_another(self) -> bool:
+        """Whether its name now leads to a file that is neither this one nor a successor."""
+        return self.absolute.exists() and _identity(self.absolute.stat()) not in {self._identity, *self._successors}
+
     @contextmanager
     def opened(self) -> Iterator[FileIO]:
         """Always the same object, so that one who keeps it, as a ZipFile does, can use it in a later block."""
         with file_errors("read", self.path):
             with self._lock:
                 if self._held.closed:
-                    FileIO.__init__(self._held, self._absolute)
+                    FileIO.__init__(self._held, self.absolute)
                 self._readers += 1
             try:
                 yield self._held

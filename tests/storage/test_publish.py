@@ -13,6 +13,7 @@ import pytest
 import xxhash
 
 import graphopt
+from graphopt.storage.overwrite import OverwritePolicy, no_objection
 from graphopt.storage.payload import Memory
 from graphopt.storage.publish import publishing
 from tests.support.devices import faults
@@ -112,7 +113,7 @@ def states_between_renames(folder):
     def copy_folder(source, target):
         if any(folder.glob(".*.graphopt/journal")):
             copy = folder.with_name(f"state{len(states)}")
-            states.append(shutil.copytree(folder, copy, ignore=shutil.ignore_patterns("lock")))
+            states.append(shutil.copytree(folder, copy, ignore=shutil.ignore_patterns("*lock")))
         return False
 
     with pytest.MonkeyPatch.context() as patch, renames_refused(copy_folder):
@@ -135,9 +136,9 @@ def test_a_member_of_a_set_is_found_while_it_is_moved_away(name, tmp_path):
 def test_a_half_arrived_llm_folder_is_not_taken_for_a_checkpoint(tmp_path):
     files, folder = contents(make_llm_folder(tmp_path / "whole").parent), tmp_path / "new"
     folder.mkdir()
-    with states_between_renames(folder) as states, publishing(folder / "llm.mnn") as publication:
+    with states_between_renames(folder) as states, publishing(folder / "llm.mnn", OverwritePolicy()) as publication:
         for name in sorted(files):
-            publication.write(name, [Memory(files[name])])
+            publication.write(name, [Memory(files[name])], no_objection)
         publication.commit(main_first=False)
     assert len(states) == len(files)
     for state in states:

@@ -10,7 +10,7 @@ import graphopt
 CORES = ("a53", "a76", "i8mm")
 WITH_FLOAT16 = ("a76", "i8mm")
 RELEASES = ("mnn-3.0.0", "mnn-3.5.0")
-_ON_DEVICES = {"fallback", "width", "min-runtime", "gpu", "vulkan", "opencl"}
+_ON_DEVICES = {"fallback", "width", "min-runtime", "gpu", "vulkan", "opencl", "npu"}
 
 
 def launcher(name):

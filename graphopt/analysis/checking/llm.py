@@ -59,7 +59,7 @@ def _error(message: str) -> Finding:
 
 
 def _tokenizer_findings(llm: LlmFolder, rows: int | None) -> Iterator[Finding]:
-    name = str(llm.setting("tokenizer_file", "tokenizer.txt"))
+    name = llm.tokenizer_file
     try:
         data = llm.file(name).read()
         header, is_in_order = tokenizer.read(data)

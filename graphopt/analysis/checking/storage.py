@@ -12,12 +12,13 @@ from graphopt.mnn.document import Document
 from graphopt.mnn.encodings import FLOAT32, encoding_of
 from graphopt.mnn.llm import CONFIG, LlmFolder, cache_patterns
 from graphopt.mnn.placement import UNJUDGED, obstacles
-from graphopt.mnn.records import Record, external_of, size_of
-from graphopt.mnn.tables import Blob, Convolution2D, DataType, LayerNorm
+from graphopt.mnn.records import Record, external_of, records, size_of
+from graphopt.mnn.tables import Blob, Convolution2D, DataType, LayerNorm, Scale
 from graphopt.mnn.weight_files import default_weight_path
 from graphopt.mnn.weights import CONVOLUTIONS, DECONVOLUTIONS
 
 _CURE = "`graphopt externalize` repairs this"
+_MAX_32_BIT_OFFSET = 2**31 - 1  # the runtime seeks with a C `long`
 
 
 def stored_record_findings(record: Record) -> Iterator[Finding]:
@@ -49,6 +50,16 @@ def placement_findings(document: Document) -> Iterator[Finding]:
         if reason and judged and document.is_external(record):
             cure = "" if record.table in document.opaque else f"; {_CURE}"
             yield error("unsafe-external", f"{record} must not be external: {reason}{cure}")
+    external = [record for record in records(document.net) if document.is_external(record)]
+    # The runtime rebuilds these in a buffer that it frees at once, and these back ends read it later.
+    if norms := [record for record in external if isinstance(record.table, Scale | LayerNorm)]:
+        yield warning(
+            "npu",
+            f"the Core ML, NNAPI and QNN back ends cannot read an external Scale or LayerNorm, such as {norms[0]} "
+            f"({len(norms):,} in all); give those back ends an inline model",
+        )
+    if external and any(source.size > _MAX_32_BIT_OFFSET for source in document.weight_sources):
+        yield warning("32-bit", "its weight file is over 2 GiB, which a 32-bit build of MNN cannot read to the end")
 
 
 def llm_findings(document: Document, externals: dict[Table, list[int]]) -> Iterator[Finding]:
@@ -77,7 +88,8 @@ def _cache_findings(llm: LlmFolder) -> Iterator[Finding]:
     with suppress(OSError):  # a running engine may delete its cache
         written = max(path.stat().st_mtime_ns for path in (llm.model_path, llm.weight_path) if path.exists())
         if stale := [file for file in llm.cache_files(llm.folder) if file.stat().st_mtime_ns < written]:
-            yield warning("llm-cache", f"the mmap cache {cache_patterns(stale)} is older than the weights; delete it")
+            message = f"the mmap cache {cache_patterns(stale)} is older than the weights, so replies will be nonsense"
+            yield error("llm-cache", f"{message}; delete it")
 
 
 def _table_range(table: Table, external: list[int]) -> tuple[int, int, int] | None:

@@ -1,5 +1,6 @@
 """NEON text: a chain of dense layers and GRUs, one float32 a line, written as the integer with the same bits."""
 
+import re
 from collections.abc import Iterator, Mapping
 from itertools import pairwise
 from pathlib import Path
@@ -7,21 +8,28 @@ from pathlib import Path
 import numpy as np
 
 from graphopt.errors import OptionError, UnsupportedError, naming
-from graphopt.interchange.destination import destination
+from graphopt.interchange.destination import Destination
 from graphopt.interchange.selection import matches
 from graphopt.interchange.stages import ACTIVATIONS, Stage
 from graphopt.interchange.stages.from_mnn import mnn_stages
 from graphopt.interchange.stages.from_torch import torch_stages
 from graphopt.interchange.tensors import TensorSet, some_names
 from graphopt.mnn.values import Array, array_values
-from graphopt.storage.stream import Progress
+from graphopt.storage.overwrite import head_of
 
 _BLOCK = 10
 _DENSE, _GRU = 1, 2
 _ANY_CHANNELS = 0  # the layer runs on each channel that it is given
 
 
-def write(source: TensorSet, path: Path, progress: Progress | None, activations: Mapping[str, str]) -> list[Path]:
+def _objection(path: Path) -> str | None:
+    """The first block has two zeros, three sizes and five more zeros."""
+    is_ours = re.match(rb"(0\r?\n){2}(1\d{9}\r?\n){3}(0\r?\n){5}", head_of(path, 128))
+    return None if is_ours else "it is not a NEON text file"
+
+
+def write(source: TensorSet, destination: Destination, activations: Mapping[str, str]) -> list[Path]:
+    path, progress = destination.path, destination.progress
     with naming(source.name):
         stages = mnn_stages(source) if source.document else torch_stages(source)
         _set_activations(stages, activations)
@@ -30,7 +38,7 @@ def write(source: TensorSet, path: Path, progress: Progress | None, activations:
         source.notes.append(
             f"tensors do not say what follows a layer, so {some_names(unknown)} got no activation; see --activation"
         )
-    with destination(path, source, None) as out, out.open(path.name) as file:
+    with destination.open(source, _objection) as file:
         file.writelines(_lines(_header(stages)))
         for done, stage in enumerate(stages, 1):
             for part in stage.parts():

@@ -16,17 +16,17 @@ from numpy.lib import format as npy
 
 from graphopt.errors import FormatError, UnsupportedError
 from graphopt.interchange.arrays import bytes_of, converted, transposed
-from graphopt.interchange.destination import destination
+from graphopt.interchange.destination import Destination
 from graphopt.interchange.reports import LeftOut
 from graphopt.interchange.tensors import LazyTensor, TensorSet, layers_by_name, unique_name
 from graphopt.storage.elements import ITEMSIZES, checked_shape
 from graphopt.storage.payload import Chunk, Computed
 from graphopt.storage.source import CHUNK, SourceFile
-from graphopt.storage.stream import Progress
 
 # What a tool that unpacks the archive would take for a way out of its folder, or what a zip name cannot hold.
 _PATH_LIKE = re.compile(r"(?<![^/])\.\.(?=/)|^/(?=/)|(?<=^[A-Za-z]):|[\\\x00]")
 _MAX_NAME_BYTES = 10_000  # a zip entry has room for 65,535, and its comment may spell each in six
+_PERMISSIONS = 0o644 << 16
 _DAMAGE = (zipfile.BadZipFile, zlib.error, tokenize.TokenError, ValueError, EOFError, RuntimeError, SyntaxError)
 
 
@@ -89,10 +89,20 @@ def _tensor(source: SourceFile, archive: zipfile.ZipFile, entry: zipfile.ZipInfo
     return transposed(tensor, range(len(shape))[::-1]) if is_fortran else tensor
 
 
-def write(source: TensorSet, path: Path, progress: Progress | None) -> list[Path]:
+def _objection(path: Path) -> str | None:
+    """Ours have no date, unlike a zip tool's, and let everyone read each entry, unlike NumPy's."""
+    with suppress(*_DAMAGE), zipfile.ZipFile(path) as archive:
+        ours = zipfile.ZipInfo().date_time, _PERMISSIONS
+        if all(e.filename.endswith(".npy") and (e.date_time, e.external_attr) == ours for e in archive.infolist()):
+            return None
+    return "it is not an .npz file that graphopt exported"
+
+
+def write(source: TensorSet, destination: Destination) -> list[Path]:
+    path, progress = destination.path, destination.progress
     keys: set[str] = set()
     done, total = 0, sum(tensor.size for tensor in source.tensors.values())
-    with destination(path, source, None) as out, out.open(path.name) as file, zipfile.ZipFile(file, "w") as archive:
+    with destination.open(source, _objection) as file, zipfile.ZipFile(file, "w") as archive:
         for name, tensor in source.tensors.items():
             if len(name.encode()) > _MAX_NAME_BYTES:
                 raise UnsupportedError(f"{source.name}: the name '{name[:40]}...' is too long for an .npz file")
@@ -103,7 +113,7 @@ def write(source: TensorSet, path: Path, progress: Progress | None) -> list[Path
                 remarks["name"] = name
                 source.notes.append(f"'{name}' looks like a path, so its key is '{key}'")
             entry = zipfile.ZipInfo(key + ".npy")
-            entry.external_attr = 0o644 << 16
+            entry.external_attr = _PERMISSIONS
             entry.comment = json.dumps({"graphopt": remarks}).encode() if remarks else b""
             tensor = converted(tensor, "float32", name) if tensor.dtype == "bfloat16" else tensor
             with archive.open(entry, "w", force_zip64=True) as member:

@@ -1,5 +1,6 @@
 """A folder of headerless snoop_bin_N.bin files. Layer i has its weights in file 2i and its bias in file 2i + 1."""
 
+import functools
 import json
 import re
 from contextlib import suppress
@@ -7,8 +8,8 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from graphopt.errors import FileError, FormatError, GraphoptError, UnsupportedError, file_errors
-from graphopt.interchange.destination import destination
+from graphopt.errors import FormatError, GraphoptError, UnsupportedError, file_errors
+from graphopt.interchange.destination import Destination
 from graphopt.interchange.tensors import (
     LazyTensor,
     Shape,
@@ -19,10 +20,10 @@ from graphopt.interchange.tensors import (
     unique_name,
 )
 from graphopt.storage.elements import ITEMSIZES, checked_shape
+from graphopt.storage.journal import recover
 from graphopt.storage.payload import FileRange, Memory, Zeros
-from graphopt.storage.publish import recover
+from graphopt.storage.publish import folder_for
 from graphopt.storage.source import SourceFile
-from graphopt.storage.stream import Progress
 
 MANIFEST = "manifest.json"
 VERSION = 1
@@ -148,16 +149,14 @@ def layer_entries(source: TensorSet) -> list[RawFile]:
     return entries
 
 
-def write(source: TensorSet, folder: Path, progress: Progress | None) -> list[Path]:
+def write(source: TensorSet, destination: Destination) -> list[Path]:
     entries = layer_entries(source)
     in_layers = {entry.name for entry in entries}
     entries += [RawFile(name, tensor.shape, tensor) for name, tensor in source.tensors.items() if name not in in_layers]
-    return write_folder(source, "raw", entries, folder, progress)
+    return write_folder(source, "raw", entries, destination)
 
 
-def write_folder(
-    source: TensorSet, kind: str, entries: list[RawFile], folder: Path, progress: Progress | None
-) -> list[Path]:
+def write_folder(source: TensorSet, kind: str, entries: list[RawFile], destination: Destination) -> list[Path]:
     listed, names = [], set[str]()
     for number, (name, shape, stored) in enumerate(entries):
         names.add(name := unique_name(name, names))
@@ -167,35 +166,23 @@ def write_folder(
     head = f'"version": {VERSION}, "format": "{kind}", "layers": {len(source.layers)}'
     manifest = f'{{{head}, "tensors": [\n  ' + ",\n  ".join(listed) + "\n]}\n"
 
-    paths = [folder / _file_name(number) for number in range(len(entries))]
-    with file_errors("write", folder):
-        is_new = not folder.is_dir()
-        stale = [] if is_new else _earlier_export(folder)[len(paths) :]
-        try:
-            folder.mkdir(exist_ok=True)
-            with destination(folder / MANIFEST, source, progress, [*paths, *stale]) as out:
-                for path, entry in zip(paths, entries, strict=True):
-                    out.write(path.name, [entry.stored.data])
-                out.write(MANIFEST, [Memory(manifest.encode())])
-        except BaseException:
-            if is_new:
-                with suppress(OSError):
-                    folder.rmdir()
-            raise
-        for path in stale:
-            path.unlink(missing_ok=True)
-    return [*paths, folder / MANIFEST]
+    folder, files = destination.path, [_file_name(number) for number in range(len(entries))]
 
+    @functools.cache
+    def earlier_files() -> set[str]:
+        with suppress(GraphoptError):
+            return {MANIFEST, *map(_file_name, range(len(_read_manifest(_opened(folder / MANIFEST))[2])))}
+        return set()
 
-def _earlier_export(folder: Path) -> list[Path]:
-    """The files of an export that the folder holds already. Replacing that is fine; replacing anything else is not."""
-    recover(folder / MANIFEST)
-    if not (folder / MANIFEST).exists() and not _numbers_in(folder):
-        return []
-    try:
-        count = len(_read_manifest(_opened(folder / MANIFEST))[2])
-    except GraphoptError as error:
-        raise FileError(
-            f"cannot write {folder}: it holds files that no export wrote; choose an empty folder"
-        ) from error
-    return [folder / _file_name(number) for number in range(count)]
+    def objection(path: Path) -> str | None:
+        return None if path.name in earlier_files() else "no export wrote it"
+
+    with folder_for(folder / MANIFEST), destination.files(source, folder / MANIFEST, objection) as publication:
+        for file, entry in zip(files, entries, strict=True):
+            publication.write(file, [entry.stored.data], objection)
+        publication.write(MANIFEST, [Memory(manifest.encode())], objection)
+        # A program that reads the folder without the manifest would take these for more layers.
+        for number in _numbers_in(folder):
+            if number >= len(files):
+                publication.remove(_file_name(number), objection)
+    return [folder / name for name in (*files, MANIFEST)]

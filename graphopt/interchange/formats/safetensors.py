@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from graphopt.errors import FormatError, UnsupportedError
-from graphopt.interchange.destination import destination
+from graphopt.interchange.destination import Destination
 from graphopt.interchange.reports import LeftOut
 from graphopt.interchange.tensors import (
     LazyTensor,
@@ -19,9 +19,9 @@ from graphopt.interchange.tensors import (
     unique_name,
 )
 from graphopt.storage.elements import ITEMSIZES
+from graphopt.storage.overwrite import head_of
 from graphopt.storage.payload import FileRange, Memory, Payload
 from graphopt.storage.source import SourceFile
-from graphopt.storage.stream import Progress
 
 _CODES = {
     "bool": "BOOL",
@@ -35,6 +35,7 @@ _DTYPES = {code: dtype for dtype, code in _CODES.items()}
 _METADATA = "__metadata__"
 # In the metadata of our own files: a JSON list of the tensors whose channels were moved last.
 _NHWC = "graphopt.nhwc"
+_OUR_HEADER = f'{{"{_METADATA}":{{"{_NHWC}":'.encode()
 _MAX_HEADER = 100_000_000  # the format's own limit
 
 
@@ -84,7 +85,12 @@ def _ranges(header: dict[str, Any], data: Payload) -> dict[str, Payload]:
     return {name: data.slice(start, stop - start) for start, stop, name in spans}
 
 
-def write(source: TensorSet, path: Path, progress: Progress | None) -> list[Path]:
+def _objection(path: Path) -> str | None:
+    is_ours = head_of(path, 8 + len(_OUR_HEADER)).endswith(_OUR_HEADER)
+    return None if is_ours else "it is not a safetensors file that graphopt exported"
+
+
+def write(source: TensorSet, destination: Destination) -> list[Path]:
     tensors = source.tensors
     if _METADATA in tensors:
         raise UnsupportedError(f"{source.name} has a tensor called {_METADATA}, a name that safetensors reserves")
@@ -100,6 +106,7 @@ def write(source: TensorSet, path: Path, progress: Progress | None) -> list[Path
         header[name] = {"dtype": _CODES[tensor.dtype], "shape": tensor.shape, "data_offsets": offsets[name]}
     text = json.dumps(header, ensure_ascii=False, separators=(",", ":")).encode()
     text += b" " * (-len(text) % 8)
-    with destination(path, source, progress) as out:
-        out.write(path.name, [Memory(struct.pack("<Q", len(text)) + text), *(tensors[name].data for name in stored)])
+    path, head = destination.path, Memory(struct.pack("<Q", len(text)) + text)
+    with destination.files(source, path, _objection) as publication:
+        publication.write(path.name, [head, *(tensors[name].data for name in stored)], _objection)
     return [path]

@@ -6,11 +6,11 @@ import numpy as np
 
 from graphopt.errors import FormatError, UnsupportedError
 from graphopt.interchange.arrays import rearranged
+from graphopt.interchange.destination import Destination
 from graphopt.interchange.formats.raw import RawFile, layer_entries, write_folder
 from graphopt.interchange.reports import LeftOut
 from graphopt.interchange.tensors import LazyTensor, Shape, TensorSet
 from graphopt.mnn.values import Array
-from graphopt.storage.stream import Progress
 
 
 def _as_kernel(shape: Shape) -> Shape:
@@ -71,6 +71,6 @@ def keep_what_fits(source: TensorSet, *, chosen: bool) -> None:
     source.left_out += dropped
 
 
-def write(source: TensorSet, folder: Path, progress: Progress | None) -> list[Path]:
+def write(source: TensorSet, destination: Destination) -> list[Path]:
     entries = [RawFile(name, shape, _packed(name, tensor)) for name, shape, tensor in layer_entries(source)]
-    return write_folder(source, "vec4", entries, folder, progress)
+    return write_folder(source, "vec4", entries, destination)
