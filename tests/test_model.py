@@ -109,8 +109,9 @@ def test_parallel_processes_in_one_folder_and_on_one_model(external_digits, tmp_
         for number in range(24):
             jobs.append(pool.submit(graphopt.externalize, external_digits, align=number + 1))
             jobs.append(pool.submit(graphopt.inline, external_digits, tmp_path / f"{number}.mnn"))
-        for job in jobs:
-            job.result()
+        errors = [job.exception() for job in jobs]
+    assert not any(errors[1::2]) and not all(errors[::2])
+    assert all("has changed since it was loaded" in str(error) for error in errors if error)
     assert graphopt.diff(FIXTURES / "digits.mnn", external_digits).same
     assert all(field_differences(FIXTURES / "digits.mnn", tmp_path / f"{number}.mnn") == [] for number in range(24))
     assert len(listing(tmp_path)) == 26

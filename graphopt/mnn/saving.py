@@ -18,7 +18,7 @@ from graphopt.mnn.records import records
 from graphopt.mnn.stored_form import encode_model, refuse_uncarriable_fields, stored_form
 from graphopt.mnn.weight_files import default_weight_path
 from graphopt.storage.journal import recover
-from graphopt.storage.overwrite import Objection, OverwritePolicy
+from graphopt.storage.overwrite import Objection, OverwritePolicy, is_same_name
 from graphopt.storage.publish import Publication, publishing
 from graphopt.storage.source import checked_meanwhile
 from graphopt.storage.stream import Progress
@@ -90,7 +90,7 @@ def refuse_early(document: Document, path: Path, policy: OverwritePolicy, is_ext
     recover(path)
     model, weights = _objections(document, path, is_external)
     policy.check(path, model)
-    if is_external:
+    if is_external and not path.exists():  # an earlier run may have left the very bytes that this one will write
         policy.check(default_weight_path(path), weights)
     for name in document.llm.configs if document.llm and document.checkpoint else ():
         policy.check(path.with_name(name), LlmOutput(document, path).objection)
@@ -162,4 +162,8 @@ def _stage(document: Document, path: Path, publication: Publication, align: int,
         old_weights = StoredModel(path).weight_path
         if os.path.lexists(old_weights) and not (needs_weight_file and old_weights == weight_path):
             publication.remove_if_possible(old_weights.name, weights_owner)
+        # These were named by an option or by single ops, so they may be anything.
+        others = [file.path for file in document.weight_sources if not is_same_name(file.absolute, old_weights)]
+        if others and document.is_stored_at(path):
+            written.notes.append(f"the new model does not use {others[0]}, which was left as it is")
     return written

@@ -199,7 +199,7 @@ def test_a_folder_is_replaced_only_if_an_export_wrote_it(pair, tmp_path):
     graphopt.export_weights(pair, folder, layers="second")
     assert listing(folder) == ["manifest.json", "notes.txt", "snoop_bin_0.bin", "snoop_bin_1.bin"]
     (folder / "manifest.json").unlink()
-    with pytest.raises(FileError, match="choose an empty folder"):
+    with pytest.raises(FileError, match="no export wrote it"):
         graphopt.export_weights(pair, folder)
 
 

@@ -100,7 +100,7 @@ def test_two_models_cannot_share_one_configuration(model):
 
 def test_a_lora_model_pins_the_weight_file(model):
     shutil.copy(model, model.with_name("lora.mnn"))
-    refused(model, None, r"lora\.mnn has no weight file of its own")
+    refused(model, None, r"lora\.mnn needs it")
 
 
 def test_somebody_elses_configuration_is_not_overwritten(model, other):
@@ -123,7 +123,7 @@ def test_a_renamed_configuration_is_followed(name, tmp_path, other):
     graphopt.externalize(model, align=64)
     assert embedding_bytes(model.parent) == embedding_bytes(other) == table
     assert "llm_config.json" not in listing(model.parent) + listing(other)
-    with pytest.raises(graphopt.UnsupportedError, match=f"whose {path.name} would"):
+    with pytest.raises(graphopt.FileError, match=f"whose {path.name} would"):
         graphopt.externalize(FIXTURES / "digits.mnn", model)
     path.write_bytes(stale)
     (finding,) = faults(model)
@@ -161,7 +161,7 @@ def make_cache(folder, name="0_2_2_0_sync.static"):
 
 @pytest.mark.parametrize("ending", ["static", "metal.weight", "opencl.weight"])
 @pytest.mark.parametrize("where", ["absolute", "working directory", "model's folder", "set by the app"])
-def test_a_stale_mmap_cache_is_named(where, ending, tmp_path, other, monkeypatch):
+def test_no_stale_mmap_cache_is_left(where, ending, tmp_path, other, monkeypatch):
     monkeypatch.chdir(other)
     tmp, place = {
         "absolute": (str(tmp_path / "cache"), tmp_path / "cache"),
@@ -172,11 +172,15 @@ def test_a_stale_mmap_cache_is_named(where, ending, tmp_path, other, monkeypatch
     model = make_llm_folder(tmp_path / "llm", **({"use_mmap": True, "tmp_path": tmp} if tmp else {}))
     cache = make_cache(place, f"0_2_2_0_sync.{ending}")
     assert faults(model) == []
-    (note,) = graphopt.externalize(model, align=64).notes
-    os.utime(cache, (1e9, 1e9))  # the clock may not have ticked since
+    os.utime(cache, (1e9, 1e9))
     (finding,) = faults(model)
-    assert (finding.code, finding.severity) == ("llm-cache", "warning")
-    assert str(place / f"*.{ending}") in note and str(place / f"*.{ending}") in finding.message
+    assert (finding.code, finding.severity) == ("llm-cache", "error") and str(place / f"*.{ending}") in finding.message
+    bystander, is_outside = make_cache(place, f"mine.{ending}"), where in ("absolute", "working directory")
+    if is_outside:
+        refused(model, None, "outside the model's folder")
+        assert cache.exists()
+    assert graphopt.externalize(model, align=64, force=is_outside).removed_files == [str(cache)]
+    assert faults(model) == [] and listing(place) == [bystander.name]
 
 
 @pytest.mark.parametrize(
@@ -195,12 +199,12 @@ def test_a_cache_that_may_lie_out_of_sight(settings, words, tmp_path, other):
         assert [words in note for note in notes] == ([True] if words else [])
 
 
-def test_the_cache_of_what_is_replaced_is_named(model, tmp_path, digits):
+def test_the_cache_of_what_is_replaced_goes_too(model, tmp_path, digits):
     earlier = make_llm_folder(tmp_path / "earlier", use_mmap=True, tmp_path="cache")
-    cache = make_cache(earlier.parent / "cache")
     visual = shutil.copy(digits, earlier.with_name("visual.mnn"))
-    for report in (graphopt.externalize(visual), graphopt.externalize(model, earlier)):
-        assert [str(cache.parent) in note for note in report.notes] == [True]
+    for source, output in ((visual, None), (model, earlier)):
+        cache = make_cache(earlier.parent / "cache")
+        assert graphopt.externalize(source, output).removed_files == [str(cache)] and not cache.exists()
 
 
 @needs_shared

@@ -63,15 +63,15 @@ def test_the_other_commands_know_a_member(folder, tmp_path):
 def test_rewriting_one_never_breaks_another(folder):
     before = (folder / "all.weight").read_bytes()
     notes = graphopt.quantize(folder / "digits.mnn", folder / "digits.mnn", 8, verify=True).notes
-    assert "no longer shares all.weight" in notes[0] and graphopt.check(folder / "digits.mnn").ok
-    with pytest.raises(graphopt.FileError, match=r"transformer\.mnn shares it"):
+    assert "all.weight, which was left as it is" in notes[0] and graphopt.check(folder / "digits.mnn").ok
+    with pytest.raises(graphopt.FileError, match=r"transformer\.mnn needs it"):
         graphopt.externalize_together([folder / "fixed.mnn"], folder, "all.weight")
-    with pytest.raises(graphopt.FileError, match="shares it"):
+    with pytest.raises(graphopt.FileError, match="needs it"):
         graphopt.externalize(FIXTURES / "digits.mnn", folder / "all")
     assert (folder / "all.weight").read_bytes() == before
     assert_whole(folder, NAMES[1:])
     report = graphopt.externalize_together([folder / name for name in NAMES], folder, "all.weight")
-    assert "delete" in report.models[0].notes[0]
+    assert report.models[0].removed_files == [str(folder / "digits.mnn.weight")]
     assert_whole(folder, NAMES[1:])
 
 

@@ -37,7 +37,8 @@ def test_moves_what_the_runtime_can_load(case, run, tmp_path):
     b = Builder()
     MOVABLE[case](b)
     original, out = b.write(tmp_path / "m.mnn"), tmp_path / "out.mnn"
-    report = graphopt.externalize(original, out)
+    is_small_norm = b.net().oplists[-1].type.name in ("Scale", "LayerNorm")
+    report = graphopt.externalize(original, out, min_elements=0 if is_small_norm else None)
     assert report.external_records == len(externals(out)) > 0
     assert all("at most 1024" in kept.reason or kept.bytes <= 128 for kept in report.kept_inline)
     assert_same_on_every_api(run, original, out, b.sample)
@@ -131,9 +132,18 @@ def test_options_out_of_range(digits, options):
         graphopt.externalize(digits, **options)
 
 
+@pytest.mark.parametrize(("channels", "moves"), [(512, False), (513, True)])
+def test_only_a_large_scale_moves_and_check_names_the_back_ends_that_mind(channels, moves, tmp_path):
+    b = Builder()
+    b.scale(b.input(1, channels, 2, 2), channels)
+    assert graphopt.externalize(b.write(tmp_path / "m.mnn")).external_records == moves
+    messages = [finding.message for finding in graphopt.check(tmp_path / "m.mnn").findings if finding.code == "npu"]
+    assert ["Core ML, NNAPI and QNN" in message for message in messages] == [True] * moves
+
+
 def test_a_table_that_equals_a_layer_is_stored_once(tmp_path):
     report = graphopt.externalize(FIXTURES / "transformer.mnn", tmp_path / "m.mnn")
-    assert report.shared_bytes == (200 * 32 + 2 * 32) * 4  # and the two norms are untrained, so equal
+    assert report.shared_bytes == 200 * 32 * 4
     assert report.after.weight_bytes == sum(sum(e[1:]) for e in externals(tmp_path / "m.mnn")) - report.shared_bytes
 
 

@@ -133,7 +133,7 @@ def test_partly_external_with_a_file_for_one_op_and_gaps(rewrite, run, tmp_path)
     report = rewrite(tmp_path / "m.mnn", out := tmp_path / "elsewhere" / "m.mnn")
     assert_identical(expected, run(out, b.sample))
     assert all(op.externalPath is None for op in stored_net(out).oplists)
-    assert report.after.weight_bytes == (4 * (1168 + 1160 + 16) if rewrite is graphopt.externalize else 0)
+    assert report.after.weight_bytes == (4 * (1168 + 1160) if rewrite is graphopt.externalize else 0)
 
 
 def test_more_weight_files_than_are_held_open(tmp_path):

@@ -318,7 +318,7 @@ def test_a_failed_write_of_read_only_files_leaves_no_litter(external_digits, tmp
     before = contents(tmp_path)
     external_digits.chmod(0o444)
     with mocked_hold(weights_of(external_digits)), pytest.raises(graphopt.FileError, match="Nothing was changed"):
-        graphopt.externalize(external_digits, align=64)
+        graphopt.externalize(external_digits, align=64, force=True)
     assert contents(tmp_path) == before
 
 
@@ -331,7 +331,7 @@ def test_permissions_are_kept(digits):
     graphopt.externalize(digits)
     assert modes() == [0o600, 0o600]
     weights_of(digits).chmod(0o444)
-    graphopt.externalize(digits, align=64)
+    graphopt.externalize(digits, align=64, force=True)
     assert modes() == [0o600, 0o444]
 
 
