@@ -60,12 +60,13 @@ def diff(
     ignore_fingerprint: bool = False,
     allow_outside_paths: bool = False,
     html: PathLike | None = None,
+    force: bool = False,
 ) -> DiffReport:
     """Compare two models' ops and weights, however each is stored."""
     from graphopt.analysis.difference import diff_documents
 
     options = LoadOptions(ignore_fingerprint=ignore_fingerprint, allow_outside_paths=allow_outside_paths)
-    with page_at(html) as write:
+    with page_at(html, force) as write:
         comparison = diff_documents(document_of(a, **options), document_of(b, **options))
         if write:
             from graphopt.page.contents import diff_page
@@ -83,6 +84,7 @@ def verify(
     allow_outside_paths: bool = False,
     progress: Progress | None = None,
     html: PathLike | None = None,
+    force: bool = False,
 ) -> VerifyReport:
     """Run two models and compare their outputs. `a` is the reference. An .onnx file runs on onnxruntime.
 
@@ -96,7 +98,7 @@ def verify(
     settings = settings or Verify()
     if b is None and target_of(settings).is_here and not settings.low_memory:
         raise OptionError("give a second model, or say where to run this one: --python, --precision or --backend")
-    with page_at(html) as write, ExitStack() as stack:
+    with page_at(html, force) as write, ExitStack() as stack:
         on_text = _are_compared_on_text([a] if b is None else [a, b], settings)
         opened = _folder if on_text else _runnable
         reference = stack.enter_context(opened(a, options))
@@ -138,6 +140,7 @@ def profile(
     symmetric: bool = False,
     int8: bool = False,
     html: PathLike | None = None,
+    force: bool = False,
     progress: Progress | None = None,
     **options: Unpack[_ProfileOptions],
 ) -> ProfileReport:
@@ -155,7 +158,7 @@ def profile(
     running: dict[str, Any] = dict(options)
     loading = take(running, LoadOptions)
     settings = Verify(**running)
-    with page_at(html) as write:
+    with page_at(html, force) as write:
         program = Program(document_of(model, **loading).copy())
         if program.document.llm and is_text(settings.inputs):
             settings = replace(settings, inputs=arrays_of(program.document, str(settings.inputs)))

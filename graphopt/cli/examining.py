@@ -53,6 +53,7 @@ def check(as_json: bool, **arguments: Any) -> None:
 @click.argument("a", type=options.PATH)
 @click.argument("b", type=options.PATH)
 @options.html
+@options.force
 @options.trust
 @options.as_json
 def diff(as_json: bool, **arguments: Any) -> None:
@@ -78,6 +79,7 @@ def diff(as_json: bool, **arguments: Any) -> None:
 @click.argument("b", type=options.PATH, required=False)
 @options.comparison
 @options.html
+@options.force
 @options.trust
 @options.as_json
 def verify(as_json: bool, **arguments: Any) -> None:

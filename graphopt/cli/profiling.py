@@ -20,6 +20,7 @@ from graphopt.profiling.report import LayerProfile, ProfileReport
 @click.option("--int8", is_flag=True, help="Try each layer alone computing in int8.")
 @options.running
 @options.html
+@options.force
 @options.loading
 @options.as_json
 def profile(as_json: bool, **arguments: Any) -> None:

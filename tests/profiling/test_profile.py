@@ -89,3 +89,13 @@ def test_times_can_be_another_runtimes():
 def test_what_cannot_be_done(flags, words, cli):
     result = cli("profile", DIGITS, *flags)
     assert result.exit_code == 2 and words in result.stderr
+
+
+@pytest.mark.parametrize("command", [["profile", DIGITS], ["diff", DIGITS, DIGITS], ["verify", DIGITS, DIGITS]])
+def test_a_page_replaces_only_a_page_unless_forced(command, cli, tmp_path):
+    page, theirs = tmp_path / "index.html", "<!doctype html><title>My site</title>"
+    page.write_text(theirs)
+    refused = cli(*command, "--html", page)
+    assert refused.exit_code == 2 and "--force" in refused.stderr and page.read_text() == theirs
+    assert cli(*command, "--html", page, "--force").exit_code == 0 and "graphopt" in page.read_text("utf-8")
+    assert cli(*command, "--html", page).exit_code == 0
