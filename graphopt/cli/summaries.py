@@ -13,6 +13,8 @@ if TYPE_CHECKING:
     from graphopt.analysis.inspection import InspectReport
     from graphopt.analysis.reports import CheckReport, VerifyReport
 
+_MAX_NAMES = 5
+
 
 def run_and_report(
     function: Callable[..., SaveReport], as_json: bool, shows_passes: bool = False, **arguments: Any
@@ -53,6 +55,7 @@ def say_saved(report: SaveReport) -> None:
         say(f"Kept inline, {size(kept.bytes)} in '{kept.ops[0]}'{others}: {kept.reason}.")
     if report.other_files:
         say(f"Also wrote {', '.join(report.other_files)}")
+    _say_removed(report.removed_files)
     say_min_runtime(report)
     for note in report.notes:
         say(f"Note: {note}.")
@@ -68,6 +71,7 @@ def say_set(report: SetReport) -> None:
     say("Wrote")
     say_table([*rows, (report.weights, "", size(report.weight_bytes), "")], "<>>>")
     say(f"Storing equal bytes once saved {size(report.shared_bytes)}.")
+    _say_removed(list(dict.fromkeys(name for model in report.models for name in model.removed_files)))
     say("MNN does not find that file by itself. Before each session or Module is made, call one of")
     say(f"  interpreter->{report.call};")
     say(f"  runtimeManager->{report.call};")
@@ -77,6 +81,12 @@ def say_set(report: SetReport) -> None:
         if model.verification:
             say(f"{model.after.model}:")
             say_verified(model.verification)
+
+
+def _say_removed(names: list[str]) -> None:
+    if names:
+        more = f" and {len(names) - _MAX_NAMES:,} more" if len(names) > _MAX_NAMES else ""
+        say(f"Removed {', '.join(names[:_MAX_NAMES])}{more}")
 
 
 def say_min_runtime(report: SaveReport | InspectReport | CheckReport) -> None:

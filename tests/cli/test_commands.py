@@ -61,3 +61,8 @@ def test_a_progress_bar_appears_on_a_terminal(digits):
     drawn = os.read(controller, 1 << 16)
     assert b"Writing digits.mnn" in drawn and b"100%" in drawn
     assert json.loads(result.stdout)["external_records"] > 0
+
+
+def test_a_file_that_a_write_removes_is_named(external_digits, cli):
+    result = cli("inline", external_digits)
+    assert f"Removed {external_digits}.weight" in result.stdout

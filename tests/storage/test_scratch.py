@@ -71,3 +71,28 @@ def test_an_abandoned_folder_goes_but_not_what_it_links_to(tmp_path):
     (inner.parent / "link").symlink_to(kept)
     scratch.clear_abandoned_folders()
     assert listing(tmp_path) == ["kept"] and listing(kept) == ["file"]
+
+
+@pytest.mark.parametrize("steps", range(4))
+def test_a_new_folder_is_locked_though_it_is_cleared_between_two_system_calls(steps, monkeypatch):
+    """`mkdir(exist_ok=True)` is two of them, and fails if the folder goes in between."""
+    mkdtemp, left = tempfile.mkdtemp, [steps]
+
+    def interrupted(function):
+        def call(*arguments, **options):
+            left[0] -= 1
+            if left[0] == -1:
+                scratch.clear_abandoned_folders()
+            return function(*arguments, **options)
+
+        return call
+
+    def made(**options):
+        folder = mkdtemp(**options)
+        for name in ("mkdir", "stat", "open", "fstat"):
+            monkeypatch.setattr(os, name, interrupted(getattr(os, name)))
+        return folder
+
+    monkeypatch.setattr(tempfile, "mkdtemp", made)
+    with scratch.scratch_folder() as folder:
+        assert left[0] < 0 and listing(folder) == ["lock"]
