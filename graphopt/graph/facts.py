@@ -1,6 +1,7 @@
 """What is known of a graph's tensors, worked out on demand."""
 
 from collections.abc import Callable, Mapping, Sequence
+from typing import Any
 
 from graphopt.graph.inference import UNKNOWN, Call, Context, Fact
 from graphopt.graph.inference.base import DTYPES
@@ -16,6 +17,7 @@ class Facts:
     def __init__(self, producer: Callable[[int], Op | None], context: Context) -> None:
         self._producer = producer
         self._known: dict[int, Fact] = {}
+        self.kinds: dict[int, frozenset[Any]] = {}  # what `extremes` has found
         self.context = context
         self._declared: dict[Size, Size] = {}  # the lengths that the inputs declare, by the open sizes for them
         self.channel_sizes: set[Size] = set()  # those of them that count channels

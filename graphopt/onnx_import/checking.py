@@ -14,7 +14,7 @@ _SHOWN_ELEMENTS = 64  # shapes, axes and pads are no longer
 _TAKE_CLAMPED = {"Concat": slice(None), "Identity": slice(None), "Slice": slice(1, 3)}
 _WIDEN = {"Cast", "CastLike", "QuantizeLinear", "DequantizeLinear", "MatMulNBits"}  # they take narrow integers
 # 8-bit integers are held as int32, which makes no difference to these.
-_ONLY_REARRANGE = {
+ONLY_REARRANGE = {
     *(
         "Concat",
         "Constant",
@@ -63,7 +63,7 @@ def refuse_other_types(node: Node, outputs: dict[str, onnx.TypeProto]) -> None:
     if node.op not in _WIDEN:
         types += [value.onnx_type for value in node.values if value]
     for onnx_type in types:
-        if onnx_type and onnx_type not in (HELD_AS if node.op in _ONLY_REARRANGE else COMPUTED_TYPES):
+        if onnx_type and onnx_type not in (HELD_AS if node.op in ONLY_REARRANGE else COMPUTED_TYPES):
             raise Refusal(f"MNN does not compute on {type_name(onnx_type)}")
     harmless = range(len(node.values))[_TAKE_CLAMPED.get(node.op, slice(0))]
     if any(value and value.is_clamped and position not in harmless for position, value in enumerate(node.values)):

@@ -5,7 +5,6 @@ from contextlib import suppress
 
 import numpy as np
 import onnx
-from onnx import TensorProto
 
 from graphopt.errors import FormatError, OptionError, Refusal
 from graphopt.graph.build.builder import constant, emit
@@ -21,6 +20,7 @@ from graphopt.mnn.releases import Release
 from graphopt.mnn.tables import DataType, OpType
 from graphopt.onnx_import.assembly import Assembly
 from graphopt.onnx_import.functions import without_functions
+from graphopt.onnx_import.integers import TOO_WIDE, overflows
 from graphopt.onnx_import.lowering import Blocked, Conversion, GraphLowering
 from graphopt.onnx_import.model import (
     COMPUTED_TYPES,
@@ -133,12 +133,14 @@ def _as_computed(x: Tensor, onnx_type: int) -> Value:
         return Value(constant(np.zeros(x.fixed_dims()), x.is_float), onnx_type)
     if x.dtype in ("uint8", "int8"):
         x = emit(OpType.Cast, [x], t.CastParam(dstT=DataType.DT_INT32))
-    return Value(x, onnx_type, is_wide=not x.is_float and onnx_type != TensorProto.BOOL)
+    return Value(x, onnx_type)
 
 
 def _check_output(value: Value) -> None:
     if value.is_clamped:
         raise Refusal("one holds an integer that does not fit MNN's int32")
+    if overflows(value):
+        raise Refusal(TOO_WIDE)
     if value.onnx_type in LEVELS:
         raise Refusal(f"MNN does not compute on {type_name(value.onnx_type)}")
     if value.tensor.is_constant:

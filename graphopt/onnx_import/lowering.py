@@ -23,16 +23,19 @@ from graphopt.mnn.tables import OpType, SubGraphProto
 from graphopt.onnx_import import functions
 from graphopt.onnx_import import ops as ops  # fills LOWERINGS
 from graphopt.onnx_import.assembly import Assembly, Names
-from graphopt.onnx_import.checking import output_types, refuse_other_types, shape_with
+from graphopt.onnx_import.checking import ONLY_REARRANGE, output_types, refuse_other_types, shape_with
+from graphopt.onnx_import.empties import may_give_nothing
+from graphopt.onnx_import.integers import reach_after, refuse_overflow
 from graphopt.onnx_import.model import COMPUTED_TYPES, HELD_AS, OnnxModel, fed_inputs, needed_nodes, opsets_of
+from graphopt.onnx_import.nans import keeping_nan, tested_for_nan
 from graphopt.onnx_import.node import LOWERINGS, Branch, Build, Node, Value
 from graphopt.onnx_import.quantised.levels import Quantisation
 from graphopt.onnx_import.refusals import Refused
 
-_GIVE_POSITIONS = {"Shape", "Size", "NonZero", "ArgMax", "ArgMin", "TopK", "NonMaxSuppression"}
 _CALL_SUBGRAPHS = {"If", "Loop", "Scan"}
 # Than ONNX's inference, which would copy their large attributes, and rejects the STFT that PyTorch exports.
 _KNOW_BETTER = {"Constant", "STFT", "QuantizeLinear", "DequantizeLinear", *_CALL_SUBGRAPHS}
+_COMPARISONS = {"Equal", "Greater", "GreaterOrEqual", "Less", "LessOrEqual", "IsInf"}
 _RANDOM = {"RandomNormal", "RandomNormalLike", "RandomUniform", "RandomUniformLike", "Multinomial"}
 _NO_NOISE = "MNN draws the same numbers on every call, so export the model with its noise as an input"
 _ONNXRUNTIMES_WITHOUT_A_DOMAIN = {"LayerNormalization", "SimplifiedLayerNormalization"}
@@ -69,6 +72,8 @@ class GraphLowering:
     values: ChainMap[str, Value | Refusal | None] = field(default_factory=ChainMap)
     prefix: str = ""  # inside a function, the name of its caller; a refusal is then the caller's
     read_by: dict[str, set[str]] = field(default_factory=dict)
+    tested: set[str] = field(default_factory=set)  # for NaN
+    rounded: set[str] = field(default_factory=set)  # see `shows_rounding`
 
     @property
     def floor(self) -> Release:
@@ -83,6 +88,9 @@ class GraphLowering:
 
     def readers(self, name: str) -> set[str]:
         return self.read_by.get(name, set())
+
+    def shows_rounding(self, name: str) -> bool:
+        return name in self.rounded
 
     def branch(self, graph: onnx.GraphProto, arguments: Sequence[Value] = ()) -> list[Value]:
         inner, parameters = replace(self, values=self.values.new_child()), fed_inputs(graph)
@@ -119,6 +127,7 @@ class GraphLowering:
 
     def lower_all(self, nodes: Iterable[onnx.NodeProto], outputs: list[str]) -> list[Value]:
         needed, self.read_by = needed_nodes(nodes, outputs)
+        self.tested, self.rounded = tested_for_nan(needed), _cast_or_compared(needed)
         outer_node = self.assembly.node
         for proto in needed:
             self.assembly.node = self.prefix + next(filter(self.readers, proto.output))
@@ -187,7 +196,10 @@ class GraphLowering:
         if schema and proto.op_type not in _KNOW_BETTER:
             types.update(output_types(node, schema, self.opsets))
         refuse_other_types(node, types)
+        refuse_overflow(node)
         made = lowering.lower(node) if lowering else self.expand(node)
+        if isinstance(made, Tensor):
+            made = keeping_nan(node, made, proto.output[0] in self.tested)
         if node.unread:
             raise Refusal(f"its attribute '{min(node.unread)}' is not supported")
         results = dict(enumerate([made] if isinstance(made, Tensor) else made))
@@ -216,12 +228,22 @@ def _described(result: Tensor | Value, inferred: onnx.TypeProto, node: Node) -> 
     x = value.tensor
     float_type = next((given.onnx_type for given in node.values if given and given.tensor.is_float), TensorProto.FLOAT)
     onnx_type = inferred.tensor_type.elem_type or value.onnx_type or (float_type if x.is_float else TensorProto.INT64)
-    if x.is_float or x.is_constant or onnx_type == TensorProto.BOOL or node.op in _GIVE_POSITIONS:
-        return value._replace(onnx_type=onnx_type, is_wide=False)
-    from_data = (
-        given.is_wide or (given.tensor.is_float and not given.tensor.is_constant) for given in node.values if given
-    )
-    return value._replace(onnx_type=onnx_type, is_wide=node.op in _CALL_SUBGRAPHS or any(from_data))
+    value = value._replace(onnx_type=onnx_type)
+    may_be_empty = may_give_nothing(node) and (x.size is None or x.elements is not None) and not x.is_constant
+    return value._replace(reach=value.reach or reach_after(node, value), may_be_empty=may_be_empty)
+
+
+def _cast_or_compared(nodes: Sequence[onnx.NodeProto]) -> set[str]:
+    """The tensors that are, perhaps after they are rearranged."""
+    found = set[str]()
+    for proto in reversed(nodes):
+        to = next((attribute.i for attribute in proto.attribute if attribute.name == "to"), None)
+        keeps_values = proto.op_type in ONLY_REARRANGE - {"Shape", "Size"} or to == TensorProto.FLOAT16
+        if proto.op_type in _COMPARISONS or (keeps_values and not found.isdisjoint(proto.output)):
+            found.update(proto.input)
+        elif proto.op_type in ("Cast", "CastLike") and not keeps_values:
+            found.update(proto.input[:1])
+    return found
 
 
 def _stand_in(inferred: onnx.TypeProto | None) -> Value | None:

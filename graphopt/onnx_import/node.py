@@ -15,13 +15,25 @@ from graphopt.mnn.tables import SubGraphProto
 from graphopt.onnx_import.quantised.levels import Quantisation
 
 
+class Reach(NamedTuple):
+    """How large the integers of a tensor get."""
+
+    bound: float
+    is_open: bool = False  # the bound holds for the usual ids and lengths; only the run will tell
+    is_product: bool = False  # of two integers that come from data
+    # Ways to use it that do not hold it in 32 bits:
+    factors: tuple[Tensor, Tensor] | None = None
+    remainder: Callable[[int], Tensor] | None = None
+
+
 class Value(NamedTuple):
     """A tensor, with what only ONNX knows of it. Whatever is not a float is an integer, and a truth value is 0 or 1."""
 
     tensor: Tensor
     onnx_type: int = 0
-    is_wide: bool = False  # holds integers that come from data, not from shapes, and so may be of any size
+    reach: Reach | None = None
     is_clamped: bool = False  # holds integers that were cut to 32 bits, which is harmless only as bounds of a slice
+    may_be_empty: bool = False  # or, for a small tensor of integers, may hold the length of one that is
 
 
 class Surroundings(Protocol):
@@ -44,6 +56,9 @@ class Surroundings(Protocol):
 
     def readers(self, name: str) -> set[str]:
         """The ops that read a tensor. The empty name stands for the graph's outputs."""
+
+    def shows_rounding(self, name: str) -> bool:
+        """Whether a tensor is cast or compared as it is, so that its exact value counts."""
 
     def subgraph(self, name: str, build: "Build", parameters: Sequence[Fact] = ()) -> "Branch":
         """Have `build` make a subgraph. One with parameters is the body of a loop."""

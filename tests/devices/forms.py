@@ -183,6 +183,17 @@ each("gathers", _INDEXES, ["Gather", "GatherElements", "GatherND"], "x, i")
 form("gather in rows", _INDEXES, "y = GatherElements<axis=1>(x, i)")
 each("scatters", _INDEXES, [f'ScatterElements<axis=1, reduction="{how}">' for how in ("none", "add", "mul")], "x, i, u")
 form("scatter rows", {"x": (4, 5), "i": np.array([[3], [1]], "int64"), "u": (2, 5)}, "y = ScatterND(x, i, u)")
+form("scatter by offsets", {"xn": (4, 5), "i": np.array([[3], [1]], "int64"), "u": (2, 5)}, "y = ScatterND(xn, i, u)")
+form("hash", _INTEGERS, "p = Mul(x, prime) y = Mod(p, buckets)", prime=np.int64(1000003), buckets=np.int64(50021))
+form("round trip", {"x": number([2049, 0.1, 0, -300.3, 1e-3])}, "h = Cast<to=10>(x) y = Cast<to=1>(h)")
+form(
+    "masked",
+    PICTURE,
+    "t = Add(x, mask) y = Relu(t) p = MaxPool<kernel_shape=[2,1]>(t) z = Less(p, far)",
+    "y z",
+    mask=number([0, -np.inf, 0] * 3),
+    far=number(-6e4),
+)
 form("nonzero", ROWS, "r = Relu(x) y = NonZero(r)")
 for (op, gates), direction in itertools.product(
     [("LSTM<", 4), ("RNN<", 1), ("GRU<", 3), ("GRU<linear_before_reset=1, ", 3)], ("reverse", "bidirectional")
@@ -235,7 +246,7 @@ _ALIGNERS = [
 each("regions", PICTURE | {"boxes": _BOXES, "items": ints(0, 1, 1, 0)}, _ALIGNERS, "x, boxes, items")
 form(
     "suppression",
-    {"boxes": _BOXES[None], "scores": number([[[0.5, 0.75, 0.25, 0.125]]])},
+    {"boxes": _BOXES[None], "scores": number([[[0.5, 0.75, 0.25, 0.125], [0.5, 0.5, 0.5, 0.5]]])},
     "y = NonMaxSuppression(boxes, scores, most, half) z = GatherND(scores, y)",
     "y z",
     most=ints(9),

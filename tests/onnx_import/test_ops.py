@@ -154,7 +154,8 @@ def test_integers_beyond_the_precision_of_floats(op, name):
     b = a + random.integers(-2, 3, 23) if name in ("Max", "Min") else random.choice([-31, -3, 7, 29], 23)
     op(name, ["a", "b"], {"a": a, "b": b})
     op(name, ["x", b], a)
-    op(name, [a, "x"], b)
+    if name != "Mul":  # which passes 32 bits for any usual id, and is refused
+        op(name, [a, "x"], b)
 
 
 @pytest.mark.parametrize("name", ["Abs", "Neg", "ArgMax", "ArgMin", "ReduceMax", "ReduceMin", "ReduceSum", "Relu"])

@@ -185,3 +185,10 @@ def test_a_residual_gate(shape, b, run, tmp_path):
     x = Formula(b, image(b))
     _ = x + Formula(b, b.input(*shape, name="gate")) * x
     assert ("fuse-residual-into-gate" in optimized(b, run, tmp_path, static=True)[0].changes) == (shape[2] == 1)
+
+
+def test_a_clip_of_minus_infinity_stays_a_clip(b, run, tmp_path):
+    mask = b.const(np.float32([0, -np.inf] * 4))
+    masked = b.binary("ADD", b.plain_input(8), mask)
+    b.op(OpType.ReLU6, [masked], t.Relu6(minValue=0, maxValue=np.inf))
+    assert optimized(b, run, tmp_path, static=True)[1] == {"BinaryOp": 1, "ReLU6": 1}

@@ -1,5 +1,6 @@
 """MNN's ops that compute, each as a function on tensors."""
 
+import math
 from collections.abc import Sequence
 
 import numpy as np
@@ -7,8 +8,11 @@ import numpy as np
 from graphopt.errors import Refusal
 from graphopt.flatbuf.table import Table
 from graphopt.graph.build.arrange import (
+    concat,
     convert,
+    cut,
     expand,
+    fill,
     length,
     move_axis,
     reshape,
@@ -26,7 +30,7 @@ from graphopt.mnn.tables import MNN_DATA_FORMAT as Layout
 from graphopt.mnn.tables import DataType, OpType
 
 EXACT_IN_FLOAT = 2**24
-_LIMB = 1 << 12
+LIMB = 1 << 12
 
 
 def floats_only(*values: Tensor) -> None:
@@ -62,6 +66,19 @@ def round_to_even(x: Tensor) -> Tensor:
     return select(equal(absolute(away - x), 0.5), unary("ROUND", x * 0.5) * 2, away)
 
 
+def round_to_format(x: Tensor, digits: int, lowest: int, largest: float) -> Tensor:
+    """To a narrower float: one with so many binary digits after the point, and `lowest` as its lowest exponent.
+
+    Next to a power of two the logarithm may give either exponent, and both round to that power.
+    """
+    size = absolute(x) + to_float(equal(x, 0))
+    exponent = clamp(unary("FLOOR", unary("LOG", size) / math.log(2)), lowest, math.floor(math.log2(largest)))
+    unit = binary("POW", 2, exponent)
+    steps = 1 << digits
+    rounded = round_to_even(x / unit * steps) / steps * unit
+    return rounded * binary("POW", 2, to_float(absolute(rounded) > largest) * 128)  # infinite beyond it
+
+
 def equal(a: Operand, b: Operand) -> Tensor:
     a, b = as_tensors(a, b)
     return 1 - unequal(a, b) if a.is_float else binary("EQUAL", a, b)  # MNN's EQUAL finds NaN equal to anything
@@ -89,23 +106,33 @@ def exact_product(a: Operand, b: Operand) -> Tensor:
     a, b = as_tensors(a, b)
     if a.is_constant and b.is_constant and (product := a * b).is_constant:
         return product
+    if a.elements and b.elements:
+        return _product_of_lengths(a, b)
     a, b = (b, a) if a.is_constant else (a, b)
-    if b.is_constant and np.abs(b.array).max(initial=0) < _LIMB:
+    if b.is_constant and np.abs(b.array).max(initial=0) < LIMB:
         return _small_multiple(a, b)
     (a1, a0), (b1, b0) = _limbs(a), _limbs(b)
-    return a0 * b0 + (a1 * b + a0 * b1) * _LIMB
+    return a0 * b0 + (a1 * b + a0 * b1) * LIMB
+
+
+def _product_of_lengths(a: Tensor, b: Tensor) -> Tensor:
+    """The CPU computes these, and its reduction is exact. Inference can follow that, as it cannot follow limbs."""
+    if any(x.is_constant and np.abs(x.array).max() <= 1 for x in (a, b)):
+        return a * b
+    rows = [unsqueeze(stretched(x, other), [0]) for x, other in ((a, b), (b, a))]
+    return reduce("PROD", concat(rows, 0), [0], keep=False)
 
 
 def _small_multiple(x: Tensor, factor: Tensor) -> Tensor:
-    if x.is_constant and np.abs(x.array).max(initial=0) < _LIMB:
+    if x.is_constant and np.abs(x.array).max(initial=0) < LIMB:
         return x * factor
     high, low = _limbs(x)
-    return low * factor + high * factor * _LIMB
+    return low * factor + high * factor * LIMB
 
 
 def _limbs(x: Tensor) -> tuple[Tensor, Tensor]:
-    high = x / _LIMB
-    return high, x - high * _LIMB
+    high = x / LIMB
+    return high, x - high * LIMB
 
 
 def clamp(x: Tensor, low: Operand, high: Operand) -> Tensor:
@@ -176,7 +203,14 @@ def layer_norm(x: Tensor, main: t.LayerNorm) -> Tensor:
 
 def running_sum(x: Tensor, axis: int, exclusive: bool = False, reverse: bool = False) -> Tensor:
     main = t.CumSum(exclusive=exclusive, reverse=reverse)
-    return emit(OpType.CumSum, [x, constant(x.axis(axis))], main)
+    axis = x.axis(axis)
+    size = x.dims[axis]
+    if not (x.is_float and x.is_data) or (isinstance(size, int) and size != 2):
+        return emit(OpType.CumSum, [x, constant(axis)], main)
+    # Vulkan is wrong along an axis of length 2, so two zeros are added for the while.
+    zeros = fill(vector(shape_of(x, 0, axis), 2, shape_of(x, axis + 1)), constant(0.0))
+    sums = emit(OpType.CumSum, [concat([x, zeros], axis), constant(axis)], main)
+    return cut(sums, axis, 0, length(x, axis)).assume(dims=x.dims)
 
 
 def matmul(a: Tensor, b: Tensor, transpose_a: bool = False, transpose_b: bool = False) -> Tensor:

@@ -1,6 +1,7 @@
 """Ops that work element by element, and reductions."""
 
 import functools
+import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -233,8 +234,9 @@ def _reduction(call: Call) -> Fact:
     axes = tuple({axis_in(axis, len(dims)) for axis in listed})
 
     def compute(x: Array, *_: Array) -> Any:
-        if x.dtype == object and main.operation == ReductionType.PROD and len(axes) == x.ndim:
-            return np.array(product(x.ravel().tolist()), object)
+        if x.dtype == object and main.operation == ReductionType.PROD:
+            columns = np.moveaxis(x, axes, range(len(axes))).reshape(math.prod(x.shape[axis] for axis in axes), -1).T
+            return np.array([product(column) for column in columns.tolist()], object)
         if call.is_ideal and x.dtype != object:
             return need(_REDUCTIONS.get(main.operation))(x, axis=axes)
         if x.dtype != np.int32 or not axes or not x.size or main.operation == ReductionType.MEAN:

@@ -24,11 +24,13 @@ from graphopt.graph.build.compute import (
     to_float,
     unary,
 )
+from graphopt.graph.extremes import may_be_very_low
 from graphopt.graph.inference.base import INT_MAX, INT_MIN
 from graphopt.graph.tensor import Tensor
 from graphopt.mnn import tables as t
 from graphopt.mnn.clipping import finite_bounds, survives_printing
 from graphopt.mnn.tables import OpType
+from graphopt.onnx_import.empties import lengthened, open_axes, shortened
 from graphopt.onnx_import.node import Lowered, Node, lowers
 from graphopt.onnx_import.ops.reductions import position_of_extreme
 from graphopt.onnx_import.ops.shapes import flatten
@@ -39,6 +41,11 @@ def _leaky(x: Tensor, slope: float) -> Tensor:
     return emit(OpType.ReLU, [x], t.Relu(slope=slope))
 
 
+def _rectified(x: Tensor) -> Tensor:
+    # MNN's ReLU multiplies what is negative by 0, which makes NaN of minus infinity.
+    return _leaky(x, 0.0) if x.is_float and not may_be_very_low(x) else maximum(x, 0)
+
+
 def _clipped(x: Tensor, low: float, high: float) -> Tensor:
     least, most = finite_bounds(low, high)
     return emit(OpType.ReLU6, [x], t.Relu6(minValue=least, maxValue=most))
@@ -46,7 +53,7 @@ def _clipped(x: Tensor, low: float, high: float) -> Tensor:
 
 @lowers("Relu")
 def relu(node: Node) -> Tensor:
-    return _leaky(node[0], 0.0) if node[0].is_float else maximum(node[0], 0)
+    return _rectified(node[0])
 
 
 @lowers("LeakyRelu")
@@ -127,7 +134,7 @@ class Activation(NamedTuple):
 
 
 _NAMED = {
-    "relu": Activation(lambda x: _leaky(x, 0.0)),
+    "relu": Activation(_rectified),
     "tanh": Activation(lambda x: unary("TANH", x)),
     "sigmoid": Activation(lambda x: unary("SIGMOID", x)),
     "softplus": Activation(lambda x: unary("BNLL", x)),
@@ -160,7 +167,9 @@ def exponential(node: Node) -> Tensor:
 def normalized_exponential(node: Node) -> Tensor:
     x, axis = node[0], node.attribute("axis", -1 if node.opset >= 13 else 1)
     if node.opset >= 13 or axis == -1 or x.axis(axis) == x.rank - 1:
-        return _along_axis(node.op, x, axis)
+        # Only a row with no elements goes wrong. The one that is added to it must not win.
+        empty = open_axes(node, [axis])
+        return shortened(_along_axis(node.op, lengthened(x, empty, -math.inf), axis), empty, like=x)
     return reshape(_along_axis(node.op, flatten(x, x.axis(axis)), 1), shape_of(x))
 
 

@@ -15,6 +15,7 @@ from graphopt.graph.sizes import fresh
 from graphopt.graph.tensor import Tensor
 from graphopt.mnn import tables as t
 from graphopt.mnn.scope import Scope
+from graphopt.onnx_import.integers import TOO_WIDE, overflows
 from graphopt.onnx_import.node import Build, Lowered, Node, Surroundings, Value, lowers
 from graphopt.onnx_import.ops.indexing import within_int32
 
@@ -38,6 +39,8 @@ def _choose(node: Node, condition: Tensor, then: Build, otherwise: Build) -> Seq
         return (then if condition.number else otherwise)(node.context, [])
     first = node.context.subgraph(f"{node.name}/then", then)
     second = node.context.subgraph(f"{node.name}/else", otherwise)
+    if any(map(overflows, (*first.results, *second.results))):
+        raise Refusal(TOO_WIDE)
     captured = list(first.captured | second.captured)
     passed = [[branch.captured[x] for branch in (first, second) if x in branch.captured] for x in captured]
     returned = [[scope.tensor_names[x] for x in scope.outputs()] for scope in (Scope(first.table), Scope(second.table))]
@@ -65,10 +68,12 @@ def repeat(node: Node, count: Tensor, going: Tensor | None, start: Sequence[Valu
 
     def build(inner: Surroundings, parameters: list[Tensor]) -> list[Value]:
         _, condition, *tensors, number = parameters
-        carried = [Value(x, value.onnx_type, not x.is_float) for x, value in zip(tensors, start, strict=True)]
+        carried = [Value(x, value.onnx_type) for x, value in zip(tensors, start, strict=True)]
         goes_on, *results = body(inner, number, condition, carried)
         if len(results) < len(start):
             raise Refusal("its body does not give back what it carries")
+        if any(map(overflows, results)):
+            raise Refusal(TOO_WIDE)
         following = number + 1
         rows = [value._replace(tensor=_new_row(value.tensor, following)) for value in results[len(start) :]]
         goes_on = Value(condition if going is None else _scalar(goes_on.tensor))

@@ -5,7 +5,7 @@ import math
 from collections.abc import Callable
 
 import numpy as np
-from onnx import TensorProto
+from onnx import TensorProto, helper
 
 from graphopt.graph.build.arrange import fill, shape_of
 from graphopt.graph.build.builder import binary, constant
@@ -19,6 +19,7 @@ from graphopt.graph.build.compute import (
     maximum,
     minimum,
     round_to_even,
+    round_to_format,
     select,
     to_float,
     to_int,
@@ -27,8 +28,9 @@ from graphopt.graph.build.compute import (
 )
 from graphopt.graph.inference.base import SMALL
 from graphopt.graph.tensor import Tensor
+from graphopt.onnx_import.integers import as_float, has_exact_remainder, reach_of
 from graphopt.onnx_import.model import FLOAT_TYPES
-from graphopt.onnx_import.node import Node, Value, lowers
+from graphopt.onnx_import.node import Node, lowers
 
 _UNARY = [
     *("Acos", "Acosh", "Asin", "Asinh", "Atan", "Atanh", "Cos", "Cosh", "Sin", "Sinh", "Tan"),
@@ -48,6 +50,10 @@ _BINARY = {
     "BitwiseAnd": "BITWISE_AND",
     "BitwiseOr": "BITWISE_OR",
     "BitwiseXor": "BITWISE_XOR",
+}
+_NARROW_FLOATS: dict[int, tuple[int, int, float]] = {
+    TensorProto.FLOAT16: (10, -14, 65504.0),
+    TensorProto.BFLOAT16: (7, -126, (2 - 2**-7) * 2.0**127),
 }
 _FUNCTIONS = {"Abs": absolute, "Exp": exp, "Log1p": log1p}
 _PAIRWISE: dict[str, Callable[[Tensor, Tensor], Tensor]] = {
@@ -80,16 +86,12 @@ def pairwise(node: Node) -> Tensor:
 
 @lowers("Mul")
 def multiply(node: Node) -> Tensor:
-    is_large = _may_be_large(node.value(0)) or _may_be_large(node.value(1))
-    return exact_product(node[0], node[1]) if is_large else node[0] * node[1]
-
-
-def _may_be_large(value: Value) -> bool:
-    """Shapes and positions are multiplied plainly, so that the optimiser can follow them."""
-    x = value.tensor
-    return value.is_wide or (
-        x.is_constant and not x.is_float and np.abs(x.array).max(initial=0) > math.isqrt(EXACT_IN_FLOAT)
-    )
+    a, b = node[0], node[1]
+    if a.is_float:
+        return a * b
+    first, second = reach_of(node.value(0)), reach_of(node.value(1))
+    is_small = not (first.is_open or second.is_open) and first.bound * second.bound <= EXACT_IN_FLOAT
+    return a * b if is_small else exact_product(a, b)
 
 
 @lowers("Mean")
@@ -116,6 +118,10 @@ def power(node: Node) -> Tensor:
         if exponent.number == 3:
             return square * base if base.is_float else exact_product(square, base)
         return square if exponent.number == 2 else unary("SQUARE", square)
+    if base.is_float and not base.is_constant and exponent.number is not None and float(exponent.number).is_integer():
+        is_negative = base < 0  # ABS would lose NaN
+        size = binary("POW", select(is_negative, unary("NEG", base), base), to_float(exponent))
+        return select(is_negative, unary("NEG", size), size) if exponent.number % 2 else size
     if base.is_float == exponent.is_float:
         return binary("POW", base, exponent)
     result = binary("POW", to_float(base), to_float(exponent))
@@ -126,6 +132,8 @@ def power(node: Node) -> Tensor:
 def modulo(node: Node) -> Tensor:
     a, b = node[0], node[1]
     truncates = node.choice("fmod", 0, 1)
+    if has_exact_remainder(node) and (reach := node.value(0).reach) and reach.remainder:
+        return reach.remainder(b.number)
     if not a.is_float:
         return a - exact_product(a / b, b) if truncates else a % b
     rest = a % b  # with the sign of `a` on a CPU, and of `b` on a GPU
@@ -171,4 +179,16 @@ def cast(node: Node) -> Tensor:
         return x if node.value(0).onnx_type == to else unequal(x, 0)
     if x.is_constant and to == TensorProto.INT32 and not x.is_float and (x.size or math.inf) <= SMALL:
         return constant(x.array.astype(np.int32))  # wraps around, as ONNX says
-    return to_float(x) if to in FLOAT_TYPES else to_int(x)
+    if to not in FLOAT_TYPES:
+        return to_int(x)
+    # A model in float16 is computed in float32. But one that only passes through the type wants its rounding.
+    is_narrowed = to in _NARROW_FLOATS and node.value(0).onnx_type not in (to, TensorProto.BOOL)
+    if is_narrowed and node.context.shows_rounding(node.proto.output[0]):
+        return _narrowed(as_float(node.value(0)), to)
+    return as_float(node.value(0))
+
+
+def _narrowed(x: Tensor, to: int) -> Tensor:
+    if x.is_constant:
+        return constant(x.array.astype(helper.tensor_dtype_to_np_dtype(to)), is_float=True)
+    return round_to_format(x, *_NARROW_FLOATS[to])

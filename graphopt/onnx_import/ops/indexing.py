@@ -1,7 +1,5 @@
 """Ops that pick elements by position, or write them there."""
 
-import math
-
 from graphopt.errors import Refusal
 from graphopt.graph.build.arrange import (
     along,
@@ -31,16 +29,16 @@ from graphopt.graph.build.compute import (
     to_int,
     unequal,
 )
+from graphopt.graph.build.scattering import scatter_runs
 from graphopt.graph.build.slicing import is_natural, slice_axis
 from graphopt.graph.inference.base import INT_MAX, INT_MIN
 from graphopt.graph.tensor import Tensor
 from graphopt.mnn import tables as t
 from graphopt.mnn.tables import OpType
 from graphopt.onnx_import.node import Node, lowers
+from graphopt.onnx_import.ops.shapes import product_of
 
 _REDUCTIONS = {"add": "ADD", "mul": "MUL"}
-# A tensor whose fixed dimensions alone hold this many elements easily passes 2^24 through its open ones.
-_LARGE_WHEN_OPEN = 1024
 
 
 def _from_start(indices: Tensor, x: Tensor, axis: int) -> Tensor:
@@ -78,22 +76,35 @@ def gathered_elements(node: Node) -> Tensor:
     x, axis = node[0], node.attribute("axis", 0)
     indices = _from_start(node[1], x, axis := x.axis(axis))
     if axis or _may_be_huge(x):  # along a later axis, MNN's op would need `x` transposed
-        return by_offsets(x, [indices if each == axis else positions(indices, each) for each in range(x.rank)])
+        return by_offsets(x, _all_coordinates(indices, axis))
     return gather_elements(x, indices, axis)
 
 
 def _may_be_huge(x: Tensor) -> bool:
     """MNN turns coordinates into offsets in float32, and so misses elements beyond 2^24."""
-    fixed = math.prod(dim for dim in x.dims if isinstance(dim, int))
-    return fixed > (_LARGE_WHEN_OPEN if x.size is None else EXACT_IN_FLOAT)
+    return x.size is None or x.size > EXACT_IN_FLOAT
 
 
-def by_offsets(x: Tensor, coordinates: list[Tensor]) -> Tensor:
-    """x[coordinates], with exact arithmetic."""
+def _offsets(x: Tensor, coordinates: list[Tensor]) -> Tensor:
+    """Among the parts of `x` that so many coordinates pick, with exact arithmetic."""
     offsets = coordinates[0]
     for axis, coordinate in enumerate(coordinates[1:], 1):
         offsets = exact_product(offsets, length(x, axis)) + coordinate
-    return gather(reshape(x, vector(-1, shape_of(x, len(coordinates)))), offsets, 0)
+    return offsets
+
+
+def by_offsets(x: Tensor, coordinates: list[Tensor]) -> Tensor:
+    """x[coordinates]"""
+    return gather(reshape(x, vector(-1, shape_of(x, len(coordinates)))), _offsets(x, coordinates), 0)
+
+
+def _all_coordinates(indices: Tensor, axis: int) -> list[Tensor]:
+    """The indices along their axis, and along each other one the place of the index."""
+    return [indices if each == axis else positions(indices, each) for each in range(indices.rank)]
+
+
+def _columns(indices: Tensor, width: int) -> list[Tensor]:
+    return [gather(indices, constant(column), -1) for column in range(width)]
 
 
 def _coordinates(indices: Tensor, x: Tensor, first_axis: int = 0) -> tuple[Tensor, int]:
@@ -112,14 +123,12 @@ def gathered_nd(node: Node) -> Tensor:
     indices, width = _coordinates(node[1], x, batch)
     # MNN's own `batch_dims` reads every item from the first, and for no indices its op gives the wrong shape.
     if batch or _may_be_huge(x) or indices.size is None:
-        columns = [gather(indices, constant(column), -1) for column in range(width)]
+        columns = _columns(indices, width)
         return by_offsets(x, [*(positions(columns[0], axis) for axis in range(batch)), *columns])
     return emit(OpType.GatherND, [x, indices])
 
 
 def _reduction(node: Node) -> t.BinaryOp | None:
-    if math.prod(dim for dim in node[0].dims if isinstance(dim, int)) > EXACT_IN_FLOAT:
-        raise Refusal("MNN misplaces updates in a tensor of more than 2^24 elements")
     name = node.choice("reduction", "none", *_REDUCTIONS)
     if name == "none":
         return None
@@ -127,24 +136,31 @@ def _reduction(node: Node) -> t.BinaryOp | None:
     return t.BinaryOp(opType=t.BinaryOpOperation[_REDUCTIONS[name]])
 
 
-@lowers("ScatterND", limits="No `reduction` but `add` or `mul` of floats; at most 2^24 elements")
+@lowers("ScatterND", limits="No `reduction` but `add` or `mul` of floats")
 def scattered_nd(node: Node) -> Tensor:
     x, updates, main = node[0], node[2], _reduction(node)
     if updates.size == 0:
         return x
     indices, width = _coordinates(node[1], x)
+    if _may_be_huge(x):
+        run = product_of(x, width, None)
+        offsets = exact_product(_offsets(x, _columns(indices, width)), run)
+        return scatter_runs(x, offsets, reshape(updates, vector(-1, run)), main)
     if indices.rank - 1 != width:  # MNN takes the updates to have as many leading axes as a row has coordinates
         leading = [-1] + [1] * (width - 1)
         indices, updates = reshape(indices, [*leading, width]), reshape(updates, vector(*leading, shape_of(x, width)))
     return emit(OpType.ScatterNd, [indices, updates, shape_of(x), x], main)
 
 
-@lowers("Scatter", "ScatterElements", limits="No `reduction` but `add` or `mul` of floats; at most 2^24 elements")
+@lowers("Scatter", "ScatterElements", limits="No `reduction` but `add` or `mul` of floats")
 def scattered_elements(node: Node) -> Tensor:
     x, main = node[0], _reduction(node) or t.BinaryOp(opType=t.BinaryOpOperation(-1))
     axis = x.axis(node.attribute("axis", 0))
     if node[2].size == 0:
         return x
+    if _may_be_huge(x):
+        offsets = _offsets(x, _all_coordinates(_from_start(node[1], x, axis), axis))
+        return scatter_runs(x, offsets, reshape(node[2], [-1, 1]), main)
     # GPUs crash if the op is given an axis, so bring that one first.
     operands = [move_axis(operand, axis, 0) for operand in (x, _from_start(node[1], x, axis), node[2])]
     return move_axis(emit(OpType.ScatterElements, operands, main), 0, axis)
@@ -183,4 +199,5 @@ def reverse_sequence(node: Node) -> Tensor:
     x, time, batch = node[0], node.attribute("time_axis", 0), node.attribute("batch_axis", 1)
     at, lengths = positions(x, time), along(node[1], batch, x.rank)
     indices = expand(select(at < lengths, lengths - 1 - at, at), shape_of(x))
-    return gather_elements(x, indices, time).assume(dims=x.shape)
+    picked = by_offsets(x, _all_coordinates(indices, time)) if _may_be_huge(x) else gather_elements(x, indices, time)
+    return picked.assume(dims=x.shape)

@@ -8,6 +8,7 @@ from graphopt.graph.build.compute import layer_norm, packed, unary
 from graphopt.graph.tensor import Tensor
 from graphopt.mnn import tables as t
 from graphopt.mnn.tables import OpType
+from graphopt.onnx_import.empties import lengthened, open_axes, shortened
 from graphopt.onnx_import.node import Lowered, Node, lowers
 from graphopt.storage.payload import Zeros
 
@@ -37,7 +38,9 @@ def layer_normalization(node: Node) -> Tensor | Lowered:
         return node.context.expand(node)
     node.ignore("stash_type")
     axis, is_rms = node.attribute("axis", -1), node.op != "LayerNormalization"
-    return normalized(node[0], node[1], node.optional(2), _epsilon(node), axis, is_rms)
+    empty = open_axes(node, range(node[0].axis(axis))) if node[0].shape else []
+    y = normalized(lengthened(node[0], empty, 0), node[1], node.optional(2), _epsilon(node), axis, is_rms)
+    return shortened(y, empty, like=node[0])
 
 
 def normalized(
@@ -58,7 +61,9 @@ def group_normalization(node: Node) -> Tensor | Lowered:
     if node.op == "GroupNormalization" and node.opset < 21:  # it then had a scale for each group
         return node.context.expand(node)
     node.ignore("stash_type")
-    x = node[0]
+    empty = open_axes(node, [0])
+    x = lengthened(node[0], empty, 0)
     rows = reshape(x, [0, node.attribute("num_groups", 0), -1])
     normal = layer_norm(rows, t.LayerNorm(axis=[-1], epsilon=_epsilon(node)))
-    return reshape(normal, shape_of(x)) * along(node[1], 1, x.rank) + along(node[2], 1, x.rank)
+    y = reshape(normal, shape_of(x)) * along(node[1], 1, x.rank) + along(node[2], 1, x.rank)
+    return shortened(y, empty, like=node[0])

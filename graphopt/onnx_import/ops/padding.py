@@ -1,8 +1,8 @@
 """Pad."""
 
-from graphopt.graph.build.arrange import arange, concat, cut, gather, item, length, reshape, vector
+from graphopt.graph.build.arrange import arange, concat, cut, fill, gather, item, length, reshape, shape_of, vector
 from graphopt.graph.build.builder import constant, emit
-from graphopt.graph.build.compute import clamp, maximum
+from graphopt.graph.build.compute import clamp, maximum, select
 from graphopt.graph.tensor import Tensor
 from graphopt.mnn import tables as t
 from graphopt.mnn.tables import OpType
@@ -24,6 +24,10 @@ def pad(node: Node) -> Tensor:
             before, after = (maximum(amount, 0) for amount in pair)
             if before.number != 0 or after.number != 0:
                 found[axis] = before, after
+    if mode == "constant" and node.value(0).may_be_empty and filler and filler.size and filler.number != 0:
+        # Around nothing, MNN's op writes zeros whatever it is given.
+        is_inside = zero_padded(fill(shape_of(x), constant(1)), amounts)
+        return _cropped(select(is_inside, zero_padded(x, amounts), reshape(filler, [])), crops)
     if mode == "constant":
         return _cropped(_grown(x, amounts, mode, filler), crops)
     return _grown(_cropped(x, crops), amounts, mode, filler)

@@ -6,13 +6,18 @@ from graphopt.errors import Refusal
 from graphopt.graph.build.arrange import along, gather, length, squeeze, unsqueeze
 from graphopt.graph.build.builder import binary, constant
 from graphopt.graph.build.compute import absolute, clamp, floats_only, minimum, packed, reduce, select, to_float, unary
+from graphopt.graph.extremes import may_be_very_low
 from graphopt.graph.sizes import Size
 from graphopt.graph.tensor import Tensor
 from graphopt.mnn import tables as t
 from graphopt.mnn.padding import set_pads
 from graphopt.mnn.tables import OpType
 from graphopt.onnx_import.node import Node, lowers
+from graphopt.onnx_import.ops.activations import between
 from graphopt.onnx_import.ops.windows import Window, padded_first, pads_of, same_padding, windows_of
+
+_LOW = -(2.0**14)  # which float16 holds too
+_BEYOND = 2.0**120  # times `_LOW` it is minus infinity, of which MNN 3.0.0 cannot take the reciprocal
 
 
 @lowers("GlobalAveragePool", "GlobalMaxPool")
@@ -20,7 +25,7 @@ def global_pool(node: Node) -> Tensor:
     x, is_max = node[0], node.op == "GlobalMaxPool"
     if x.dims[2:] == (1, 1):  # which OpenCL crashes on
         return x
-    if x.rank != 4:
+    if x.rank != 4 or (is_max and may_be_very_low(x)):
         return reduce("MAXIMUM" if is_max else "MEAN", x, range(2, x.rank))
     main = t.Pool(isGlobal=True, type=t.PoolType.MAXPOOL if is_max else t.PoolType.AVEPOOL)
     return packed(OpType.Pooling, [x], main)
@@ -52,7 +57,12 @@ def pool(node: Node) -> Tensor:
     if len(windows) <= 2 and all(suits_mnn):
         if counts_padding:  # Metal and Vulkan never count it
             x, windows = padded_first(x, windows)
-        return _by_mnn(x, windows, rounds_up, is_max)
+        y = _by_mnn(x, windows, rounds_up, is_max)
+        if is_max and may_be_very_low(x):
+            # MNN's pool gives nothing below -2^24. Inverted, such numbers are in its range and keep their order.
+            inverted = unary("RECIPROCAL", between(x / _LOW, constant(1.0), constant(_BEYOND)))
+            y = select(y < _LOW, unary("RECIPROCAL", _by_mnn(inverted, windows, rounds_up, is_max)) * _LOW, y)
+        return y
     for axis, window in enumerate(windows, 2):
         x = _by_gathering(x, axis, window, rounds_up, "MAXIMUM" if is_max else "MEAN", counts_padding)
     return x

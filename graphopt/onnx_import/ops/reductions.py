@@ -1,7 +1,9 @@
 """Reductions, running sums and the search for extremes."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+
+from onnx import TensorProto
 
 from graphopt.errors import Refusal
 from graphopt.graph.build.arrange import (
@@ -13,6 +15,7 @@ from graphopt.graph.build.arrange import (
     positions,
     reshape,
     unsqueeze,
+    vector,
 )
 from graphopt.graph.build.builder import emit, emit_several
 from graphopt.graph.build.compute import (
@@ -24,6 +27,7 @@ from graphopt.graph.build.compute import (
     reduce,
     running_sum,
     select,
+    to_float,
     unary,
     unequal,
 )
@@ -31,6 +35,7 @@ from graphopt.graph.inference.base import INT_MAX
 from graphopt.graph.tensor import Tensor
 from graphopt.mnn import tables as t
 from graphopt.mnn.tables import OpType
+from graphopt.onnx_import.empties import lengthened, open_axes
 from graphopt.onnx_import.node import Lowered, Node, lowers
 
 _PLAIN = {
@@ -44,12 +49,23 @@ _PLAIN = {
 _MAX_K = math.isqrt(INT_MAX)
 
 
+def _reduced(operation: str, x: Tensor, axes: Sequence[int], keep: bool, empty: list[int]) -> Tensor:
+    """`empty` are the axes that may have no elements, which only MNN's sum and product allow."""
+    if empty and operation == "MEAN":
+        count = reduce("PROD", vector(*(length(x, axis) for axis in axes)), [0], keep=False)
+        return reduce("SUM", x, axes, keep) / (to_float(maximum(count, 1)) if x.is_float else maximum(count, 1))
+    if operation in ("MAXIMUM", "MINIMUM"):
+        farthest = math.inf if x.is_float else INT_MAX
+        x = lengthened(x, empty, -farthest if operation == "MAXIMUM" else farthest)
+    return reduce(operation, x, axes, keep)
+
+
 def _reducer(node: Node) -> Callable[[str, Tensor, bool], Tensor]:
     """A function that reduces over the node's axes."""
     given, skips = node.optional(1), node.attribute("noop_with_empty_axes", 0)
     if given is None or given.is_constant:
         axes = node.ints("axes", 1) or ([] if skips else range(node[0].rank))
-        return lambda operation, x, keep: reduce(operation, x, axes, keep)
+        return lambda operation, x, keep: _reduced(operation, x, axes, keep, open_axes(node, axes))
     given.fixed_dims("axes")
 
     def at_run_time(operation: str, x: Tensor, keep: bool) -> Tensor:
@@ -62,6 +78,10 @@ def _reducer(node: Node) -> Callable[[str, Tensor, bool], Tensor]:
 @lowers(*_PLAIN, "ReduceL1", "ReduceL2", "ReduceSumSquare", "ReduceLogSum", "ReduceLogSumExp")
 def reduction(node: Node) -> Tensor:
     x, over, keep = node[0], _reducer(node), bool(node.attribute("keepdims", 1))
+    if node.op == "ReduceMax" and node.value(0).onnx_type == TensorProto.BOOL:
+        return over("SUM", x, keep) > 0 if node.value(0).may_be_empty else over("MAXIMUM", x, keep)
+    if node.op == "ReduceMin" and node.value(0).onnx_type == TensorProto.BOOL:
+        return over("PROD" if node.value(0).may_be_empty else "MINIMUM", x, keep)
     if node.op in _PLAIN:
         return over(_PLAIN[node.op], x, keep)
     if node.op == "ReduceL1":

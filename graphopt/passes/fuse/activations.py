@@ -8,6 +8,7 @@ import numpy as np
 from graphopt.graph.build.arrange import convert
 from graphopt.graph.build.builder import builder, emit
 from graphopt.graph.build.compute import unary
+from graphopt.graph.extremes import may_be_very_low
 from graphopt.graph.inference.elementwise import COMPARISONS
 from graphopt.graph.op_graph import Graph
 from graphopt.graph.tensor import Tensor
@@ -42,6 +43,8 @@ def fuse_relu_into_binary(graph: Graph, op: Op) -> bool:
     """Turn a ReLU into a flag of the addition, or other binary op, before it."""
     source, y = graph.sole_producer(op), graph.output(op)
     if source is None or clip_range(y) != (0, np.inf) or not y.is_float or len(source.inputs) != 2:
+        return False
+    if op.type == OpType.ReLU6 and may_be_very_low(graph.input(op)):  # the flag would make NaN of minus infinity
         return False
     main, operands = source.main, graph.inputs(source)
     if isinstance(main, Eltwise) and not main.coeff and main.type in ELTWISE_OPERATIONS:

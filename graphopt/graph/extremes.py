@@ -1,0 +1,206 @@
+"""Where a graph can make an infinity or NaN, which several of MNN's fast ops get wrong.
+
+A tensor is described by the kinds of number that it may hold. An op is tried on a few examples of each kind.
+"""
+
+import functools
+import math
+from collections.abc import Callable, Iterable
+from enum import Enum
+from typing import Any
+
+import numpy as np
+
+from graphopt.graph.build.constants import Constant
+from graphopt.graph.inference.elementwise import COMPARISONS
+from graphopt.graph.inference.reshaping import PERMUTES, RESHAPES
+from graphopt.graph.sizes import is_positive
+from graphopt.graph.tensor import Tensor
+from graphopt.mnn import tables as t
+from graphopt.mnn.records import BLOB_TYPES, segments
+from graphopt.mnn.tables import BinaryOpOperation as Binary
+from graphopt.mnn.tables import OpType, ReductionType
+from graphopt.mnn.tables import UnaryOpOperation as Unary
+from graphopt.mnn.values import Array, segment_values, stored_values
+from graphopt.mnn.weights import CONVOLUTIONS, DECONVOLUTIONS
+
+_LARGEST_HALF = 65504
+
+
+class Kind(Enum):
+    """The value of each is its examples."""
+
+    MINUS_INFINITY = (-math.inf,)
+    VERY_LOW = (-1e30,)  # as a mask is; infinite in float16
+    NEGATIVE = (-2.0, -1.0, -0.5)
+    ZERO = (0.0,)
+    POSITIVE = (0.5, 1.0, 2.0)
+    VERY_HIGH = (1e30,)
+    INFINITY = (math.inf,)
+    NAN = (math.nan,)
+
+
+Kinds = frozenset[Kind]
+
+_ORDINARY = frozenset({Kind.NEGATIVE, Kind.ZERO, Kind.POSITIVE})
+_NOT_NEGATIVE = _ORDINARY - {Kind.NEGATIVE}
+_FED = _ORDINARY | {Kind.VERY_LOW, Kind.VERY_HIGH}  # an input may be a mask, or a sample of any size
+
+_BINARY: dict[Binary, Callable[..., Any]] = {
+    Binary.ADD: np.add,
+    Binary.SUB: np.subtract,
+    Binary.MUL: np.multiply,
+    Binary.DIV: np.divide,
+    Binary.REALDIV: np.divide,
+    Binary.POW: np.power,
+    Binary.MOD: np.fmod,
+    Binary.MAXIMUM: np.maximum,
+    Binary.MINIMUM: np.minimum,
+    Binary.SquaredDifference: lambda a, b: np.square(a - b),
+}
+_UNARY: dict[Unary, Callable[..., Any]] = {
+    Unary.ABS: np.abs,
+    Unary.NEG: np.negative,
+    Unary.SQUARE: np.square,
+    Unary.SQRT: np.sqrt,
+    Unary.RSQRT: lambda x: 1 / np.sqrt(x),
+    Unary.RECIPROCAL: np.reciprocal,
+    Unary.EXP: np.exp,
+    Unary.LOG: np.log,
+    Unary.LOG1P: np.log1p,
+    Unary.BNLL: lambda x: np.logaddexp(x, 0),
+    Unary.SIGN: np.sign,
+    Unary.TANH: np.tanh,
+    Unary.SIN: np.sin,
+    Unary.ASIN: np.arcsin,
+    Unary.ACOS: np.arccos,
+    Unary.ATANH: np.arctanh,
+    Unary.ACOSH: np.arccosh,
+}
+# Each element of the result is one of an operand's, or lies between some of them.
+_PICKERS = {
+    *(*RESHAPES, *PERMUTES, OpType.ConvertTensor, OpType.Identity, OpType.Concat, OpType.Pack, OpType.Unpack),
+    *(OpType.Slice, OpType.SliceTf, OpType.StridedSlice, OpType.Tile, OpType.BroadcastTo, OpType.Fill, OpType.Select),
+    *(OpType.Gather, OpType.GatherV2, OpType.GatherND, OpType.GatherElements),
+}
+# These mix many elements under weights of both signs. An infinity that reaches one has already ruined the result.
+_MIXERS = {
+    *(*CONVOLUTIONS, *DECONVOLUTIONS, OpType.MatMul, OpType.BatchMatMul, OpType.InnerProduct, OpType.LayerNorm),
+    *(OpType.LSTM, OpType.RNN, OpType.RNNSequenceGRU),
+}
+_SOURCES = {OpType.Input, OpType.If, OpType.While}
+_NOT_FOLLOWED = {*_MIXERS, *_SOURCES, OpType.Const, OpType.Softmax}
+
+
+def may_be_very_low(x: Tensor) -> bool:
+    """Whether it may hold minus infinity, or a number that is so in float16."""
+    return not kinds_in(x).isdisjoint({Kind.MINUS_INFINITY, Kind.VERY_LOW})
+
+
+def may_be_nan(x: Tensor) -> bool:
+    """Whether the graph can make it so from inputs that are not."""
+    return Kind.NAN in kinds_in(x)
+
+
+def kinds_in(x: Tensor) -> Kinds:
+    if isinstance(x, Constant):
+        return _kinds_of(stored_values(x.stored, x.stored_dtype).chunks())
+    known, waiting = x.graph.facts.kinds, [x]
+    while waiting:  # not by recursion: graphs can be deeper than Python's stack
+        y = waiting.pop()
+        if y.index in known:
+            continue
+        if missing := [operand for operand in _followed(y) if operand.index not in known]:
+            waiting += [y, *missing]
+        else:
+            with np.errstate(all="ignore"):
+                known[y.index] = _derived(y, [known[operand.index] for operand in _followed(y)])
+    return known[x.index]
+
+
+def _followed(y: Tensor) -> list[Tensor]:
+    """The operands on which its kinds depend."""
+    if y.producer is None or y.producer.type in _NOT_FOLLOWED or y.dtype == "int32":
+        return []
+    return [x for x in y.operands if x.dtype != "int32" or y.producer.type == OpType.Cast]
+
+
+def _derived(y: Tensor, given: list[Kinds]) -> Kinds:
+    op = y.producer
+    if op is not None and isinstance(op.main, t.Blob) and op.main.dataType in BLOB_TYPES:
+        return _kinds_of(chunk for part in segments(op.main) if part.payload for chunk in segment_values(part).chunks())
+    if y.dtype == "int32":
+        return _of_integers(y)
+    if op is None or op.type in _SOURCES:
+        return _FED
+    if op.type == OpType.Softmax:
+        return _NOT_NEGATIVE
+    every = frozenset[Kind]().union(*given)
+    match op.main:
+        case t.BinaryOp(opType=operation, activationType=relu) if operation in _BINARY and len(given) == 2:
+            a, b = map(_examples, y.operands, given)
+            results = _BINARY[operation](a, b if y.operands[0] is y.operands[1] else b[:, None])
+            return _kinds_of([np.maximum(results, 0) if relu else results]) | _cancelling(operation, given, relu)
+        case t.UnaryOp(opType=Unary.SIGMOID):
+            return _NOT_NEGATIVE | (every & {Kind.NAN})
+        case t.UnaryOp(opType=operation) if operation in _UNARY and given:
+            return _kinds_of([_UNARY[operation](_examples(y.operands[0], every))])
+        case t.Relu(slope=0) if given:
+            return _kinds_of([np.maximum(_examples(y.operands[0], every), 0)])
+        case t.Relu6(minValue=low, maxValue=high) if given:
+            clipped = _kinds_of([_examples(y.operands[0], every).clip(low, high)])
+            return clipped | (every & _kinds_of([np.clip(Kind.NEGATIVE.value + Kind.POSITIVE.value, low, high)]))
+        case t.ReductionParam(operation=operation) if operation != ReductionType.PROD:
+            return _of_sums(every)
+    if op.type in (OpType.Pooling, OpType.CumSum):
+        return _of_sums(every)
+    return every if op.type in _PICKERS or op.type == OpType.Cast else every | _ORDINARY
+
+
+def _cancelling(operation: Binary, given: list[Kinds], relu: int) -> Kinds:
+    """A constant is its own example, which need not be the size of the other operand's. So let any two cancel."""
+    a, b = given
+    signs = {Kind.NEGATIVE, Kind.POSITIVE}
+    if operation in (Binary.SUB, Binary.SquaredDifference):
+        may_cancel = bool(a & b & signs)
+    else:
+        may_cancel = operation == Binary.ADD and bool(a & signs and b & signs) and signs <= a | b
+    if not may_cancel:
+        return frozenset()
+    return _NOT_NEGATIVE if relu or operation == Binary.SquaredDifference else _ORDINARY
+
+
+def _of_sums(kinds: Kinds) -> Kinds:
+    return kinds | _ORDINARY if {Kind.NEGATIVE, Kind.POSITIVE} <= kinds else kinds
+
+
+def _of_integers(y: Tensor) -> Kinds:
+    if y.elements and all(map(is_positive, y.elements)):
+        return frozenset({Kind.POSITIVE})
+    main = y.producer.main if y.producer else None
+    return _NOT_NEGATIVE if isinstance(main, t.BinaryOp) and main.opType in COMPARISONS else _ORDINARY
+
+
+def _examples(x: Tensor, kinds: Kinds) -> Array:
+    if x.number is not None:
+        return np.array([x.number], float)
+    return np.array([example for kind in kinds for example in kind.value], float)
+
+
+def _kinds_of(chunks: Iterable[Array]) -> Kinds:
+    return functools.reduce(frozenset.union, map(_kinds_of_chunk, chunks), frozenset())
+
+
+def _kinds_of_chunk(chunk: Array) -> Kinds:
+    x = chunk.astype(np.float64)
+    found = {
+        Kind.MINUS_INFINITY: x == -math.inf,
+        Kind.VERY_LOW: (x > -math.inf) & (x <= -_LARGEST_HALF),
+        Kind.NEGATIVE: (x > -_LARGEST_HALF) & (x < 0),
+        Kind.ZERO: x == 0,
+        Kind.POSITIVE: (x > 0) & (x < _LARGEST_HALF),
+        Kind.VERY_HIGH: (x >= _LARGEST_HALF) & (x < math.inf),
+        Kind.INFINITY: x == math.inf,
+        Kind.NAN: np.isnan(x),
+    }
+    return frozenset(kind for kind, where in found.items() if where.any())
