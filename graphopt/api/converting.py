@@ -78,10 +78,11 @@ def convert(
     min_elements: int | None = None,
     align: int = 1,
     verify: bool | Verify = False,
+    force: bool = False,
     progress: Progress | None = None,
     **quantization: Unpack[QuantizeOptions],
 ) -> SaveReport:
-    """Convert, optimise, quantise if asked, and save. By default the result is external if the ONNX model's data is.
+    """Convert, optimise, quantise if asked, and save. By default the result is one file, if it fits in one.
 
     A Model, such as one from `from_onnx`, needs no converting, and only takes the other steps.
     A Hugging Face folder becomes an LLM folder, by default at 4 bits in blocks of 64.
@@ -93,13 +94,15 @@ def convert(
         raise OptionError(f"{flag} is a setting of the optimiser, which --no-optimize leaves out")
     given: dict[str, Any] = dict(quantization)
     given = {name: value for name, value in given.items() if value is not None and value is not False}
-    saving = SaveOptions(external=external, min_elements=min_elements, align=align, verify=verify, progress=progress)
+    saving = SaveOptions(
+        external=external, min_elements=min_elements, align=align, verify=verify, force=force, progress=progress
+    )
     if isinstance(model, str | os.PathLike) and is_checkpoint(model):
         for_onnx = input_shapes, outputs, approximate, image_input, mean, std, bgr, alpha, fit, fp16_safe
         if any(for_onnx):
             raise OptionError(f"{model} is a checkpoint, which takes no options for shapes, pictures or the optimiser")
         result = _from_checkpoint(Path(model), bits, given, min_runtime)
-        result._refuse_unwritable(output)
+        result._refuse_unwritable(output, external, force)
         label(result.net, biz_code, metadata or {})
         return quantize_and_save(result, output, given, dict(saving))
     refuse_unwritable(path_of(output, "the output"))
@@ -115,6 +118,7 @@ def convert(
             min_runtime=min_runtime,
             allow_outside_paths=allow_outside_paths,
         )
+    result._refuse_unwritable(output, external, force)
     label(result.net, biz_code, metadata or {})
     if isinstance(calibration := given.pop("calibration", None), Iterator):
         calibration = list(calibration)

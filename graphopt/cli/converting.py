@@ -31,6 +31,7 @@ def _pairs(context: click.Context, option: click.Parameter, values: tuple[str, .
 @options.storage
 @options.outside_paths
 @options.verifying_with_own_shapes
+@options.force
 @options.as_json
 def convert(no_optimize: bool, **arguments: Any) -> None:
     """Convert the ONNX file MODEL to MNN, optimise it, and quantise it if asked.

@@ -13,8 +13,8 @@ from graphopt.interchange.tensors import LazyTensor
 from graphopt.llm.families import Architecture
 from graphopt.mnn.llm import read_json
 from graphopt.mnn.values import stored_values
+from graphopt.storage.journal import is_plain_name
 from graphopt.storage.payload import Chunk, Payload
-from graphopt.storage.publish import is_plain_name
 from graphopt.storage.source import SourceFile
 
 _WHOLE, _INDEX = "model.safetensors", "model.safetensors.index.json"

@@ -70,7 +70,7 @@ def _record(line: str, where: str) -> Text:
     try:
         record = json.loads(line)
     except (ValueError, RecursionError) as error:
-        raise FormatError(f"{where} is not JSON: {error}") from error
+        raise FormatError(f"{where} is not JSON: {error}; each line must hold one whole text or chat") from error
     match record:
         case str(text) | {"text": str(text)}:
             return text
@@ -82,5 +82,6 @@ def _record(line: str, where: str) -> Text:
 def _message(message: object, where: str) -> dict[str, str]:
     match message:
         case {"role": str(role), "content": str(content)} | {"from": str(role), "value": str(content)}:
+            role = role.strip().lower()  # templates compare it exactly
             return {"role": _ROLES.get(role, role), "content": content}
     raise FormatError(f'{where} has a message that is not like {{"role": "user", "content": "..."}}')

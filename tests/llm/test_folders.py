@@ -1,6 +1,7 @@
 """Commands that are given a folder, and text as samples."""
 
 import json
+import random
 import shutil
 import tracemalloc
 
@@ -40,10 +41,12 @@ def test_calibrating_on_text_beats_plain_rounding(name, floor, text, tmp_path):
 
 
 def test_a_folder_calibrates_on_its_own_samples(cli, folder, text, tmp_path):
+    # On the 80 tokens of TEXT, chance moves the loss by as much as calibration does.
+    text.write_text("".join(random.Random(0).choices(TEXT, k=2000)))
     graphopt.quantize(folder, tmp_path / "plain", bits=4, block=64)
     result = cli("quantize", folder, "-o", tmp_path / "out", "--bits", 4, "--block", 64, "--calibration", "self")
     assert result.exit_code == 0, result.output
-    assert kl(folder, tmp_path / "out", text) < kl(folder, tmp_path / "plain", text)
+    assert kl(folder, tmp_path / "out", text) < 0.9 * kl(folder, tmp_path / "plain", text)
     assert json.loads((tmp_path / "out" / "llm_config.json").read_bytes())["tie_embeddings"]["alpha_dtype"] == "fp16"
 
 
@@ -123,7 +126,7 @@ def test_check_finds_a_tokenizer_that_never_stops(folder):
 
 def test_texts_and_chats_as_users_save_them(tmp_path):
     chat = [{"role": "user", "content": "Hi"}, {"role": "assistant", "content": "Hello"}]
-    shared = [{"from": "human", "value": "Hi"}, {"from": "gpt", "value": "Hello"}]
+    shared = [{"from": "Human ", "value": "Hi"}, {"from": "gpt", "value": "Hello"}]
     records = ["one", {"text": "two\u2028"}, {"messages": chat}, chat, {"conversations": shared}]
     lines = "\n\n".join(json.dumps(record, ensure_ascii=False) for record in records)
     (tmp_path / "a.jsonl").write_text(lines, "utf-8-sig", newline="\r\n")
