@@ -1,7 +1,8 @@
 """What each tensor of a model holds on the samples."""
 
 import math
-from collections.abc import Sequence
+from collections import Counter
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -26,6 +27,7 @@ class Range:
     squares: float = 0.0
     count: int = 0
     is_finite: bool = True
+    octaves: Counter[int] | None = None  # if it is given: how many values are just under each power of two
 
     @property
     def peak(self) -> float:
@@ -45,6 +47,9 @@ class Range:
             return
         self.low, self.high = min(self.low, low), max(self.high, high)
         self.squares, self.count = self.squares + sum_of_squares(x), self.count + x.size
+        if self.octaves is not None:
+            exponents, counts = np.unique(np.frexp(x[x != 0])[1], return_counts=True)
+            self.octaves.update(dict(zip(exponents.tolist(), counts.tolist(), strict=True)))
 
 
 def computed_tensors(graph: Graph) -> list[str]:
@@ -55,14 +60,20 @@ def computed_tensors(graph: Graph) -> list[str]:
 
 
 def ranges_of(
-    model: Runnable, tensors: Sequence[str], samples: SampleSet, progress: Progress | None
+    model: Runnable,
+    tensors: Sequence[str],
+    samples: SampleSet,
+    progress: Progress | None,
+    by_octave: Collection[str] = (),
 ) -> dict[str, Range]:
     ranges: dict[str, Range] = {}
     batches, done = in_batches(tensors), 0
     for batch in batches:
         for seen in observe(model, batch, samples):
             for name in batch:
-                ranges.setdefault(name, Range(seen[name].shape)).add(seen[name])
+                ranges.setdefault(name, Range(seen[name].shape, octaves=Counter() if name in by_octave else None)).add(
+                    seen[name]
+                )
             done += 1
             if progress:
                 progress("Measuring ranges", done, len(batches) * len(samples))

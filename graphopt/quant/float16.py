@@ -10,9 +10,9 @@ from graphopt.mnn.values import Array, Values
 from graphopt.mnn.weights import Weights
 
 FLOAT16_MAX = 65504.0
-SMALLEST_NORMAL = 2.0**-14
+SMALLEST_NORMAL, SMALLEST_SUBNORMAL = 2.0**-14, 2.0**-24
 # Under the smallest normal, 6.1e-5, numbers are 2**-24 apart, so rounding costs each this much.
-SUBNORMAL_ERROR = 2.0**-24 / math.sqrt(12)
+SUBNORMAL_ERROR = SMALLEST_SUBNORMAL / math.sqrt(12)
 # Twice the most that rounding costs a normal number, and five times what it usually does.
 _MEASURABLE = 2.0**-10
 _WINOGRAD_GAIN = 25

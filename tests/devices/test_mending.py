@@ -105,10 +105,11 @@ def test_a_model_that_needs_nothing_is_not_changed(cli, tmp_path):
     assert (tmp_path / "plain.mnn").read_bytes() == (tmp_path / "safe.mnn").read_bytes()
 
 
-def test_what_cannot_be_mended_is_named():
-    source, shape = model((6, 32), "wide = MatMul(x, u) y = Sin(wide)", u=dense(32, 1e5))
-    notes = graphopt.from_onnx(source).optimize(fp16_safe=True, calibration=samples(shape, 0)).notes
-    assert any("'wide" in note and "overflows float16, and cannot be mended" in note for note in notes)
+def test_what_cannot_be_mended_is_refused(tmp_path):
+    source, shape = model((6, 32), "wide = MatMul(x, u) y = Sin(wide)", u=dense(32, 1e9))
+    with pytest.raises(graphopt.UnsupportedError, match=r"'wide.* overflows float16"):
+        graphopt.convert(source, tmp_path / "m.mnn", fp16_safe=True, calibration=samples(shape, 0))
+    assert not list(tmp_path.iterdir())
 
 
 def test_it_goes_with_quantising(tmp_path):

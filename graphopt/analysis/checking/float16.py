@@ -6,8 +6,10 @@ from collections.abc import Iterator
 import numpy as np
 
 from graphopt.analysis.checking.findings import some_of, warning
+from graphopt.analysis.epsilons import infinity_tests, lost_epsilons
 from graphopt.analysis.reports import Finding
 from graphopt.flatbuf.table import has_unknown
+from graphopt.graph.program import Program
 from graphopt.mnn.document import Document
 from graphopt.mnn.int8 import int8_convolutions
 from graphopt.mnn.records import Record, external_of, records
@@ -20,6 +22,12 @@ from graphopt.quant import float16
 
 _OVERFLOWS = "values past 65,504 are clipped in float16 on ARM, and infinite on GPUs"
 _SINKS = "values so far under 6.1e-5 lose their digits in float16, on ARM and on GPUs"
+_MEND = "`graphopt optimize --fp16-safe` may mend it"
+_EPSILON = f"an epsilon this small is lost in float16, where an input of zeros then gives NaN or infinity; {_MEND}"
+_INFINITY = (
+    "in float16 ARM clips infinity to 65,504, so a test for it can fail, and a row that Attention's mask leaves empty "
+    f"is then wrong or NaN; {_MEND}"
+)
 # Less than this is lost among the other errors of float16.
 _HARMFUL_ERROR = 0.01
 
@@ -40,6 +48,11 @@ def float16_findings(document: Document) -> Iterator[Finding]:
             with np.errstate(all="ignore"):
                 for problem in set(_problems(record, is_factor)):
                     places[problem].append(str(record))
+    for graph in Program(document).graphs:
+        for epsilon in lost_epsilons(graph):
+            places[_EPSILON].append(f"{epsilon.value:.3g} in the {graph.scope.describe(epsilon.op)}")
+        for op, *_ in infinity_tests(graph):
+            places[_INFINITY].append(graph.scope.describe(op))
     return (warning("float16", f"{problem}: {some_of(found)}") for problem, found in sorted(places.items()))
 
 

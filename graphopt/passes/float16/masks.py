@@ -2,6 +2,7 @@
 
 import numpy as np
 
+from graphopt.analysis.epsilons import infinity_tests
 from graphopt.graph.build.builder import Builder
 from graphopt.graph.inference.elementwise import COMPARISONS
 from graphopt.graph.op_graph import Graph
@@ -19,13 +20,24 @@ _CARRIERS = {Binary.ADD, Binary.SUB, Binary.MUL, Binary.MINIMUM, Binary.MAXIMUM}
 
 def soften_masks(graph: Graph) -> int:
     """Returns how many there were."""
-    masks = [x for op in graph for x in graph.outputs(op) if _is_huge(x) and _only_masks(x)]
+    masks = [x for op in graph for x in graph.outputs(op) if _is_huge(x) and only_masks(x)]
     with Builder(graph) as build:
         for x in masks:
             assert x.producer is not None
             build.move_to(x.producer)
             graph.bypass(x.producer, [changed_constant(x, _softened)])
     return len(masks)
+
+
+def respell_infinity_tests(graph: Graph) -> int:
+    """Attention finds the rows that its mask leaves empty by such a test. Returns how many there were."""
+    tests = [test for test in infinity_tests(graph) if graph.is_editable(test[0])]
+    with Builder(graph) as build:
+        for op, x, infinity in tests:
+            build.move_to(op)
+            is_beyond = x >= FLOAT16_MAX if infinity > 0 else x <= -FLOAT16_MAX
+            build.replace(op, is_beyond if _operation(op) == Binary.EQUAL else 1 - is_beyond)
+    return len(tests)
 
 
 def _softened(values: Array) -> Array:
@@ -37,7 +49,7 @@ def _is_huge(x: Tensor) -> bool:
     return values is not None and any((np.abs(chunk) >= FLOAT16_MAX).any() for chunk in values.chunks())
 
 
-def _only_masks(start: Tensor) -> bool:
+def only_masks(start: Tensor) -> bool:
     """Whether it ends in Softmaxes and tests, and nothing on the way does more than add it or switch it on."""
     waiting, seen, ends = [start], {start}, 0
     while waiting:
@@ -52,6 +64,8 @@ def _only_masks(start: Tensor) -> bool:
                 seen.update(x.graph.outputs(op))
             elif op.type not in READ_ONLY_SHAPES and _operation(op) not in COMPARISONS:
                 return False
+            elif any(other is not start and _is_huge(other) for other in x.graph.inputs(op)):
+                return False  # the test would no longer know a mask when it saw one
     return ends > 0
 
 

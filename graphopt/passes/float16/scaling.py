@@ -1,5 +1,6 @@
 """How a power of two on each tensor passes through each op, and the weights and constants that can take one up."""
 
+import math
 from collections.abc import Callable, Iterator
 from functools import partial
 from typing import NamedTuple
@@ -7,6 +8,7 @@ from typing import NamedTuple
 import numpy as np
 
 from graphopt.graph.build.builder import builder, constant, declare
+from graphopt.graph.build.compute import unary
 from graphopt.graph.inference.elementwise import COMPARISONS
 from graphopt.graph.op_graph import Graph
 from graphopt.graph.tensor import Tensor
@@ -76,7 +78,7 @@ class Scaling:
         self._graph, self._is_float, self.unknowns = graph, is_float, Unknowns()
         self.of: dict[Tensor, Exponent] = {}
         self.parameters: list[Parameter] = []
-        self.extra_ops: list[Exponent] = []  # multiplications that are put in if their exponent is not 0
+        self.extra_ops: list[Exponent] = []  # ops that are put in if their exponent is not 0
         self.operands: dict[Op, Exponent] = {}  # each convolution's input, after any such
         for op in graph.ops_in_order():
             if op.type != OpType.Const:
@@ -143,7 +145,14 @@ class Scaling:
             return combined((power, self._adjustable(op)))
         if isinstance(main, t.UnaryOp) and main.opType in _POWERS:
             return combined((_POWERS[main.opType], self._adjustable(op)))
+        if isinstance(main, t.UnaryOp) and main.opType == Unary.LOG:
+            self.extra_ops.append(exponent := self._operand(op, 0))
+            self.parameters.append(Parameter(op, exponent, partial(self._offset_logarithm, op)))
+            return {}
         return self._layer(op)
+
+    def _offset_logarithm(self, op: Op, factor: float) -> None:
+        builder().replace(op, unary("LOG", self._graph.input(op)) - math.log(factor))
 
     def _layer(self, op: Op) -> Exponent | None:
         """One whose own numbers can take up any factor on either side."""
