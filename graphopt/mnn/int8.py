@@ -1,6 +1,7 @@
 """Tensors that have an int8 grid, and what the runtime then runs in int8."""
 
 from collections import defaultdict
+from collections.abc import Sequence
 from typing import NamedTuple
 
 from graphopt.mnn.scope import Scope
@@ -15,6 +16,7 @@ _STOPS_QUANT_INFO = (
     | {OpType.BinaryOp, OpType.Eltwise, OpType.UnaryOp, OpType.Sigmoid, OpType.TanH, OpType.PReLU, OpType.Scale}
     | {OpType.MatMul, OpType.BatchMatMul, OpType.Softmax, OpType.LayerNorm, OpType.Shape, OpType.Rank, OpType.Size}
 )
+LARGEST_IMAGE = 16384  # pixels on a side, of four channels each, on most GPUs
 _JOIN_THEIR_INPUTS = {OpType.Concat, OpType.Pack, OpType.Select, OpType.Raster, OpType.ScatterNd}
 
 
@@ -69,6 +71,16 @@ def data_inputs(op: Op) -> list[int]:
 
 def data_tensors(op: Op) -> list[int]:
     return [*data_inputs(op), *op.outputs]
+
+
+def outgrows_an_image(dims: Sequence[object] | None) -> bool:
+    """A GPU then hands a convolution back to the CPU, which sees its grids and takes its floats for int8 levels.
+
+    `dims` are those of a packed tensor. An open size counts as 1.
+    """
+    sizes = [size if isinstance(size, int) else 1 for size in dims or ()]
+    batch, channels, height, width = [*sizes, 1, 1, 1, 1][:4]
+    return max(-(-channels // 4) * width, batch * height) > LARGEST_IMAGE
 
 
 def breaks_i8mm(op: Op) -> bool:

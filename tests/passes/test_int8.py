@@ -164,3 +164,17 @@ def test_check_knows_the_traps(build, severity, words, tmp_path):
     grid = t.TensorQuantInfo(scale=0.03, zero=-20, type=t.DataType.DT_INT8)
     model.net.extraTensorDescribe = [t.TensorDescribe(index=index, quantInfo=grid) for index in marked]
     assert [found.severity for found in graphopt.check(model).findings if words in found.message] == [severity]
+
+
+def test_a_layer_too_large_for_an_image_stays_in_float(tmp_path):
+    """A GPU would hand it back to the CPU, which would take its floats for levels."""
+    b = Builder()
+    b.conv(b.conv(b.conv(b.input(1, 8, 1, 4100), 8, 8, 1), 8, 16, 1), 16, 8, 1)
+    model = graphopt.load(b.write(tmp_path / "m.mnn"))
+    layers = model.quantize(int8=True, calibration=[b.sample]).layers
+    assert [layer.computes_in_int8 for layer in layers] == [True, False, False] and "a GPU" in layers[1].note
+    model.save(tmp_path / "q.mnn")
+    assert not any("too large" in finding.message for finding in graphopt.check(tmp_path / "q.mnn").findings)
+    model.net.oplists[0].main.dims[3] *= 2
+    model.save(tmp_path / "wide.mnn")
+    assert any("too large" in finding.message for finding in graphopt.check(tmp_path / "wide.mnn").findings)

@@ -6,6 +6,7 @@ import pytest
 import graphopt
 from graphopt.mnn import tables as t
 from graphopt.mnn.tables import OpType
+from tests.passes.int8_models import MODELS, samples
 from tests.support.devices import faults
 from tests.support.llm import embedding_bytes, greedy_answer, make_llm_folder
 from tests.support.mnn import assert_identical, relative_error, stored_net
@@ -377,3 +378,44 @@ def test_a_real_llm_still_answers(options, tmp_path):
     (tmp_path / "new").mkdir()
     quantized(SHARED / "data" / "smollm2" / "llm.mnn", tmp_path / "new" / "llm.mnn", **options)
     assert "Paris" in greedy_answer(tmp_path / "new")
+
+
+def test_a_table_of_bytes_is_kept_off_the_gpu_and_the_older_form_still_opens(run, tmp_path):
+    def is_misread_by_vulkan(path):
+        return any("table of bytes" in finding.message for finding in graphopt.check(path).findings)
+
+    new, old, sample = tmp_path / "new.mnn", tmp_path / "old.mnn", sample_for(TRANSFORMER)
+    quantized(TRANSFORMER, new, 8)
+    net = graphopt.load(new).net
+    (gather,) = (op for op in net.oplists if op.type == OpType.GatherV2 and op.inputs[0] in op.inputs[2:])
+    gather.inputIndexes, gather.main = gather.inputs[:2], None
+    write(net, old)
+    assert is_misread_by_vulkan(old) and not is_misread_by_vulkan(new)
+    assert_identical(run(old, sample), run(new, sample))
+    for path in (old, new):
+        assert "Embedding" in {layer.kind for layer in quantized(path, tmp_path / "float.mnn", 32).layers}
+        graphopt.optimize(path, tmp_path / "optimized.mnn")
+    assert not is_misread_by_vulkan(tmp_path / "optimized.mnn")
+
+
+@pytest.mark.parametrize("int8", [False, True])
+def test_a_layer_answers_to_the_tensor_that_it_writes(int8, tmp_path):
+    def changed(**options):
+        model = graphopt.from_onnx(MODELS["arithmetic"])
+        report = model.quantize(8, int8=int8, calibration=samples(2, 0) if int8 else None, **options)
+        return {layer.name for layer in report.layers}
+
+    (recipe := tmp_path / "r.toml").write_text('[[rule]]\nlayers = "b"\nskip = true\n')
+    (skipped,) = changed() - changed(skip=["b"])
+    assert skipped != "b" and skipped.startswith("b") and skipped not in changed(recipe=recipe)
+    with pytest.raises(graphopt.OptionError, match="matches no layer"):
+        changed(skip=["no such tensor"])
+
+
+def test_experts_are_not_calibrated_on_text(tmp_path):
+    model = graphopt.load(make_llm_folder(tmp_path / "llm"))
+    net = model.net
+    net.tensorName.append("mixed")
+    net.oplists.append(t.Op(type=OpType.MoE, inputIndexes=[0], outputIndexes=[len(net.tensorName) - 1]))
+    with pytest.raises(graphopt.UnsupportedError, match="has a MoE op"):
+        model.quantize(4, calibration="self")

@@ -156,8 +156,21 @@ def _sums_two_elements(op: Op, site: InferredSite) -> bool:
     return bool(dims and axis is not None and axis.size == 1 and dims[int(axis.item()) % len(dims)] == 2)
 
 
+def _ranks_on_the_gpu(op: Op, site: InferredSite) -> bool:
+    """Each hands a TopK of a packed tensor back to the CPU."""
+    return site.fact(op).layout != t.MNN_DATA_FORMAT.NC4HW4
+
+
+def _ranks_many_on_the_gpu(op: Op, site: InferredSite) -> bool:
+    k = site.fact(op, 1).constant
+    return _ranks_on_the_gpu(op, site) and (k is None or k.max(initial=0) > 8)
+
+
 def _gathers_bytes(op: Op, site: InferredSite) -> bool:
-    return site.fact(op).dtype == "uint8"
+    """From a constant that nothing keeps on the CPU, as being the op's third input does."""
+    source = site.source(op, 0)
+    is_stored = source is not None and source.type == OpType.Const
+    return is_stored and site.fact(op).dtype in ("uint8", "int8") and op.inputs[0] not in op.inputs[2:]
 
 
 def _has_blocks_off_the_pointwise_path(op: Op, site: InferredSite) -> bool:
@@ -220,7 +233,7 @@ ENCODING_HAZARDS = (
     ),
     Hazard(
         "vulkan",
-        "Vulkan misreads an embedding table of integers; --embedding-bits 16 avoids one",
+        "Vulkan misreads a table of bytes in this form; `graphopt optimize` mends it",
         {OpType.Gather, OpType.GatherV2},
         _gathers_bytes,
     ),
@@ -309,11 +322,24 @@ OP_HAZARDS = (
         {OpType.ScatterNd, OpType.ScatterElements},
         _combines_its_updates,
     ),
-    Hazard("opencl", "OpenCL and Vulkan can miss some of the largest values if k is above 8", {OpType.TopKV2}),
-    Hazard("vulkan", "Vulkan is wrong along an axis of length 2", {OpType.CumSum}, _sums_two_elements),
-    Hazard("vulkan", "Vulkan cannot rank integers, which a TopK's indices need", {OpType.TopKV2}, _on_integers),
     Hazard(
-        "vulkan", "Vulkan is wrong on a batch of more than one", {OpType.DeconvolutionDepthwise}, _may_have_a_batch(0)
+        "opencl",
+        "OpenCL and Vulkan can miss some of the largest values if k is above 8",
+        {OpType.TopKV2},
+        _ranks_many_on_the_gpu,
+    ),
+    Hazard("vulkan", "Vulkan is wrong along an axis of length 2", {OpType.CumSum}, _sums_two_elements),
+    Hazard(
+        "vulkan",
+        "Vulkan cannot rank integers, which a TopK's indices need",
+        {OpType.TopKV2},
+        lambda op, site: _ranks_on_the_gpu(op, site) and _on_integers(op, site),
+    ),
+    Hazard(
+        "vulkan",
+        "Vulkan is wrong on a batch of more than one",
+        {OpType.DeconvolutionDepthwise},
+        lambda op, site: len(op.inputs) == 1 and _may_have_a_batch(0)(op, site),
     ),
 )
 

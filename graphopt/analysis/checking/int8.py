@@ -10,7 +10,7 @@ from graphopt.graph.facts import Facts
 from graphopt.graph.inference.reshaping import PERMUTES, RESHAPES
 from graphopt.mnn import tables as t
 from graphopt.mnn.encodings import FLOAT32
-from graphopt.mnn.int8 import breaks_i8mm, data_inputs, spreads_grids
+from graphopt.mnn.int8 import breaks_i8mm, data_inputs, outgrows_an_image, spreads_grids
 from graphopt.mnn.releases import Site
 from graphopt.mnn.tables import Op, OpType
 from graphopt.mnn.weights import Weights
@@ -23,6 +23,7 @@ _MAXIMUM = "on x86, a maximum in int8 is wrong wherever levels below and above 0
 _TAIL = "on ARM, int8 arithmetic on an unpacked tensor skips its last elements unless 4 divides their number"
 _I8MM = "on ARM cores with i8mm, int8 is wrong in the last of an odd number of pixels, with 8n + 1 to 8n + 4 outputs"
 _FLOAT_WEIGHTS = "before MNN 3.6.1, a convolution with float weights between int8 tensors can crash"
+_TOO_LARGE = "on Vulkan and in OpenCL's image mode, an int8 convolution is wrong on tensors too large for an image"
 _COPY_EVERYTHING = {OpType.ConvertTensor, OpType.Identity, OpType.Concat, *RESHAPES, *PERMUTES}
 _ERRORS = {_RELU_FLAG, _BARE_TABLE}
 
@@ -54,6 +55,8 @@ def _faults(op: Op, site: Site, grids: dict[int, t.TensorQuantInfo], facts: Fact
         yield _FLOAT_WEIGHTS
     elif weights and breaks_i8mm(op):
         yield _I8MM
+    if weights and any(outgrows_an_image(facts.of(tensor).dims) for tensor in (op.inputs[0], op.outputs[0])):
+        yield _TOO_LARGE
     if isinstance(main, t.BinaryOp) and op.type == OpType.BinaryOp and after and grids.keys() >= set(op.inputs):
         if main.activationType == 1 and after.zero:
             yield _RELU_FLAG

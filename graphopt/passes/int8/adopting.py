@@ -12,7 +12,7 @@ from graphopt.mnn.tables import Op, OpType, Relu6
 from graphopt.mnn.weights import DEPTHWISE, Weights
 from graphopt.passes.fuse.paths import MOVERS
 from graphopt.passes.int8.marking import lowest_level, mark
-from graphopt.passes.int8.regions import Regions, following_the_inputs, obstacle, plan, tabled
+from graphopt.passes.int8.regions import Regions, obstacles_in, plan, tabled
 
 
 def adopt_grids(graph: Graph, known: Mapping[tuple[float, float], Int8Grid]) -> Regions:
@@ -22,8 +22,8 @@ def adopt_grids(graph: Graph, known: Mapping[tuple[float, float], Int8Grid]) -> 
         for op in graph
         if op.type == OpType.ReLU6 and isinstance(op.main, Relu6) and (bounds := _bounds(op.main)) in known
     }
-    live = following_the_inputs(graph)
-    convolutions = {op for op in graph if obstacle(graph, op, live) is None and _has_int8_weights(op)}
+    obstacle = obstacles_in(graph)
+    convolutions = {op for op in graph if obstacle(op) is None and _has_int8_weights(op)}
     allowed = set(graph)
     while True:
         regions = plan(graph, convolutions, clips, allowed.__contains__)

@@ -2,13 +2,15 @@
 
 from collections.abc import Callable, Collection
 from dataclasses import dataclass
+from functools import partial
 
 import networkx as nx
 import numpy as np
 
+from graphopt.graph.facts import Facts, input_facts
 from graphopt.graph.op_graph import Graph
 from graphopt.graph.tensor import Tensor
-from graphopt.mnn.int8 import data_inputs
+from graphopt.mnn.int8 import data_inputs, outgrows_an_image
 from graphopt.mnn.scope import READ_ONLY_SHAPES
 from graphopt.mnn.tables import MNN_DATA_FORMAT as Layout
 from graphopt.mnn.tables import BinaryOp, Eltwise, Interp, Op, OpType, UnaryOp
@@ -47,8 +49,14 @@ def following_the_inputs(graph: Graph) -> set[Tensor]:
     return found
 
 
-def obstacle(graph: Graph, op: Op, live: Collection[Tensor]) -> str | None:
-    """Why a layer cannot compute in int8. `live` are the tensors `following_the_inputs`."""
+def obstacles_in(graph: Graph) -> Callable[[Op], str | None]:
+    """A function that says why a layer cannot compute in int8."""
+    declared = Facts(graph.producer, graph.program.context)  # the graph's own facts take every input for resizable
+    declared.start_from(input_facts(graph.scope, trust_sizes=True))
+    return partial(_obstacle, graph, following_the_inputs(graph), declared)
+
+
+def _obstacle(graph: Graph, live: Collection[Tensor], declared: Facts, op: Op) -> str | None:
     weights = Weights.of(op)
     if op.type not in CONVOLUTIONS or weights is None:
         return "the runtime computes only convolutions and dense layers in int8"
@@ -60,6 +68,8 @@ def obstacle(graph: Graph, op: Op, live: Collection[Tensor]) -> str | None:
         return "it borders on tensors that have int8 grids already"
     if graph.input(op) not in live:
         return "its input is constant"
+    if any(outgrows_an_image(declared.of(tensor).dims) for tensor in (op.inputs[0], op.outputs[0])):
+        return "its tensors are too large for a GPU's images, and in int8 it would then be wrong there"
     is_packed = graph.input(op).layout == Layout.NC4HW4 and graph.input(op).is_float and graph.output(op).shape
     return None if is_packed else "its input is not known to be packed floats"
 

@@ -16,13 +16,14 @@ from graphopt.graph.build.builder import Builder, declare, emit, integers
 from graphopt.graph.build.compute import unary
 from graphopt.graph.inference import constant_fact
 from graphopt.graph.inference.selecting import gather_axis
+from graphopt.graph.op_graph import Graph
 from graphopt.graph.tensor import Tensor
 from graphopt.mnn.encodings import FLOAT16, FLOAT32, Encoded, Packed, Writable
 from graphopt.mnn.encodings.levels import dequantised, packed_levels
 from graphopt.mnn.records import BLOB_TYPES, blob_of, segments
 from graphopt.mnn.tables import MNN_DATA_FORMAT as Layout
+from graphopt.mnn.tables import Axis, Blob, CastParam, DataType, Op, OpType, StridedSliceParam
 from graphopt.mnn.tables import BinaryOpOperation as Binary
-from graphopt.mnn.tables import Blob, CastParam, DataType, OpType, StridedSliceParam
 from graphopt.mnn.values import Values, segment_values
 from graphopt.passes.fuse.algebra import as_binary, scalar
 from graphopt.storage.payload import Payload
@@ -49,7 +50,7 @@ class Embedding(NamedTuple):
 def _ids_into(table: Tensor, rows: Tensor) -> Tensor | None:
     """The ids, if `rows` is picked from the table."""
     op, operands = rows.definition, rows.operands
-    if op is None or op.type not in (OpType.Gather, OpType.GatherV2) or table in operands[1:]:
+    if op is None or op.type not in (OpType.Gather, OpType.GatherV2) or table in operands[1:2]:
         return None
     return (
         operands[1]
@@ -184,7 +185,26 @@ def stored_table(encoded: Encoded, count: int, width: int, layout: Layout | None
 
 
 def _rows(table: Tensor, ids: Tensor) -> Tensor:
-    return emit(OpType.GatherV2, [table, ids])
+    rows = emit(OpType.GatherV2, [table, ids])
+    if rows.producer:
+        keep_bytes_on_the_cpu(rows.graph, rows.producer)
+    return rows
+
+
+def keep_bytes_on_the_cpu(graph: Graph, gather: Op) -> bool:
+    """The Module API moves constants to the GPU, and Vulkan garbles a table of bytes on the way.
+
+    A constant that is given as an axis stays on the CPU, where Vulkan leaves a Gather anyway. So the table is made the
+    third input too. The op's own Axis overrides that.
+    """
+    inputs = graph.inputs(gather)
+    axis = gather_axis(gather.main, [x.fact for x in inputs])
+    if axis is None or len(inputs) < 2 or inputs[0] in inputs[2:]:
+        return False
+    if inputs[0].dtype not in ("uint8", "int8") or not _stored(inputs[0]):
+        return False
+    graph.rewrite(gather, OpType.GatherV2, [*inputs[:2], inputs[0]], Axis(axis=axis))
+    return True
 
 
 def _looked_up(table: Tensor, scales: Tensor, ids: Tensor, encoding: Packed) -> Tensor:

@@ -2,7 +2,7 @@
 
 import math
 from collections import Counter
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from typing import Literal, NamedTuple
 
@@ -21,6 +21,7 @@ from graphopt.mnn.tables import MNN_DATA_FORMAT as Layout
 from graphopt.mnn.tables import Blob, Op, OpType
 from graphopt.mnn.values import Values, segment_values
 from graphopt.mnn.weights import CONVOLUTIONS, DECONVOLUTIONS, Weights
+from graphopt.passes.fuse.paths import MOVERS
 from graphopt.passes.quantize.embeddings import FLOAT_BLOBS, Embedding, embedding_of, put_table
 from graphopt.passes.quantize.recurrent import matrices_in, put_matrix
 from graphopt.passes.reports import UntouchedLayer
@@ -88,6 +89,25 @@ def find_layers(program: Program) -> tuple[list[Layer], list[UntouchedLayer]]:
             layer.name += f"#{seen[layer.name]}"
     _find_ties(layers)
     return layers, [item for item in found if isinstance(item, UntouchedLayer)]
+
+
+def layers_by_tensor(program: Program, layers: Iterable[Layer]) -> dict[str, set[str]]:
+    """The names of the layers that write each tensor, which may be some reshapes or changes of layout further on."""
+    found: dict[str, set[str]] = {}
+    for layer in layers:
+        graph = program.graphs[layer.place.graph]
+        waiting = graph.outputs(layer.op)
+        if layer.role == "embedding" and (table := embedding_of(waiting[0])):
+            waiting += [lookup.rows for lookup in table.lookups]
+        elif layer.role != "convolution":  # it is an operand of the op that does the work
+            waiting += [y for op in waiting[0].uses for y in graph.outputs(op)]
+        while waiting:
+            x = waiting.pop()
+            found.setdefault(x.name, set()).add(layer.name)
+            waiting += [
+                y for op, positions in x.uses.items() if op.type in MOVERS and 0 in positions for y in graph.outputs(op)
+            ]
+    return found
 
 
 def _find_ties(layers: list[Layer]) -> None:

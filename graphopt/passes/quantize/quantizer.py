@@ -14,12 +14,12 @@ from graphopt.mnn.encodings import FLOAT16, FLOAT32, ForInt8, Packed, Writable
 from graphopt.mnn.interface import interface_of
 from graphopt.mnn.releases import HALF_SCALES, NEWEST, ZERO_POINTS, refuse_newer_forms
 from graphopt.mnn.scope import scopes
-from graphopt.mnn.tables import Usage
-from graphopt.passes.int8.regions import following_the_inputs, obstacle
+from graphopt.mnn.tables import OpType, Usage
+from graphopt.passes.int8.regions import obstacles_in
 from graphopt.passes.optimize import prepare_for_int8
 from graphopt.passes.quantize.choosing import Choice, choose
 from graphopt.passes.quantize.computing import Int8Layers
-from graphopt.passes.quantize.layers import Layer, find_layers, put_weights
+from graphopt.passes.quantize.layers import Layer, find_layers, layers_by_tensor, put_weights
 from graphopt.passes.quantize.recipe import RecipeRule, Setting, assign, read_recipe
 from graphopt.passes.quantize.reporting import report_on
 from graphopt.passes.quantize.request import SEARCHED_WIDTHS, Request
@@ -49,12 +49,20 @@ class Quantizer:
     def __init__(self, program: Program, request: Request, progress: Progress | None) -> None:
         if program.document.net.usage == Usage.INFERENCE_STATIC:
             raise UnsupportedError(f"{program.document.name} is a static model; quantise the model it came from")
+        if request.calibrator and any(op.type == OpType.MoE for op in scopes(program.document.net)[0].ops):
+            raise UnsupportedError(
+                f"{program.name} has a MoE op, whose experts cannot be calibrated on text; leave out --calibration"
+            )
         program.tables_may_change()
         self._rules = [] if request.recipe is None else read_recipe(request.recipe)
         self._floor = request.floor or program.floor
         graphs = scopes(program.document.net) if request.skip else ()
-        self._weightless = {scope.op_name(op) for scope in graphs for op in scope.ops}  # `profile` lists these too
+        # `profile` lists every op, and `verify` may blame any tensor.
+        self._weightless = {name for scope in graphs for name in (*map(scope.op_name, scope.ops), *scope.tensor_names)}
+        self._by_tensor: dict[str, set[str]] = {}
         if request.setting.int8 or any(rule.changes.get("int8") for rule in self._rules):
+            if request.skip or self._rules:  # before the passes take some of the tensors away
+                self._by_tensor = layers_by_tensor(program, find_layers(program)[0])
             program = self._for_int8(program, request)
         self.program, self._request = program, request
         self._progress = progress or (lambda label, done, total: None)
@@ -87,13 +95,16 @@ class Quantizer:
     def _decide(self) -> None:
         request, names = self._request, [layer.name for layer in self._layers]
         others = [layer.name for layer in self._untouched]
-        rules = assign(self._rules, names, others)
+        by_tensor = {tensor: own for tensor, own in self._by_tensor.items() if own.issubset(names)}
+        if request.skip or self._rules:
+            by_tensor |= layers_by_tensor(self.program, self._layers)
+        rules = assign(self._rules, names, others, by_tensor)
         for pattern in request.skip:
-            if pattern in self._weightless and pattern not in (*names, *others):
+            if pattern in self._weightless and pattern not in (*names, *others, *by_tensor):
                 self._remarks.append(f"--skip names '{pattern}', which has no weights to quantise")
                 continue
-            rules |= assign([RecipeRule("--skip", [pattern], {"bits": None, "int8": False})], names, others)
-        live = cache(lambda: following_the_inputs(self.program.graphs[0]))
+            rules |= assign([RecipeRule("--skip", [pattern], {"bits": None, "int8": False})], names, others, by_tensor)
+        obstacles = cache(lambda: obstacles_in(self.program.graphs[0]))
         for layer in sorted(self._layers, key=lambda layer: layer.role != "embedding"):
             rule, setting = rules.get(layer.name), self._default_setting(layer)
             has_width = bool(rule and "bits" in rule.changes)
@@ -113,7 +124,7 @@ class Quantizer:
                 self._changeable.append(layer)
             why_not = None
             if setting.int8 and layer.role == "convolution":
-                why_not = obstacle(self.program.graphs[0], layer.op, live())
+                why_not = obstacles()(layer.op)
                 if why_not is None and not layer.is_a_table:
                     self._in_int8.append(layer)
                     self._fixed[layer] = ForInt8.with_rows_of(layer.values.size // layer.rows)
@@ -232,6 +243,7 @@ class Quantizer:
             raise OptionError(f"a search needs at least 3 calibration samples, to hold some out; there are {count}")
         for _ in samples:  # a bad sample should not show only after minutes of work
             pass
+        samples.refuse_one_value()
         held_out = min(max(2, count // 3), _MAX_HELD_OUT) if request.searches else 0
         # Neighbouring samples tend to be alike, so both parts draw on all that were held out.
         choosing = list(samples[count - held_out :])

@@ -4,7 +4,7 @@ import glob
 import json
 import os
 import tomllib
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from difflib import get_close_matches
 from fnmatch import fnmatchcase
 from pathlib import Path
@@ -81,14 +81,24 @@ def _rule(label: str, table: dict[str, Any]) -> RecipeRule:
     return RecipeRule(label, patterns, table)
 
 
-def assign(rules: Sequence[RecipeRule], names: Sequence[str], others: Sequence[str] = ()) -> dict[str, RecipeRule]:
-    """The first rule that matches each name. A pattern that would do nothing is an error; `others` may excuse it."""
+def assign(
+    rules: Sequence[RecipeRule],
+    names: Sequence[str],
+    others: Sequence[str] = (),
+    by_tensor: Mapping[str, Collection[str]] | None = None,
+) -> dict[str, RecipeRule]:
+    """The first rule that matches each name. A pattern that would do nothing is an error; `others` may excuse it.
+
+    A pattern that matches no name is tried on the tensors in `by_tensor`, which gives the layers that write each.
+    """
     assigned: dict[str, RecipeRule] = {}
     known = {*names, *others}
     for rule in rules:
         found = set()
         for pattern in rule.patterns:
-            own = {pattern} if pattern in known else {name for name in known if fnmatchcase(name, pattern)}
+            own = _matching(pattern, known)
+            if not own and by_tensor:
+                own = {name for tensor in _matching(pattern, by_tensor) for name in by_tensor[tensor]}
             if not own:
                 nearest = ", ".join(f"'{name}'" for name in get_close_matches(pattern, sorted(known), cutoff=0))
                 raise OptionError(
@@ -101,6 +111,10 @@ def assign(rules: Sequence[RecipeRule], names: Sequence[str], others: Sequence[s
             )
         assigned |= {name: rule for name in found if name not in assigned}
     return assigned
+
+
+def _matching(pattern: str, names: Collection[str]) -> set[str]:
+    return {pattern} if pattern in names else {name for name in names if fnmatchcase(name, pattern)}
 
 
 def write_recipe(settings: Mapping[str, Setting]) -> str:
