@@ -108,6 +108,8 @@ def test_a_second_launch_with_mmap_gives_the_same_answer(folder, tmp_path):
         ({"alpha_dtype": "fp32"}, "alpha_dtype"),
         ({"quant_bit": 4}, "quant_bit"),
         ({"quant_block": 32}, "quant_block"),
+        ({"sampler_type": "mixed", "top_k": 0}, "top_k"),
+        ({"sampler_type": "mixed", "temperature": 0}, "temperature"),
     ],
 )
 def test_check_finds_what_makes_the_engine_talk_nonsense(changes, named, folder):

@@ -47,6 +47,7 @@ def engine_findings(document: Document) -> Iterator[Finding]:
     if has_attention and llm.setting("layer_nums") is None:
         yield warning("llm-folder", "there is no `layer_nums`, which the engine's prefix cache needs")
     yield from _tokenizer_findings(llm, rows if gives_logits else None)
+    yield from _sampler_findings(llm)
     for op in site.scope.ops:
         if isinstance(op.main, BinaryOp) and op.main.opType == BinaryOpOperation.MUL_SILU:
             first, second = ((source and source.name) or "" for source in (site.source(op, 0), site.source(op, 1)))
@@ -56,6 +57,17 @@ def engine_findings(document: Document) -> Iterator[Finding]:
 
 def _error(message: str) -> Finding:
     return error("llm-folder", message)
+
+
+def _sampler_findings(llm: LlmFolder) -> Iterator[Finding]:
+    sampler = llm.setting("sampler_type", "mixed")
+    steps = llm.setting("mixed_samplers", ["topK", "temperature"]) if sampler == "mixed" else [sampler]
+    if not isinstance(steps, list):
+        return
+    if "topK" in steps and llm.setting("top_k", llm.setting("topK")) == 0:
+        yield _error("`top_k` is 0, which crashes the engine; convert the checkpoint again, or remove that key")
+    if "greedy" not in steps and llm.setting("temperature") == 0:
+        yield _error('`temperature` is 0, so replies are nonsense; set `sampler_type` to "greedy" instead')
 
 
 def _tokenizer_findings(llm: LlmFolder, rows: int | None) -> Iterator[Finding]:
