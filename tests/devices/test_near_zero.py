@@ -98,6 +98,14 @@ def test_what_has_no_mend_is_refused(nodes, why, tmp_path):
         graphopt.convert(source, tmp_path / "m.mnn", fp16_safe=True, calibration=[picture(0)])
 
 
+def test_a_branch_that_is_not_chosen_may_overflow(there, tmp_path):
+    source, sample = after_a_convolution("p = Mul(c, large) y = Elu(p)", large=4), picture(0)
+    graphopt.convert(source, tmp_path / "m.mnn", fp16_safe=True, calibration=[sample])
+    (expected,) = reference_session(source).run(None, sample)
+    assert np.exp(expected.max()) > 65504
+    assert relative_error(expected, there("a76")(tmp_path / "m.mnn", sample, precision="low")["y"]) < 0.01
+
+
 def test_the_inside_of_a_loop_is_tried(tmp_path):
     body = "b (int64 i, bool go, float[1,8,6,6] h) => (bool on, float[1,8,6,6] g)"
     steps = "on = Identity(go) p = Mul(h, large) q = Mul(p, p) r = Sqrt(q) g = Div(r, large)"
@@ -146,6 +154,9 @@ _STEPS = [
     "{t} = Abs({a}) {u} = Add({t}, {e}) {y} = Div({b}, {u})",
     "{t} = Abs({a}) {u} = Add({t}, {e}) {y} = Pow({u}, power)",
     "{t} = ReduceMean({a}, axes) {y} = Sub({a}, {t})",
+    "{t} = Add({a}, {k}) {u} = ReduceL2({t}, axes) {u}n = Div({t}, {u}) {y} = Acos({u}n)",
+    "{t} = Softmax({a}) {u} = Add({t}, {e}) {y} = Log({u})",
+    "{t} = Mul({a}, {a}) {u} = Add({t}, {e}) {u}r = Sqrt({u}) {u}n = Div({a}, {u}r) {y} = Asin({u}n)",
     "{t} = Sigmoid({a}) {u} = Sub(one, {t}) {u}e = Add({u}, {e}) {y} = Log({u}e)",
 ]
 

@@ -17,7 +17,7 @@ from graphopt.graph.op_graph import Graph
 from graphopt.graph.program import Program
 from graphopt.graph.tensor import Tensor
 from graphopt.mnn.interface import interface_of
-from graphopt.mnn.tables import UnaryOp, UnaryOpOperation
+from graphopt.mnn.tables import OpType, UnaryOp, UnaryOpOperation
 from graphopt.mnn.values import Array
 from graphopt.passes.float16.epsilons import bound_logarithms, raise_epsilons
 from graphopt.passes.float16.exponents import Cost, Exponent
@@ -53,11 +53,11 @@ class _Numbers(NamedTuple):
     peak: float
     rms: float  # 0 if it may sink
     varies: bool  # from one input to the next
-    is_mask: bool = False
+    may_be_dropped: bool = False  # as a mask is by a Softmax, or one branch by a Select
 
     @property
     def must_fit(self) -> bool:
-        return self.varies and not self.is_mask
+        return self.varies and not self.may_be_dropped
 
     def cost(self, exponents: Array) -> Array:
         with np.errstate(all="ignore"):
@@ -155,7 +155,7 @@ class _Mender:
             self.notes.append(
                 f"powers of two were moved into or out of {len(changed):,} op(s), first '{changed[0].name}'"
             )
-        # Whether a constant or a mask may overflow depends on what becomes of it, which the simulation will show.
+        # Whether a constant, a mask or a branch may overflow is for the simulation to show.
         peaks = {each.what: each.peak * 2 ** scaling.unknowns.value(each.exponent) for each in numbers if each.must_fit}
         if beyond := [f"{what} reaches {peak:.3g}" for what, peak in peaks.items() if peak > FLOAT16_MAX]:
             raise self._refusal(f"{beyond[0]}, which overflows float16, and {_IMMOVABLE}")
@@ -203,12 +203,20 @@ def _bounded(error: Array) -> Array:
     return np.asarray(np.minimum(error, 0.1 * np.log2(2 + error)))
 
 
+def _is_a_branch(x: Tensor) -> bool:
+    """Whether arithmetic takes it only to a Select, as with the exponential in an ELU."""
+    while (op := x.sole_reader) and op.type in (OpType.UnaryOp, OpType.BinaryOp):
+        x = x.graph.output(op)
+    return op is not None and op.type == OpType.Select and 0 not in x.uses[op]
+
+
 def _numbers(graph: Graph, scaling: Scaling, ranges: Mapping[str, Range]) -> Iterator[_Numbers]:
     for x, exponent in scaling.of.items():
         own = ranges[x.name]
         # What a function such as a Softmax makes small is meant to be so, and no factor can reach it.
-        rms, is_mask = own.rms if exponent else 0, own.peak > FLOAT16_MAX / 2 and only_masks(x)
-        yield _Numbers(f"the tensor '{x.name}'", exponent, own.peak, rms, varies=True, is_mask=is_mask)
+        rms = own.rms if exponent else 0
+        may_be_dropped = own.peak > FLOAT16_MAX / 2 and (only_masks(x) or _is_a_branch(x))
+        yield _Numbers(f"the tensor '{x.name}'", exponent, own.peak, rms, varies=True, may_be_dropped=may_be_dropped)
     swishes = [op for op in graph if isinstance(op.main, UnaryOp) and op.main.opType == UnaryOpOperation.HARDSWISH]
     for op in (op for op in swishes if graph.input(op).name in ranges):  # it multiplies by up to 6 before it divides
         yield _Numbers(f"the inside of '{graph.scope.op_name(op)}'", {}, 6 * ranges[graph.input(op).name].peak, 0, True)

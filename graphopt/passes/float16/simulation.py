@@ -35,8 +35,10 @@ from graphopt.storage.payload import Payload
 from graphopt.storage.stream import Progress
 
 _FLOAT32_BITS, _FLOAT16_BITS = 24, 11
-# A sum of many products is rounded at each step, and ARM only estimates a reciprocal or an inverse root.
+# A sum of many products is rounded at each step, and ARM only estimates a reciprocal, an inverse root or a sigmoid.
 _BITS_OF_A_SUM, _BITS_OF_AN_ESTIMATE = 10, 9
+_ESTIMATES = {"RECIPROCAL", "RSQRT", "SIGMOID", "SILU"}
+_LARGEST_SIGMOID = 1 - 2.0**-9  # the estimate of 1 / 1
 _SUMS = {*ANY_CONVOLUTION, OpType.MatMul, OpType.BatchMatMul}
 # On ARM these compute in float16 itself, and so reach infinity. The rest go by way of float32, and stop at 65,504.
 _NATIVE_OPS = {*_SUMS, OpType.Scale, OpType.Eltwise, OpType.Pooling, OpType.PReLU, OpType.ReLU, OpType.Select}
@@ -165,25 +167,28 @@ def _gives_floats(op: Op, inputs: list[Tensor]) -> bool:
 
 
 def _round(op: Op, y: Tensor, arithmetic: Arithmetic) -> None:
-    graph, kind = y.graph, operation_of(op)
+    graph, kind = y.graph, Unary.SIGMOID if op.type == OpType.Sigmoid else operation_of(op)
     is_average = isinstance(op.main, t.Pool) and op.main.type == t.PoolType.AVEPOOL
     bits = _BITS_OF_A_SUM if op.type in _SUMS or is_average else _FLOAT16_BITS
-    if arithmetic.clips and (kind is Unary.RSQRT or kind is Unary.RECIPROCAL):
+    if arithmetic.clips and kind is not None and kind.name in _ESTIMATES:
         bits = _BITS_OF_AN_ESTIMATE
     is_native = op.type in _NATIVE_OPS or (kind is not None and kind.name in _NATIVE_OPERATIONS)
     bits = bits if arithmetic.loses_digits else _FLOAT32_BITS
+    limit = None if is_native or not arithmetic.clips else FLOAT16_MAX
+    if bits == _BITS_OF_AN_ESTIMATE and kind is Unary.SIGMOID:
+        limit = _LARGEST_SIGMOID
     if op.type == OpType.Input:  # whose tensor must keep its name
         readers = y.readers
-        rounded = _rounded(y, bits, arithmetic.clips)
+        rounded = _rounded(y, bits, limit)
         for reader in readers:
             graph.set_inputs(reader, [rounded if x is y else x for x in graph.inputs(reader)])
     else:
         exact = graph.divert(y, OpType.Identity, None)
         assert y.producer is not None
-        builder().replace(y.producer, _rounded(exact, bits, arithmetic.clips and not is_native))
+        builder().replace(y.producer, _rounded(exact, bits, limit))
 
 
-def _rounded(x: Tensor, bits: int, clips: bool) -> Tensor:
+def _rounded(x: Tensor, bits: int, limit: float | None) -> Tensor:
     """Adding a far larger number, and taking it off again, drops the last bits. From 0.75 they are worth 2**-24."""
     fact = x.fact._replace(value=None)
 
@@ -195,6 +200,6 @@ def _rounded(x: Tensor, bits: int, clips: bool) -> Tensor:
     large = step(Binary.MUL, size, 2.0 ** (_FLOAT32_BITS - bits))
     large = step(Binary.MINIMUM, step(Binary.MAXIMUM, large, 0.75), 2.0**40)
     x = step(Binary.SUB, step(Binary.ADD, x, large), large)
-    if clips:  # x86 gives the second operand if either is NaN
-        x = step(Binary.MINIMUM, constant(FLOAT16_MAX), step(Binary.MAXIMUM, constant(-FLOAT16_MAX), x))
+    if limit:  # x86 gives the second operand if either is NaN
+        x = step(Binary.MINIMUM, constant(limit), step(Binary.MAXIMUM, constant(-limit), x))
     return step(Binary.MUL, step(Binary.MUL, x, 2.0**112), 2.0**-112)  # float32 overflows where float16 would
