@@ -61,6 +61,12 @@ def overflows(value: Value) -> bool:
     return value.reach is not None and value.reach.bound > INT_MAX
 
 
+def after_rounds(value: Value) -> Reach | None:
+    """Of what a loop's body gives. If each round multiplies it, it may get to any size."""
+    grows = value.reach is not None and (value.reach.is_product or value.reach.bound > 2 * _USUAL)
+    return Reach(_USUAL, is_open=True, is_product=True) if grows else None
+
+
 def refuse_overflow(node: Node) -> None:
     """Unless the node passes such a number on, or makes good use of it."""
     if node.op in _ARITHMETIC | (_KEEP_THE_REACH - {"Cast", "CastLike", "Clip", "Max", "Min", "Relu"}) | _SUMS:

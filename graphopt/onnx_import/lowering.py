@@ -229,7 +229,8 @@ def _described(result: Tensor | Value, inferred: onnx.TypeProto, node: Node) -> 
     float_type = next((given.onnx_type for given in node.values if given and given.tensor.is_float), TensorProto.FLOAT)
     onnx_type = inferred.tensor_type.elem_type or value.onnx_type or (float_type if x.is_float else TensorProto.INT64)
     value = value._replace(onnx_type=onnx_type)
-    may_be_empty = may_give_nothing(node) and (x.size is None or x.elements is not None) and not x.is_constant
+    is_open = (x.size is None or x.elements is not None) and not x.is_constant
+    may_be_empty = is_open and (value.may_be_empty or may_give_nothing(node))
     return value._replace(reach=value.reach or reach_after(node, value), may_be_empty=may_be_empty)
 
 

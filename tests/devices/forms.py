@@ -194,6 +194,9 @@ form(
     mask=number([0, -np.inf, 0] * 3),
     far=number(-6e4),
 )
+form("top k of one row", {"x": (1, 30)}, "y, at = TopK(x, k)", "y at", k=ints(11))
+form("short running sum", {"x": (3, 2)}, "y = CumSum<reverse=1>(x, one)", one=np.int64(1))
+form("whole powers", ROWS, "y = Pow(x, five) z = Pow(x, six)", "y z", five=number(5), six=number(6))
 form("nonzero", ROWS, "r = Relu(x) y = NonZero(r)")
 for (op, gates), direction in itertools.product(
     [("LSTM<", 4), ("RNN<", 1), ("GRU<", 3), ("GRU<linear_before_reset=1, ", 3)], ("reverse", "bidirectional")

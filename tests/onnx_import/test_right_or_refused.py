@@ -131,6 +131,8 @@ def test_a_hash_of_positions_and_a_product_as_a_float(agrees):
         "p = Mul(x, z) y = BitwiseXor(p, z)",
         "p = ReduceProd(x) y = Mod(p, prime)",
         "y = Pow(x, three)",
+        "p = Loop(prime, , x) <body = b (int64 i, bool c, int64[6] h) => (bool d, int64[6] n) "
+        "{ d = Identity(c) n = Mul(h, three) }> y = Mod(p, prime)",
     ],
 )
 def test_other_integers_beyond_32_bits_are_refused(nodes):

@@ -38,4 +38,5 @@ def top(x: Tensor, k: Tensor, largest: bool) -> list[Tensor]:
         return emit_several(OpType.TopKV2, [x, k], main, 2)
     # GPUs sort wrongly, but hand a packed tensor back to the CPU. One row is laid out the same, packed or not.
     values, positions = emit_several(OpType.TopKV2, [convert(reshape(x, [1, -1]), Layout.NC4HW4), k], main, 2)
-    return [reshape(y, [*[1] * (x.rank - 1), -1]) for y in (convert(values, Layout.NCHW), positions)]
+    dims = (*x.shape[:-1], values.dims[-1])
+    return [reshape(y, [*[1] * (x.rank - 1), -1]).assume(dims=dims) for y in (convert(values, Layout.NCHW), positions)]

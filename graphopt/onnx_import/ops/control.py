@@ -15,7 +15,7 @@ from graphopt.graph.sizes import fresh
 from graphopt.graph.tensor import Tensor
 from graphopt.mnn import tables as t
 from graphopt.mnn.scope import Scope
-from graphopt.onnx_import.integers import TOO_WIDE, overflows
+from graphopt.onnx_import.integers import TOO_WIDE, after_rounds, overflows
 from graphopt.onnx_import.node import Build, Lowered, Node, Surroundings, Value, lowers
 from graphopt.onnx_import.ops.indexing import within_int32
 
@@ -52,7 +52,7 @@ def _choose(node: Node, condition: Tensor, then: Build, otherwise: Build) -> Seq
     )
     outputs = declare(t.OpType.If, [condition, *captured], main, list(map(either, first.facts, second.facts)))
     return [
-        Value(x, a.onnx_type, is_clamped=a.is_clamped or b.is_clamped)
+        Value(x, a.onnx_type, is_clamped=a.is_clamped or b.is_clamped, may_be_empty=a.may_be_empty or b.may_be_empty)
         for x, a, b in zip(outputs, first.results, second.results, strict=True)
     ]
 
@@ -98,7 +98,8 @@ def repeat(node: Node, count: Tensor, going: Tensor | None, start: Sequence[Valu
     outputs = declare(t.OpType.While, inputs, t.WhileParam(body_graph=branch.table.name), facts)
     tensors = [*outputs[: len(start)], *(squeeze(x, [1]) for x in outputs[len(outputs) - len(stacked) :])]
     values = [*branch.results[1 : len(initial)], *branch.results[1 + len(initial) :]]
-    return [Value(x, value.onnx_type) for x, value in zip(tensors, values, strict=True)]
+    pairs = zip(tensors, values, strict=True)
+    return [Value(x, value.onnx_type, after_rounds(value), may_be_empty=value.may_be_empty) for x, value in pairs]
 
 
 def _new_row(x: Tensor, rounds_so_far: Tensor) -> Tensor:
@@ -150,7 +151,10 @@ def loop(node: Node) -> Lowered:
     results = repeat(node, maximum(count, 1), going and constant(1), start, body)
     finals = _choose(node, runs, lambda *_: results[: len(start)], lambda *_: start) if start else []
     rows = [cut(value.tensor, 0, 0, select(runs, length(value.tensor, 0), 0)) for value in results[len(start) :]]
-    return [*finals, *(value._replace(tensor=x) for value, x in zip(results[len(start) :], rows, strict=True))]
+    return [
+        *finals,
+        *(value._replace(tensor=x, may_be_empty=True) for value, x in zip(results[len(start) :], rows, strict=True)),
+    ]
 
 
 @lowers("Scan", limits=f"{_NEEDS_MODULES}. From opset 9")

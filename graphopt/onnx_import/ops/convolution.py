@@ -33,6 +33,10 @@ from graphopt.storage.payload import Zeros
 
 def convolve(op_type: OpType, x: Tensor, weights: Tensor, bias: Tensor | None, common: t.Convolution2DCommon) -> Tensor:
     """The one MNN op. Constant weights go into its table, where they can be quantised."""
+    if op_type == OpType.DeconvolutionDepthwise and x.dims[0] != 1:
+        # Vulkan gets a batch wrong, but hands the op back to the CPU if its weights are inputs.
+        added = bias or constant(np.zeros(common.outputCount, np.float32))
+        return packed(op_type, [x, weights, added], t.Convolution2D(common=common))
     if weights.is_constant:
         is_fixed = bias is not None and bias.is_constant
         offsets = bias.payload if bias and is_fixed else Zeros(4 * common.outputCount)

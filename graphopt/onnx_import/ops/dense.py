@@ -15,7 +15,7 @@ from graphopt.graph.build.arrange import (
     vector,
 )
 from graphopt.graph.build.builder import emit
-from graphopt.graph.build.compute import floats_only, matmul, reduce
+from graphopt.graph.build.compute import exact_product, floats_only, matmul, reduce
 from graphopt.graph.sizes import fresh
 from graphopt.graph.tensor import Tensor
 from graphopt.mnn import tables as t
@@ -120,7 +120,8 @@ def _contract(a: Tensor, left: list[str], b: Tensor, right: list[str], kept: set
     rows, columns = [label for label in left if label not in shared], [label for label in right if label not in shared]
     if not summed or not a.is_float:
         order = batch + rows + columns + summed
-        return _aligned(a, left, order) * _aligned(b, right, order), order
+        a, b = _aligned(a, left, order), _aligned(b, right, order)
+        return a * b if a.is_float else exact_product(a, b), order
     a, b = _aligned(a, left, batch + rows + summed), _aligned(b, right, batch + summed + columns)
     first = len(batch)
     for own, other in zip(range(first + len(rows), a.rank), range(first, b.rank), strict=False):

@@ -74,7 +74,10 @@ def gathered(node: Node) -> Tensor:
 @lowers("GatherElements")
 def gathered_elements(node: Node) -> Tensor:
     x, axis = node[0], node.attribute("axis", 0)
-    indices = _from_start(node[1], x, axis := x.axis(axis))
+    return elements_at(x, _from_start(node[1], x, axis), x.axis(axis))
+
+
+def elements_at(x: Tensor, indices: Tensor, axis: int) -> Tensor:
     if axis or _may_be_huge(x):  # along a later axis, MNN's op would need `x` transposed
         return by_offsets(x, _all_coordinates(indices, axis))
     return gather_elements(x, indices, axis)
@@ -199,5 +202,4 @@ def reverse_sequence(node: Node) -> Tensor:
     x, time, batch = node[0], node.attribute("time_axis", 0), node.attribute("batch_axis", 1)
     at, lengths = positions(x, time), along(node[1], batch, x.rank)
     indices = expand(select(at < lengths, lengths - 1 - at, at), shape_of(x))
-    picked = by_offsets(x, _all_coordinates(indices, time)) if _may_be_huge(x) else gather_elements(x, indices, time)
-    return picked.assume(dims=x.shape)
+    return elements_at(x, indices, time).assume(dims=x.shape)

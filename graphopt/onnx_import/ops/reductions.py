@@ -9,7 +9,6 @@ from graphopt.errors import Refusal
 from graphopt.graph.build.arrange import (
     arange,
     gather,
-    gather_elements,
     length,
     move_axis,
     positions,
@@ -17,7 +16,7 @@ from graphopt.graph.build.arrange import (
     unsqueeze,
     vector,
 )
-from graphopt.graph.build.builder import emit, emit_several
+from graphopt.graph.build.builder import emit
 from graphopt.graph.build.compute import (
     absolute,
     equal,
@@ -31,12 +30,14 @@ from graphopt.graph.build.compute import (
     unary,
     unequal,
 )
+from graphopt.graph.build.sorting import top
 from graphopt.graph.inference.base import INT_MAX
 from graphopt.graph.tensor import Tensor
 from graphopt.mnn import tables as t
 from graphopt.mnn.tables import OpType
 from graphopt.onnx_import.empties import lengthened, open_axes
 from graphopt.onnx_import.node import Lowered, Node, lowers
+from graphopt.onnx_import.ops.indexing import elements_at
 
 _PLAIN = {
     "ReduceSum": "SUM",
@@ -127,17 +128,12 @@ def cumulative_sum(node: Node) -> Tensor:
     return running_sum(node[0], axis, bool(node.attribute("exclusive", 0)), bool(node.attribute("reverse", 0)))
 
 
-def _top(x: Tensor, k: Tensor, largest: bool) -> list[Tensor]:
-    """Along the last axis. Equal values come in no particular order."""
-    return emit_several(OpType.TopKV2, [x, k], t.TopKV2(largest=largest, sorted=True), 2)
-
-
 @lowers("TopK", limits=f"The indices only for `k` up to {_MAX_K:,}")
 def top_k(node: Node) -> Lowered:
     node.ignore("sorted")
     axis, largest = node.attribute("axis", -1), bool(node.attribute("largest", 1))
     x, k = move_axis(node[0], axis, -1), reshape(node.given("k", 1) or node[1], [])
-    values, _ = _top(x, k, largest)
+    values, _ = top(x, k, largest)
     indices = move_axis(_stable_indices(x, values, k, largest), -1, axis) if node.wants(1) else None
     return [move_axis(values, -1, axis), indices]
 
@@ -149,11 +145,11 @@ def _stable_indices(x: Tensor, values: Tensor, k: Tensor, largest: bool) -> Tens
     size, threshold = length(x, -1), gather(values, unsqueeze(k - 1, [0]), -1)
     above, below = _exceeds(x, threshold), _exceeds(threshold, x)
     merit = above - below if largest else below - above
-    _, chosen = _top(exact_product(size, merit) - positions(x, -1), k, largest=True)
-    _, order = _top(gather_elements(x, chosen, -1), k, largest)
+    _, chosen = top(exact_product(size, merit) - positions(x, -1), k, largest=True)
+    _, order = top(elements_at(x, chosen, x.rank - 1), k, largest)
     previous = gather(values, maximum(arange(0, k) - 1, 0), -1)
-    keys, _ = _top(exact_product(running_sum(unequal(values, previous), -1), k) + order, k, largest=False)
-    return gather_elements(chosen, keys % k, -1)
+    keys, _ = top(exact_product(running_sum(unequal(values, previous), -1), k) + order, k, largest=False)
+    return elements_at(chosen, keys % k, x.rank - 1)
 
 
 @lowers("LpNormalization")
