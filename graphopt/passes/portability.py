@@ -28,6 +28,7 @@ from graphopt.mnn.tables import (
 from graphopt.mnn.tables import UnaryOpOperation as Unary
 from graphopt.mnn.weights import CONVOLUTIONS, DECONVOLUTIONS
 from graphopt.passes.fuse.norms import plain_norm
+from graphopt.passes.quantize.embeddings import keep_bytes_on_the_cpu
 from graphopt.passes.rules import rule
 from graphopt.passes.simplify.shapes import spans_of
 
@@ -41,9 +42,13 @@ from graphopt.passes.simplify.shapes import spans_of
     OpType.LayerNorm,
     OpType.StridedSlice,
     OpType.Interp,
+    OpType.Gather,
+    OpType.GatherV2,
 )
 def make_portable(graph: Graph, op: Op) -> bool:
-    """Respell padding, infinite clips, norms, backward slices, 1-D resizes and ops newer than --min-runtime."""
+    """Respell the forms that some back end gets wrong, and ops newer than --min-runtime."""
+    if op.type in (OpType.Gather, OpType.GatherV2):
+        return keep_bytes_on_the_cpu(graph, op)
     y = graph.output(op)
     match op.main:
         case (Pool() as window) | Convolution2D(common=window) if window and not states_both_forms(window):

@@ -202,6 +202,7 @@ ON_NOTHING = [
     "y = ReduceMax(g)",
     "y = LayerNormalization(g, row)",
     "y = Pad(g, pads, three)",
+    "u = Unsqueeze(g, first) e = Unsqueeze(x, second) s = Add(u, e) c = Unsqueeze(row, second) y = MatMul(s, c)",
     "u = Transpose(g) s = Shape(g) y = Reshape<allowzero=1>(u, s)",
     "n = NonZero(keep) i = Transpose(n) y = ScatterND(x, i, g)",
     "b = Unsqueeze(g, first) q = ReduceMax(g, second) t = Transpose(q) s = Unsqueeze(t, first) "

@@ -20,6 +20,7 @@ from graphopt.graph.sizes import fresh
 from graphopt.graph.tensor import Tensor
 from graphopt.mnn import tables as t
 from graphopt.mnn.tables import OpType
+from graphopt.onnx_import.empties import lengthened, open_axes, shortened
 from graphopt.onnx_import.node import Node, lowers
 from graphopt.onnx_import.ops.convolution import convolve
 from graphopt.onnx_import.ops.shapes import product_of
@@ -46,7 +47,11 @@ def linear(x: Tensor, weights: Tensor) -> Tensor:
 
 @lowers("MatMul", limits="Floats")
 def product(node: Node) -> Tensor:
-    return matrix_product(node[0], node[1])
+    a, b = node[0], node[1]
+    empty = open_axes(node, range(len(a.shape or ()) - 1)) if b.is_constant and b.rank == 2 else []
+    if len(empty) < 2:  # the result's shape then needs no length that may be 0
+        return matrix_product(a, b)
+    return shortened(matrix_product(lengthened(a, empty, 0), b), empty, like=a)
 
 
 def matrix_product(a: Tensor, b: Tensor) -> Tensor:
