@@ -98,6 +98,18 @@ def test_what_has_no_mend_is_refused(nodes, why, tmp_path):
         graphopt.convert(source, tmp_path / "m.mnn", fp16_safe=True, calibration=[picture(0)])
 
 
+def test_a_blur_can_turn_zeros_negative(there, tmp_path):
+    random = np.random.default_rng(0)
+    x, w = random.standard_normal((1, 32, 24, 24), "float32"), random.random((32, 32, 3, 3), "float32") / 10
+    x[..., :10] = 0
+    nodes = "q = Mul(x, x) c = Conv<pads=[1,1,1,1]>(q, w) k = Add(c, epsilon) y = Sqrt(k)"
+    source = parsed(f"(float[1,32,24,24] x) => (y) {{ {nodes} }}", w=w, epsilon=np.float32(1e-3))
+    graphopt.convert(source, tmp_path / "plain.mnn")
+    assert np.isnan(there("a76")(tmp_path / "plain.mnn", {"x": x}, precision="low")["y"]).any()
+    with pytest.raises(graphopt.UnsupportedError, match="NaN"):
+        graphopt.convert(source, tmp_path / "safe.mnn", fp16_safe=True, calibration=[{"x": x}])
+
+
 def test_a_branch_that_is_not_chosen_may_overflow(there, tmp_path):
     source, sample = after_a_convolution("p = Mul(c, large) y = Elu(p)", large=4), picture(0)
     graphopt.convert(source, tmp_path / "m.mnn", fp16_safe=True, calibration=[sample])

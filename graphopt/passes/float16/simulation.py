@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from graphopt.analysis.epsilons import COPIES, operation_of
+from graphopt.analysis.epsilons import COPIES, operation_of, poles_in
 from graphopt.analysis.options import FLOAT16_ARITHMETIC_ERROR
 from graphopt.analysis.ranges import computed_tensors
 from graphopt.graph.build.builder import Builder, builder, constant, declare
@@ -21,7 +21,7 @@ from graphopt.mnn.tables import BinaryOpOperation as Binary
 from graphopt.mnn.tables import Op, OpType
 from graphopt.mnn.tables import UnaryOpOperation as Unary
 from graphopt.mnn.values import Array, array_values
-from graphopt.mnn.weights import ANY_CONVOLUTION
+from graphopt.mnn.weights import ANY_CONVOLUTION, Weights
 from graphopt.passes.float16.scaling import changed_constant, float_values
 from graphopt.passes.fuse.paths import weights_of
 from graphopt.quant.float16 import FLOAT16_MAX, SMALLEST_NORMAL, inner_gain
@@ -40,6 +40,8 @@ _BITS_OF_A_SUM, _BITS_OF_AN_ESTIMATE = 10, 9
 _ESTIMATES = {"RECIPROCAL", "RSQRT", "SIGMOID", "SILU"}
 _LARGEST_SIGMOID = 1 - 2.0**-9  # the estimate of 1 / 1
 _SUMS = {*ANY_CONVOLUTION, OpType.MatMul, OpType.BatchMatMul}
+# On ARM an error of 2**-10 of the largest value in a tile was seen. This allows four times that.
+_WINOGRAD_TILE, _WINOGRAD_ERROR, _OPS_AFTER_A_CONVOLUTION = 6, 2.0**-8, 10
 # On ARM these compute in float16 itself, and so reach infinity. The rest go by way of float32, and stop at 65,504.
 _NATIVE_OPS = {*_SUMS, OpType.Scale, OpType.Eltwise, OpType.Pooling, OpType.PReLU, OpType.ReLU, OpType.Select}
 _NATIVE_OPERATIONS = {"ADD", "SUB", "MUL", "MINIMUM", "MAXIMUM", "SquaredDifference"}
@@ -109,13 +111,45 @@ def in_float16(program: Program, arithmetic: Arithmetic) -> Program:
     copy = program.copy()
     with copy.rewriting() as graphs, np.errstate(over="ignore"):
         for graph in graphs:
+            noisy = _winograd_before_a_pole(graph) if arithmetic.clips and arithmetic.loses_digits else set()
             with Builder(graph) as build:
                 for op in graph.ops_in_order() if graph.scope.is_rewritable() else ():
                     build.move_to(op)
                     _narrow_numbers(graph, op, arithmetic)
                     for y in list(_results_to_round(graph, op)):
                         _round(op, y, arithmetic)
+                        if op in noisy:
+                            _lower_by_its_neighbors(op, y)
     return copy
+
+
+def _winograd_before_a_pole(graph: Graph) -> set[Op]:
+    """The convolutions whose small results reach a root, a logarithm or a divisor before the next layer."""
+    roots = [op for op in graph if op.inputs and (operation_of(op) is Unary.SQRT or operation_of(op) is Binary.POW)]
+    tensors = {pole.operand for pole in poles_in(graph)} | set(map(graph.input, roots))
+    found: set[Op] = set()
+    for _ in range(_OPS_AFTER_A_CONVOLUTION):
+        ops = {x.producer for x in tensors if x.producer}
+        found |= {op for op in ops if inner_gain(op) > 1}
+        tensors = {x for op in ops if op.type not in _SUMS for x in graph.inputs(op)}
+    return found
+
+
+def _lower_by_its_neighbors(convolution: Op, y: Tensor) -> None:
+    """Winograd's transforms spread rounding errors over a tile, so a 0 beside large values can come out negative."""
+    fact, weights = y.fact._replace(value=None), Weights.of(convolution)
+    exact = y.graph.divert(y, OpType.Identity, None)
+    (size,) = declare(OpType.UnaryOp, [exact], t.UnaryOp(opType=Unary.ABS), [fact])
+    side = 2 * _WINOGRAD_TILE - 1
+    window = t.Pool(
+        type=t.PoolType.MAXPOOL, kernelX=side, kernelY=side, strideX=1, strideY=1, padType=t.PoolPadType.SAME
+    )
+    (nearby,) = declare(OpType.Pooling, [size], window, [fact])
+    lowered = exact - nearby * _WINOGRAD_ERROR
+    if weights and (weights.common.relu or weights.common.relu6):
+        (lowered,) = declare(OpType.ReLU, [lowered], t.Relu(), [fact])
+    assert y.producer is not None
+    builder().replace(y.producer, lowered)
 
 
 def _narrowed(values: Array, arithmetic: Arithmetic) -> Array:
