@@ -312,6 +312,13 @@ OP_HAZARDS = (
         {OpType.While},
         _repeats_its_first_round,
     ),
+    Hazard("vulkan", "Vulkan is wrong along an axis of length 2", {OpType.CumSum}, _sums_two_elements),
+    Hazard(
+        "vulkan",
+        "Vulkan is wrong on a batch of more than one",
+        {OpType.DeconvolutionDepthwise},
+        lambda op, site: len(op.inputs) == 1 and _may_have_a_batch(0)(op, site),
+    ),
     # For these no other form is known, so a conversion writes them, and says so.
     Hazard("opencl", "OpenCL is wrong about the extremes of integers", {OpType.Reduction}, _seeks_an_extreme_integer),
     Hazard("opencl", "OpenCL is wrong on a batch of more than one sequence", {OpType.LSTM}, _may_have_a_batch(1)),
@@ -328,18 +335,11 @@ OP_HAZARDS = (
         {OpType.TopKV2},
         _ranks_many_on_the_gpu,
     ),
-    Hazard("vulkan", "Vulkan is wrong along an axis of length 2", {OpType.CumSum}, _sums_two_elements),
     Hazard(
         "vulkan",
         "Vulkan cannot rank integers, which a TopK's indices need",
         {OpType.TopKV2},
         lambda op, site: _ranks_on_the_gpu(op, site) and _on_integers(op, site),
-    ),
-    Hazard(
-        "vulkan",
-        "Vulkan is wrong on a batch of more than one",
-        {OpType.DeconvolutionDepthwise},
-        lambda op, site: len(op.inputs) == 1 and _may_have_a_batch(0)(op, site),
     ),
 )
 
