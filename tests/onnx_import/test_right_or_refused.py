@@ -215,3 +215,10 @@ def test_a_selection_may_be_empty(agrees, nodes):
     constants = {"first": [0], "second": [1], "row": normal(4), "pads": [1, 0, 1, 0], "three": np.float32(3)}
     model = graph("float[n,4] x, bool[n] keep", f"g = Compress<axis=0>(x, keep) {nodes}", **constants)
     agrees(model, *({"x": normal(5, 4), "keep": np.arange(5) > skipped} for skipped in (1, 5, 2)))
+
+
+def test_the_extremes_of_any_integers(agrees):
+    edges = [0, 1, 2047, 2048, 2049, 2**22 - 1, 2**22, 2**22 + 2048, 2**31 - 2]
+    x = random.choice(edges, (200, 3)) * random.choice([-1, 1], (200, 3)) + random.integers(-1, 2, (200, 3))
+    nodes = "y = ReduceMax(x, a) z = ReduceMin<keepdims=0>(x, a) i = ArgMax<axis=1>(x)"
+    agrees(graph("int64[n,3] x", nodes, "y z i", a=[1]), {"x": x})

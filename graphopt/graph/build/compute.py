@@ -30,6 +30,7 @@ from graphopt.mnn.tables import MNN_DATA_FORMAT as Layout
 from graphopt.mnn.tables import DataType, OpType
 
 EXACT_IN_FLOAT = 2**24
+_EXACT_IN_HALF = 2**11
 LIMB = 1 << 12
 
 
@@ -172,6 +173,9 @@ def reduce(operation: str, x: Tensor, axes: Sequence[int], keep: bool = True) ->
     axes = sorted({x.axis(axis) for axis in axes})
     if x.size == 0 and operation in ("MAXIMUM", "MINIMUM", "MEAN"):
         raise Refusal("its input is always empty")
+    if x.is_data and x.dtype == "int32" and operation in ("MAXIMUM", "MINIMUM"):
+        extreme = _extreme_integer(operation, x, axes)
+        return extreme if keep else squeeze(extreme, axes)
     if x.is_data and len(axes) == 1 and not reduction_is_portable(x.rank, axes[0], keep):
         if reduction_is_portable(x.rank, axes[0], keeps_axis=True):
             return squeeze(reduce(operation, x, axes), axes)
@@ -181,6 +185,19 @@ def reduce(operation: str, x: Tensor, axes: Sequence[int], keep: bool = True) ->
         return reshape(reduce(operation, rows, [1]), vector(outer, *[1] * keep, inner))
     main = t.ReductionParam(operation=t.ReductionType[operation], dim=axes, keepDims=keep)
     return emit(OpType.Reduction, [x], main)
+
+
+def _extreme_integer(operation: str, x: Tensor, axes: Sequence[int]) -> Tensor:
+    """OpenCL finds only those of floats. So find one digit at a time, among the elements that lead so far."""
+    upper = x / _EXACT_IN_HALF
+    top = upper / _EXACT_IN_HALF
+    best = reduce(operation, to_float(top), axes)
+    found, loser = to_int(best), _EXACT_IN_HALF * (-2.0 if operation == "MAXIMUM" else 2.0)
+    for start, longer in ((top, upper), (upper, x)):
+        digits = to_float(longer - start * _EXACT_IN_HALF)
+        best = reduce(operation, select(equal(start, found), digits, loser), axes)
+        found = found * _EXACT_IN_HALF + to_int(best)
+    return found
 
 
 def softmax(x: Tensor, axis: int) -> Tensor:

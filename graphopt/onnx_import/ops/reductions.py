@@ -79,10 +79,9 @@ def _reducer(node: Node) -> Callable[[str, Tensor, bool], Tensor]:
 @lowers(*_PLAIN, "ReduceL1", "ReduceL2", "ReduceSumSquare", "ReduceLogSum", "ReduceLogSumExp")
 def reduction(node: Node) -> Tensor:
     x, over, keep = node[0], _reducer(node), bool(node.attribute("keepdims", 1))
-    if node.op == "ReduceMax" and node.value(0).onnx_type == TensorProto.BOOL:
-        return over("SUM", x, keep) > 0 if node.value(0).may_be_empty else over("MAXIMUM", x, keep)
-    if node.op == "ReduceMin" and node.value(0).onnx_type == TensorProto.BOOL:
-        return over("PROD" if node.value(0).may_be_empty else "MINIMUM", x, keep)
+    if node.op in ("ReduceMax", "ReduceMin") and node.value(0).onnx_type == TensorProto.BOOL:
+        # Counting is quicker than seeking an extreme integer, and is right for an empty tensor.
+        return over("SUM", x, keep) > 0 if node.op == "ReduceMax" else equal(over("SUM", 1 - x, keep), 0)
     if node.op in _PLAIN:
         return over(_PLAIN[node.op], x, keep)
     if node.op == "ReduceL1":
