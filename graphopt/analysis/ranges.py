@@ -8,8 +8,9 @@ from dataclasses import dataclass
 import numpy as np
 
 from graphopt.graph.op_graph import Graph
-from graphopt.mnn.tables import OpType
+from graphopt.mnn.tables import Op, OpType, UnaryOp, UnaryOpOperation
 from graphopt.mnn.values import Array
+from graphopt.quant.float16 import inner_gain
 from graphopt.quant.statistics import in_batches, observe
 from graphopt.runtime.metrics import sum_of_squares
 from graphopt.runtime.runnable import Runnable
@@ -50,6 +51,19 @@ class Range:
         if self.octaves is not None:
             exponents, counts = np.unique(np.frexp(x[x != 0])[1], return_counts=True)
             self.octaves.update(dict(zip(exponents.tolist(), counts.tolist(), strict=True)))
+
+
+def gate_gain(op: Op) -> int:
+    """A hard-swish multiplies a positive input by up to 6, and only then divides. For other ops it is 1."""
+    return 6 if isinstance(op.main, UnaryOp) and op.main.opType == UnaryOpOperation.HARDSWISH else 1
+
+
+def inner_peak(op: Op, given: Range) -> float:
+    """The largest value inside an op whose first input has this range. It is 0 if values do not grow there."""
+    if gate_gain(op) > 1:
+        return gate_gain(op) * max(0.0, given.high)
+    gain = inner_gain(op)
+    return gain * given.peak if gain > 1 else 0.0
 
 
 def computed_tensors(graph: Graph) -> list[str]:

@@ -9,7 +9,6 @@ from typing import Any
 from graphopt.profiling.report import LayerProfile, ProfileReport
 
 WORST_SHOWN = 5
-THIN_HEADROOM = 4
 
 
 def worst(report: ProfileReport, figure: Callable[[LayerProfile], float | None]) -> list[LayerProfile]:
@@ -40,7 +39,7 @@ def sample_arguments(path: str | None, options: Mapping[str, Any]) -> str:
 def commands(report: ProfileReport, samples: str) -> list[tuple[str, str]]:
     """Each with what it is for. `samples` are the words that name them, after the flag."""
     model, found = shlex.quote(report.model), []
-    if any(layer.float16_headroom and layer.float16_headroom < THIN_HEADROOM for layer in report.layers):
+    if report.fp16_safe_helps:
         command = f"graphopt optimize {model} -o safe.mnn --fp16-safe --calibration {samples}"
         found.append(("To keep its values within float16", command))
     if blamed := worst(report, lambda layer: layer.output_error):

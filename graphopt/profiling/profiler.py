@@ -6,27 +6,31 @@ from dataclasses import replace
 from graphopt.analysis.arithmetic import multiply_adds
 from graphopt.analysis.feeding import samples_for
 from graphopt.analysis.options import Verify, target_of
-from graphopt.analysis.ranges import Range, computed_tensors, ranges_of
-from graphopt.errors import OptionError, RunError
+from graphopt.analysis.ranges import Range, computed_tensors, inner_peak, ranges_of
+from graphopt.errors import GraphoptError, OptionError, RunError
 from graphopt.graph.program import Program
 from graphopt.mnn.interface import interface_of
 from graphopt.mnn.records import op_records
 from graphopt.mnn.tables import Op, OpType
+from graphopt.passes.float16.mending import make_safe
+from graphopt.passes.optimize import choose_passes, optimize
 from graphopt.passes.quantize.layers import find_layers
 from graphopt.passes.quantize.quantizer import Quantizer
 from graphopt.passes.quantize.recipe import Setting
 from graphopt.passes.quantize.request import Request
 from graphopt.passes.quantize.search import Goal
 from graphopt.profiling.report import LayerProfile, ProfileReport
-from graphopt.quant.float16 import FLOAT16_MAX, inner_gain
+from graphopt.quant.float16 import FLOAT16_MAX
 from graphopt.runtime.capability import examine
 from graphopt.runtime.process import Arrays, Runtime
 from graphopt.runtime.runnable import snapshot
+from graphopt.runtime.samples import SampleSet
 from graphopt.runtime.target import Target
 from graphopt.storage.stream import Progress
 
 # Each layer takes a run of the whole model on each of these.
 _SAMPLES_FOR_ERRORS = 8
+_THIN_HEADROOM = 4
 _MOST_ERROR = 1e3  # stands for NaN, which JSON lacks
 
 
@@ -51,6 +55,8 @@ def profile(program: Program, setting: Setting, options: Verify, progress: Progr
         notes += [] if has_samples else ["the errors are on noise; pass --inputs for those on real data"]
     layers = list(_layers(program, ranges, has_samples, work, times, errors))
     notes += [f"'{name}' holds NaN or infinity in float32" for name, own in ranges.items() if not own.is_finite][:1]
+    is_tight = any(layer.float16_headroom and layer.float16_headroom < _THIN_HEADROOM for layer in layers)
+    fp16_safe_helps = is_tight and _can_be_made_safe(program, samples, notes, progress)
     return ProfileReport(
         model=program.name,
         runtime=runtime,
@@ -62,7 +68,20 @@ def profile(program: Program, setting: Setting, options: Verify, progress: Progr
         milliseconds=None if times is None else sum(times.values()),
         layers=layers,
         notes=notes,
+        fp16_safe_helps=fp16_safe_helps,
     )
+
+
+def _can_be_made_safe(program: Program, samples: SampleSet, notes: list[str], progress: Progress | None) -> bool:
+    """Do to a copy what `optimize --fp16-safe` would. Nothing less can tell whether it will be refused."""
+    copy = program.copy()
+    try:
+        report = optimize(copy, choose_passes((), (), ()), {}, static=False, approximate=False)
+        make_safe(copy, samples, report, progress)
+    except GraphoptError as refusal:
+        notes.append(f"--fp16-safe was tried, and does not help: {refusal}")
+        return False
+    return True
 
 
 def _flags(setting: Setting) -> str | None:
@@ -110,8 +129,8 @@ def _layers(
             if not (layer or name in listed or (seen and op.type != OpType.Input)):
                 continue
             name, values = layer.name if layer else name, seen if seen and seen.count and has_samples else None
-            given = ranges.get(graph.input(op).name) if is_main and inner_gain(op) > 1 else None
-            peak = max(values.peak, given.peak * inner_gain(op) if given else 0) if values else 0
+            given = ranges.get(graph.input(op).name) if is_main and op.inputs else None
+            peak = max(values.peak, inner_peak(op, given) if given else 0) if values else 0
             yield LayerProfile(
                 name=name,
                 kind=layer.kind if layer else op.type.name,

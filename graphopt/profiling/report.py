@@ -36,3 +36,4 @@ class ProfileReport:
     milliseconds: float | None
     layers: list[LayerProfile]  # in the order in which they run
     notes: list[str]
+    fp16_safe_helps: bool = False  # a layer is short of headroom, and `--fp16-safe` accepts the model on these samples

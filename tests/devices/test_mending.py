@@ -1,10 +1,15 @@
 """`--fp16-safe`. Each model here goes wrong in float16 until it is mended."""
 
+import shlex
+
 import numpy as np
 import pytest
 
 import graphopt
 from graphopt.analysis.ranges import Range
+from graphopt.mnn.interface import interface_of
+from graphopt.passes.float16.simulation import failure_in_float16
+from graphopt.runtime.samples import SampleSet
 from tests.onnx_import.models import ints, normal, parsed
 from tests.support.mnn import relative_error
 from tests.support.places import FIXTURES
@@ -30,9 +35,12 @@ CASES = {
     ),
     "the same after a function": model(
         _PICTURE,
-        "a = Conv(x, p) b = HardSwish(a) y = Conv<pads=[1,1,1,1]>(b, w)",
+        "a = Conv(x, p) b = Gelu(a) y = Conv<pads=[1,1,1,1]>(b, w)",
         p=dense(32, 800)[..., None, None],
         w=_KERNEL / 800,
+    ),
+    "the inside of a hard-swish": model(
+        (6, 32), "a = MatMul(x, u) b = HardSwish(a) y = MatMul(b, w)", u=dense(32, 5000), w=dense(32, 1e-3)
     ),
     "a residual stream": model(
         (6, 32),
@@ -110,6 +118,42 @@ def test_what_cannot_be_mended_is_refused(tmp_path):
     with pytest.raises(graphopt.UnsupportedError, match=r"'wide.* overflows float16"):
         graphopt.convert(source, tmp_path / "m.mnn", fp16_safe=True, calibration=samples(shape, 0))
     assert not list(tmp_path.iterdir())
+
+
+def test_the_command_that_profile_recommends_mends_a_hard_swish(cli, run, there, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    digits, sample = (
+        FIXTURES / "digits.mnn",
+        {"image": np.random.default_rng(0).random((8, 1, 8, 8), "float32") * 1.2e4},
+    )
+    np.savez("large.npz", **sample)
+    (swish,) = (layer for layer in graphopt.profile(digits, inputs=sample).layers if layer.name == "/Div_output_0")
+    assert swish.overflows and swish.float16_headroom == pytest.approx(65504 / 6 / swish.high)
+    command = cli("profile", digits, "--inputs", "large.npz").stdout.splitlines()[-1]
+    assert cli(*shlex.split(command)[1:]).exit_code == 0
+    graphopt.optimize("safe.mnn", "again.mnn")  # must not undo it
+    expected = run(digits, sample)["logits"]
+    before, *after = (
+        relative_error(expected, there("a76")(path, sample, precision="low")["logits"])
+        for path in (digits, tmp_path / "safe.mnn", tmp_path / "again.mnn")
+    )
+    assert not before < 0.03 and all(error < 0.02 for error in after)
+
+
+def test_profile_does_not_recommend_what_would_be_refused(cli, tmp_path):
+    source, shape = model((6, 32), "wide = MatMul(x, u) y = Sin(wide)", u=dense(32, 1e9))
+    graphopt.convert(source, tmp_path / "m.mnn")
+    np.savez(tmp_path / "a.npz", **samples(shape, 0)[0])
+    said = cli("profile", tmp_path / "m.mnn", "--inputs", tmp_path / "a.npz").stdout
+    assert "cannot be made safe for float16: the tensor 'wide" in said and "graphopt optimize" not in said
+
+
+def test_the_simulation_overflows_inside_a_hard_swish():
+    """It alone judges subgraphs, whose ranges are not measured."""
+    program = graphopt.from_onnx(model((8,), "y = HardSwish(x)")[0])._program
+    for value, overflows in ((10_800, False), (11_000, True)):
+        given = SampleSet([{"x": np.full(8, value, "float32")}], interface_of(program.document.net).inputs)
+        assert bool(failure_in_float16(program, given, None)) == overflows
 
 
 def test_it_goes_with_quantising(tmp_path):

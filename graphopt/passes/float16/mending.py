@@ -10,17 +10,18 @@ import numpy as np
 from graphopt.analysis.checking.findings import some_of
 from graphopt.analysis.epsilons import lost_epsilons, operation_of, poles_in
 from graphopt.analysis.options import EXACT_ERROR
-from graphopt.analysis.ranges import Range, computed_tensors, ranges_of
+from graphopt.analysis.ranges import Range, computed_tensors, inner_peak, ranges_of
 from graphopt.errors import UnsupportedError
 from graphopt.graph.build.builder import Builder
 from graphopt.graph.op_graph import Graph
 from graphopt.graph.program import Program
 from graphopt.graph.tensor import Tensor
 from graphopt.mnn.interface import interface_of
-from graphopt.mnn.tables import OpType, UnaryOp, UnaryOpOperation
+from graphopt.mnn.tables import OpType, UnaryOpOperation
 from graphopt.mnn.values import Array
 from graphopt.passes.float16.epsilons import bound_logarithms, raise_epsilons
 from graphopt.passes.float16.exponents import Cost, Exponent
+from graphopt.passes.float16.gates import bypass_gates, gated_activations
 from graphopt.passes.float16.masks import only_masks, respell_infinity_tests, soften_masks
 from graphopt.passes.float16.scaling import Scaling
 from graphopt.passes.float16.simulation import failure_in_float16
@@ -79,6 +80,7 @@ def make_safe(
     mender.attempt(respell_infinity_tests, "test(s) for infinity now take 65,504 for it")
     mender.attempt(soften_masks, "mask(s) beyond float16 now reach only 10,000")
     mender.attempt(bound_logarithms, "logarithm(s) now have the lower bound that their epsilon gave them")
+    mender.bypass_tight_gates(progress)
     # First, so that no power of two is spent on the inverse of an epsilon; and again, since those can shrink one.
     mender.raise_lost_epsilons(_UNNOTICED)
     mender.move_powers_of_two(progress)
@@ -129,6 +131,17 @@ class _Mender:
                 self.attempt(
                     partial(raise_epsilons, value=value), "epsilon(s) too small for float16 were raised", tolerance
                 )
+
+    def bypass_tight_gates(self, progress: Progress | None) -> None:
+        main = self._program.graphs[0]
+        computed = set(computed_tensors(main))
+        gated = {name: op for op in gated_activations(main) if (name := main.input(op).name) in computed}
+        if not gated:
+            return
+        with snapshot(self._program.document) as model:
+            ranges = ranges_of(model, list(gated), self._samples, progress)
+        tight = {name for name, op in gated.items() if inner_peak(op, ranges[name]) > FLOAT16_MAX / _LEAST_HEADROOM}
+        self.attempt(partial(bypass_gates, inputs=tight), "hard-swish op(s) now let large values go around them")
 
     def move_powers_of_two(self, progress: Progress | None) -> None:
         program, main = self._program, self._program.graphs[0]
@@ -217,9 +230,9 @@ def _numbers(graph: Graph, scaling: Scaling, ranges: Mapping[str, Range]) -> Ite
         rms = own.rms if exponent else 0
         may_be_dropped = own.peak > FLOAT16_MAX / 2 and (only_masks(x) or _is_a_branch(x))
         yield _Numbers(f"the tensor '{x.name}'", exponent, own.peak, rms, varies=True, may_be_dropped=may_be_dropped)
-    swishes = [op for op in graph if isinstance(op.main, UnaryOp) and op.main.opType == UnaryOpOperation.HARDSWISH]
-    for op in (op for op in swishes if graph.input(op).name in ranges):  # it multiplies by up to 6 before it divides
-        yield _Numbers(f"the inside of '{graph.scope.op_name(op)}'", {}, 6 * ranges[graph.input(op).name].peak, 0, True)
+    for op in gated_activations(graph):
+        if own_input := ranges.get(graph.input(op).name):
+            yield _Numbers(f"the inside of '{graph.scope.op_name(op)}'", {}, inner_peak(op, own_input), 0, varies=True)
     for op, exponent in scaling.operands.items():
         if own_input := ranges.get(graph.input(op).name):
             what = f"the inside of '{graph.scope.op_name(op)}'"

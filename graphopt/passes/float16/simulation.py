@@ -8,7 +8,7 @@ import numpy as np
 
 from graphopt.analysis.epsilons import COPIES, operation_of, poles_in
 from graphopt.analysis.options import FLOAT16_ARITHMETIC_ERROR
-from graphopt.analysis.ranges import computed_tensors
+from graphopt.analysis.ranges import computed_tensors, gate_gain
 from graphopt.graph.build.builder import Builder, builder, constant, declare
 from graphopt.graph.inference.elementwise import COMPARISONS
 from graphopt.graph.op_graph import Graph
@@ -219,10 +219,10 @@ def _round(op: Op, y: Tensor, arithmetic: Arithmetic) -> None:
     else:
         exact = graph.divert(y, OpType.Identity, None)
         assert y.producer is not None
-        builder().replace(y.producer, _rounded(exact, bits, limit))
+        builder().replace(y.producer, _rounded(exact, bits, limit, gate_gain(op)))
 
 
-def _rounded(x: Tensor, bits: int, limit: float | None) -> Tensor:
+def _rounded(x: Tensor, bits: int, limit: float | None, gain: float = 1) -> Tensor:
     """Adding a far larger number, and taking it off again, drops the last bits. From 0.75 they are worth 2**-24."""
     fact = x.fact._replace(value=None)
 
@@ -236,4 +236,5 @@ def _rounded(x: Tensor, bits: int, limit: float | None) -> Tensor:
     x = step(Binary.SUB, step(Binary.ADD, x, large), large)
     if limit:  # x86 gives the second operand if either is NaN
         x = step(Binary.MINIMUM, constant(limit), step(Binary.MAXIMUM, constant(-limit), x))
-    return step(Binary.MUL, step(Binary.MUL, x, 2.0**112), 2.0**-112)  # float32 overflows where float16 would
+    # Float32 now overflows where float16 would, in an op whose inside is `gain` times its result.
+    return step(Binary.MUL, step(Binary.MUL, x, 2.0**112 * gain), 2.0**-112 / gain)
