@@ -44,7 +44,7 @@ def test_each_error_is_that_of_quantising_its_layer_alone(flags, images, cli, ru
     layers = json.loads(cli("profile", DIGITS, "--inputs", images, *flags, "--json").stdout)["layers"]
     blamed = sorted((layer for layer in layers if layer["output_error"]), key=lambda layer: layer["output_error"])
     assert len(blamed) == 6 < len(layers)
-    skips = [word for layer in layers if layer is not blamed[-1] for word in ("--skip", layer["name"])]
+    skips = [word for layer in blamed[:-1] for word in ("--skip", layer["name"])]
     calibration = ["--calibration", images] * ("--int8" in flags)
     assert cli("quantize", DIGITS, "-o", tmp_path / "m.mnn", *flags, *calibration, *skips).exit_code == 0
     before, after = (run(path, {"image": np.load(images)["image"]})["logits"] for path in (DIGITS, tmp_path / "m.mnn"))
