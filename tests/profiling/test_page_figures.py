@@ -112,7 +112,9 @@ def test_layers_that_overflow_stand_out(home, shown, cli, monkeypatch):
     }
     assert page.locator("tr.flagged td:nth-child(2)").all_text_contents() == overflowing
     warning, command = page.inner_text("#warning"), page.input_value("#commands input")
-    assert warning.startswith(f"{len(overflowing)} layers overflow") and "--fp16-safe" in command
+    assert warning.startswith(f"{len(overflowing)} layers overflow")
+    # The input itself is beyond float16, and nothing can mend that.
+    assert "--fp16-safe" not in command and "cannot be made safe" in report.notes[-1]
     monkeypatch.chdir(home)
     said = cli("profile", "a.mnn", "--inputs", "large.npz").stdout
     assert warning in said and command in said
