@@ -7,12 +7,22 @@ from graphopt.graph.sizes import Shape
 from graphopt.mnn.tables import Op, StridedSliceParam
 
 _WIDEST_PACK = 16
+_SMALLEST_SUBGROUP = 4
+RANK_THAT_VULKAN_DECLINES = 5
 
 
 def softmax_may_overflow(dims: Shape, axis: int) -> bool:
     """Along a short axis that is not the last, the CPU forgets to subtract the maximum, and clips logits to ±87."""
     size = dims[axis]
     return any(inner != 1 for inner in dims[axis + 1 :]) and not (isinstance(size, int) and size >= _WIDEST_PACK)
+
+
+def softmax_may_race(dims: Shape, axis: int) -> bool:
+    """Vulkan's first thread overwrites the maximum with its sum, while those of other subgroups may yet read it."""
+    size = dims[axis]
+    per_thread = 4 if len(dims) <= 2 and axis in (-1, len(dims) - 1) else 1  # channels, whatever the layout
+    fits_a_subgroup = isinstance(size, int) and size <= _SMALLEST_SUBGROUP * per_thread
+    return len(dims) < RANK_THAT_VULKAN_DECLINES and not fits_a_subgroup
 
 
 def norm_is_portable(rank: int, axes: int) -> bool:

@@ -4,17 +4,18 @@ import math
 
 from graphopt.graph.build.arrange import convert, squeeze, unsqueeze
 from graphopt.graph.build.builder import builder, constant
-from graphopt.graph.build.compute import layer_norm, packed, unary
+from graphopt.graph.build.compute import layer_norm, packed, softmax, unary
 from graphopt.graph.build.slicing import slice_axis
 from graphopt.graph.inference.base import INT_MAX
 from graphopt.graph.op_graph import Graph
-from graphopt.graph.quirks import lacks_a_width_scale, norm_is_portable, steps_backwards_wrongly
+from graphopt.graph.quirks import lacks_a_width_scale, norm_is_portable, softmax_may_race, steps_backwards_wrongly
 from graphopt.graph.tensor import Tensor
 from graphopt.mnn import releases
 from graphopt.mnn.clipping import finite_bounds
 from graphopt.mnn.padding import stated_pads, states_both_forms
 from graphopt.mnn.tables import MNN_DATA_FORMAT as Layout
 from graphopt.mnn.tables import (
+    Axis,
     Convolution2D,
     Interp,
     LayerNorm,
@@ -40,6 +41,7 @@ from graphopt.passes.simplify.shapes import spans_of
     OpType.ReLU6,
     OpType.UnaryOp,
     OpType.LayerNorm,
+    OpType.Softmax,
     OpType.StridedSlice,
     OpType.Interp,
     OpType.Gather,
@@ -59,6 +61,9 @@ def make_portable(graph: Graph, op: Op) -> bool:
             builder().replace(op, graph.input(op) * unary("SIGMOID", graph.input(op)))
         case LayerNorm(axis=[*axes]) as norm if plain_norm(y) and not norm_is_portable(y.rank, len(axes)):
             builder().replace(op, layer_norm(graph.input(op), norm))
+        case Axis(axis=axis) if y.shape and y.layout is not None and softmax_may_race(y.shape, axis):
+            plain = Layout.NCHW if y.layout == Layout.NC4HW4 else y.layout
+            builder().replace(op, convert(softmax(convert(graph.input(op), plain), axis), y.layout))
         case StridedSliceParam() if steps_backwards_wrongly(op, [x.fact for x in y.operands]):
             return _gather_backwards(op, y)
         case Interp() as main if lacks_a_width_scale([x.fact for x in y.operands]):

@@ -129,6 +129,11 @@ def _may_overflow(op: Op, site: InferredSite) -> bool:
     return quirks.softmax_may_overflow(dims, op.main.axis % len(dims))
 
 
+def _may_race(op: Op, site: InferredSite) -> bool:
+    dims = site.fact(op).dims
+    return isinstance(op.main, t.Axis) and (dims is None or bool(dims and quirks.softmax_may_race(dims, op.main.axis)))
+
+
 def _may_have_a_batch(axis: int) -> Callable[[Op, InferredSite], bool]:
     return lambda op, site: (site.fact(op).dims or ())[axis : axis + 1] != (1,)
 
@@ -311,6 +316,12 @@ OP_HAZARDS = (
         "in float16 and on GPUs, this loop's round number stays 0, or all that it stacks equals the first round's",
         {OpType.While},
         _repeats_its_first_round,
+    ),
+    Hazard(
+        "vulkan",
+        "Vulkan can be wrong along a long axis; `graphopt optimize` mends it where the rank is known",
+        {OpType.Softmax},
+        _may_race,
     ),
     Hazard("vulkan", "Vulkan is wrong along an axis of length 2", {OpType.CumSum}, _sums_two_elements),
     Hazard(

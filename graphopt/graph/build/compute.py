@@ -22,7 +22,14 @@ from graphopt.graph.build.arrange import (
     vector,
 )
 from graphopt.graph.build.builder import as_tensors, binary, broadcast_shape, constant, emit, stretched
-from graphopt.graph.quirks import norm_is_portable, reduction_is_portable, softmax_is_portable, softmax_may_overflow
+from graphopt.graph.quirks import (
+    RANK_THAT_VULKAN_DECLINES,
+    norm_is_portable,
+    reduction_is_portable,
+    softmax_is_portable,
+    softmax_may_overflow,
+    softmax_may_race,
+)
 from graphopt.graph.sizes import Shape
 from graphopt.graph.tensor import Operand, Tensor
 from graphopt.mnn import tables as t
@@ -203,6 +210,10 @@ def _extreme_integer(operation: str, x: Tensor, axes: Sequence[int]) -> Tensor:
 def softmax(x: Tensor, axis: int) -> Tensor:
     if x.shape is not None and not softmax_is_portable(x.rank, axis := x.axis(axis)):
         return move_axis(softmax(move_axis(x, axis, -1), -1), -1, axis)
+    if x.shape is not None and softmax_may_race(x.shape, axis):
+        added = list(range(RANK_THAT_VULKAN_DECLINES - x.rank))
+        rows = unsqueeze(move_axis(x, axis, -1), added)
+        return move_axis(squeeze(softmax(rows, -1), added), -1, axis)
     if x.shape is not None and softmax_may_overflow(x.shape, axis):
         x = x - reduce("MAXIMUM", x, [axis])
     return emit(OpType.Softmax, [x], t.Axis(axis=axis))

@@ -5,6 +5,7 @@ import itertools
 from graphopt.graph.build.builder import builder, emit
 from graphopt.graph.inference.reshaping import PERMUTES, RESHAPES, converts_faithfully, keeps_element_order, permutation
 from graphopt.graph.op_graph import Graph
+from graphopt.graph.quirks import softmax_may_race
 from graphopt.graph.sizes import is_positive
 from graphopt.graph.tensor import Tensor
 from graphopt.mnn.tables import MNN_DATA_FORMAT as Layout
@@ -73,6 +74,8 @@ def merge_reshapes_around_ops(graph: Graph, op: Op) -> bool:
         return False
     if op.type == OpType.Softmax:
         if not isinstance(main, Axis) or main.axis not in (-1, y.rank - 1) or source.shape[-1] != y.shape[-1]:
+            return False
+        if softmax_may_race(source.shape, -1):
             return False
         main = Axis(axis=source.rank - 1)
     if not _reshape_from(graph, after, source, apply=False):
