@@ -143,9 +143,13 @@ def layer_norm(x, *axes):
 )
 def test_spelt_out_norms(rms, formula, b, left, tmp_path):
     formula(Formula(b, b.plain_input(2, 5, 16, value=b.normal(2, 5, 16) + 1)))
-    assert left(samples=[{"x": b.normal(1, 3, 16)}]).keys() - {"Flatten", "Unsqueeze", "Shape", "Reshape"} == {
-        "LayerNorm"
-    }
+    assert left(samples=[{"x": b.normal(1, 3, 16)}]).keys() - {
+        "Flatten",
+        "Unsqueeze",
+        "Shape",
+        "Reshape",
+        "ConvertTensor",
+    } == {"LayerNorm"}
     (norm,) = (op.main for op in stored_net(tmp_path / "optimized.mnn").oplists if op.type == OpType.LayerNorm)
     assert norm.useRMSNorm == rms
 

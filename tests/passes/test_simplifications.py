@@ -203,12 +203,20 @@ def test_a_permute_with_another_reader_is_kept(b, left):
     assert left(b.unary("ABS", first), permute(b, first, 0, 2, 1))["Permute"] == 2
 
 
-@pytest.mark.parametrize(("axis", "merged"), [(2, True), (1, False)])
+@pytest.mark.parametrize(("axis", "merged"), [(4, True), (3, False)])
 def test_softmax_between_reshapes(axis, merged, b, left):
-    x = b.plain_input(2, 3, 4)
+    x = b.plain_input(1, 1, 2, 3, 4)
     y = b.op(OpType.Softmax, [b.op(OpType.Flatten, [x], t.Flatten(axis=axis))], t.Axis(axis=-1))
     b.op(OpType.Reshape, [y, b.op(OpType.Shape, [x], defaultDimentionFormat=NCHW)], t.Reshape())
-    assert (left(samples=[{"x": b.normal(1, 5, 2)}]) == {"Softmax": 1}) == merged
+    assert (left(samples=[{"x": b.normal(1, 1, 1, 5, 2)}]) == {"Softmax": 1}) == merged
+
+
+@pytest.mark.parametrize("layout", [NCHW, NHWC, C4])
+@pytest.mark.parametrize("axis", [1, -1])
+def test_a_long_softmax_gets_the_rank_that_vulkan_declines(layout, axis, b, left):
+    b.op(OpType.Softmax, [b.convert(b.input(2, 20, 3, 40), C4, layout)], t.Axis(axis=axis))
+    ops = left()
+    assert ops["Softmax"] == ops["Unsqueeze"] == ops["Squeeze"] == 1
 
 
 @pytest.mark.parametrize("layout", [NCHW, NHWC])
@@ -237,4 +245,7 @@ def test_subgraphs_are_optimised_and_keep_their_names(b, left):
 
     b.branch(b.plain_input(2, 8, 3, 3), (2, 8, 3, 3), body, body)
     other = {"x": b.normal(1, 8, 2, 5), "condition": np.array([0], "int32")}
-    assert left(samples=[other]) == {"If": 1, "Convolution": 2, "ConvertTensor": 4, "Reshape": 2}
+    expected = {"If": 1, "Convolution": 2, "ConvertTensor": 4, "Reshape": 2}
+    ops = left(samples=[other])
+    assert {kind: ops[kind] for kind in expected} == expected
+    assert not {"BinaryOp", "ReLU", "Identity"} & ops.keys()

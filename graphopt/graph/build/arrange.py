@@ -65,6 +65,13 @@ def _relabel(kind: OpType, inputs: list[Tensor], main: t.Reshape | t.SqueezePara
     return x.with_bytes(x.stored, dims) if isinstance(x, Constant) and dims is not None else emit(kind, inputs, main)
 
 
+def literal(shape: Tensor) -> Tensor:
+    """A Reshape's target in which a 0 is a length, not a copy. MNN reads those in TensorFlow's layout so."""
+    if shape.is_constant or shape.layout != Layout.NCHW or shape.fact.rank != 1:
+        return shape
+    return convert(unsqueeze(shape, [0]), Layout.NHWC)  # a conversion scrambles a vector, but not a row
+
+
 def reshape(x: Tensor, shape: Tensor | Sequence[int]) -> Tensor:
     """A 0 keeps the dimension in that place, and a -1 takes what is left."""
     shape = shape if isinstance(shape, Tensor) else integers(shape)

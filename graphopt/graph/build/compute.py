@@ -14,6 +14,7 @@ from graphopt.graph.build.arrange import (
     expand,
     fill,
     length,
+    literal,
     move_axis,
     reshape,
     shape_of,
@@ -226,7 +227,7 @@ def layer_norm(x: Tensor, main: t.LayerNorm) -> Tensor:
         return emit(OpType.LayerNorm, [x], main)
     main.axis = [-1]
     rows = unsqueeze(emit(OpType.Flatten, [x], t.Flatten(axis=x.rank - axes)), [0])
-    return reshape(emit(OpType.LayerNorm, [rows], main), shape_of(x))
+    return reshape(emit(OpType.LayerNorm, [rows], main), literal(shape_of(x)))
 
 
 def running_sum(x: Tensor, axis: int, exclusive: bool = False, reverse: bool = False) -> Tensor:

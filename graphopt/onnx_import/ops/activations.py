@@ -7,7 +7,7 @@ from typing import NamedTuple
 import numpy as np
 
 from graphopt.errors import Refusal
-from graphopt.graph.build.arrange import fill, positions, reshape, shape_of
+from graphopt.graph.build.arrange import fill, literal, positions, reshape, shape_of
 from graphopt.graph.build.builder import constant, emit
 from graphopt.graph.build.compute import (
     absolute,
@@ -170,7 +170,7 @@ def normalized_exponential(node: Node) -> Tensor:
         # Only a row with no elements goes wrong. The one that is added to it must not win.
         empty = open_axes(node, [axis])
         return shortened(_along_axis(node.op, lengthened(x, empty, -math.inf), axis), empty, like=x)
-    return reshape(_along_axis(node.op, flatten(x, x.axis(axis)), 1), shape_of(x))
+    return reshape(_along_axis(node.op, flatten(x, x.axis(axis)), 1), literal(shape_of(x)))
 
 
 def _along_axis(op: str, x: Tensor, axis: int) -> Tensor:

@@ -6,6 +6,7 @@ from graphopt.errors import Refusal
 from graphopt.graph.build.arrange import (
     expand,
     length,
+    literal,
     move_axis,
     permute,
     reshape,
@@ -35,7 +36,7 @@ def _dense(x: Tensor, weights: Tensor, bias: Tensor | None = None) -> Tensor:
     leading = x.dims[:-1]
     open_axes = [axis for axis, dim in enumerate(leading) if not isinstance(dim, int)] or [0]
     if len(open_axes) > 1:
-        return reshape(y, vector(shape_of(x, 0, -1), outputs))
+        return reshape(y, literal(vector(shape_of(x, 0, -1), outputs)))
     lengths = [dim if isinstance(dim, int) and axis not in open_axes else -1 for axis, dim in enumerate(leading)]
     return reshape(y, [*lengths, outputs]).assume(dims=(*leading, outputs))
 

@@ -4,9 +4,9 @@ import numpy as np
 
 from graphopt.errors import Refusal
 from graphopt.graph.build import arrange
-from graphopt.graph.build.arrange import cut, item, length, permute, reshape, shape_of, vector
-from graphopt.graph.build.builder import constant, emit, inferred
-from graphopt.graph.build.compute import equal, reduce
+from graphopt.graph.build.arrange import cut, item, length, literal, permute, reshape, shape_of, vector
+from graphopt.graph.build.builder import constant, emit
+from graphopt.graph.build.compute import reduce
 from graphopt.graph.inference.base import INT_MAX, INT_MIN, fits_int32
 from graphopt.graph.tensor import Tensor
 from graphopt.mnn import tables as t
@@ -35,17 +35,15 @@ def reshaped(node: Node) -> Tensor:
     # `allowzero` makes a difference only to an empty tensor.
     if node.attribute("allowzero", 0) and 0 in (wanted.elements or ()):
         return constant(np.zeros(wanted.ints("shape")), x.is_float)
-    if node.attribute("allowzero", 0) and node.value(0).may_be_empty and not wanted.is_constant:
-        dims = inferred(OpType.Reshape, [x, wanted], t.Reshape(dimType=t.MNN_DATA_FORMAT.NCHW)).dims
-        return reshape(x, wanted - equal(wanted, 0)).assume(dims=dims)  # to MNN a 0 is a copy, but a -1 comes to 0
-    return reshape(x, wanted)
+    return reshape(x, literal(wanted) if node.attribute("allowzero", 0) else wanted)
 
 
 def flatten(x: Tensor, axis: int) -> Tensor:
+    if axis and x.size is None:  # a Reshape's 0 and -1 would lose the other length of an empty tensor
+        return emit(OpType.Flatten, [x], t.Flatten(axis=axis))
     if axis <= 1:
         return reshape(x, [0 if axis else 1, -1])
-    inner = product_of(x, axis, None)
-    return reshape(x, vector(-1, inner) if inner.number else vector(product_of(x, 0, axis), inner))
+    return reshape(x, vector(-1, product_of(x, axis, None)))
 
 
 @lowers("Flatten")

@@ -2,6 +2,7 @@
 
 import itertools
 
+from graphopt.graph.build.arrange import literal
 from graphopt.graph.build.builder import builder, emit
 from graphopt.graph.inference.reshaping import PERMUTES, RESHAPES, converts_faithfully, keeps_element_order, permutation
 from graphopt.graph.op_graph import Graph
@@ -40,7 +41,7 @@ def _reshape_from(graph: Graph, op: Op, source: Tensor, *, apply: bool = True) -
     if sizes is None or not all(size == -1 or is_positive(size) for size in sizes):
         return False
     if apply:
-        builder().rewrite(op, OpType.Reshape, [source, graph.input(op, 1)], Reshape(dimType=Layout.NCHW))
+        builder().rewrite(op, OpType.Reshape, [source, literal(graph.input(op, 1))], Reshape(dimType=Layout.NCHW))
     return True
 
 

@@ -32,7 +32,7 @@ def share_shapes(graph: Graph, ops: list[Op]) -> int:
 
 
 def constant_target(source: Sequence[Size] | None, dims: Sequence[Size]) -> list[int] | None:
-    """`dims` as a Reshape's constant: 0 copies the length of the same axis, and one -1 takes what is left."""
+    """`dims` as a Reshape's constant: 0 copies the length of the same axis, or one -1 takes what is left."""
     if not all(map(is_positive, dims)):
         return None
     target = [size if isinstance(size, int) else -1 for size in dims]
@@ -41,7 +41,8 @@ def constant_target(source: Sequence[Size] | None, dims: Sequence[Size]) -> list
             axis for axis, size in enumerate(source or ()) if target[axis : axis + 1] == [-1] and size == dims[axis]
         ]
         target = [0 if axis in copies else size for axis, size in enumerate(target)]
-    return target if target.count(-1) <= 1 else None
+    # Should a copied length be 0, nothing would be left to tell the -1 by.
+    return target if -1 not in target or (target.count(-1) == 1 and 0 not in target) else None
 
 
 def make_reshape(op: Op, x: Tensor, target: list[int]) -> None:
