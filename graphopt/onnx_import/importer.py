@@ -20,7 +20,7 @@ from graphopt.mnn.releases import Release
 from graphopt.mnn.tables import DataType, OpType
 from graphopt.onnx_import.assembly import Assembly
 from graphopt.onnx_import.functions import without_functions
-from graphopt.onnx_import.integers import TOO_WIDE, overflows
+from graphopt.onnx_import.integers import MAY_WRAP, TOO_WIDE, overflows
 from graphopt.onnx_import.lowering import Blocked, Conversion, GraphLowering
 from graphopt.onnx_import.model import (
     COMPUTED_TYPES,
@@ -97,13 +97,16 @@ def _convert(conversion: Conversion, assembly: Assembly, proto: onnx.ModelProto,
     try:
         with suppress(Blocked):
             results = lowering.lower_all(graph.node, output_names)
-        for value in results:
-            _check_output(value)
     except Refusal as refusal:
-        conversion.refuse("the outputs", "', '".join(output_names), refusal)
+        conversion.refuse("an output among", "', '".join(output_names), refusal)
+    for name, value in zip(output_names, results, strict=False):
+        try:
+            _check_output(value)
+        except Refusal as refusal:
+            conversion.refuse("the output", name, refusal)
     if conversion.refused:
-        ends = last_sound_tensors(graph, conversion.lost, lambda name: _is_data(lowering.values.get(name)))
-        raise not_convertible(conversion.refused, ends)
+        ends = last_sound_tensors(graph, conversion.lost, lambda name: _can_be_output(lowering.values.get(name)))
+        raise not_convertible(conversion.refused, [] if ends == output_names else ends)
     assembly.finish([value.tensor for value in results], output_names, inputs)
     for x in inputs:
         hold_input(x)
@@ -133,22 +136,30 @@ def _as_computed(x: Tensor, onnx_type: int) -> Value:
         return Value(constant(np.zeros(x.fixed_dims()), x.is_float), onnx_type)
     if x.dtype in ("uint8", "int8"):
         x = emit(OpType.Cast, [x], t.CastParam(dstT=DataType.DT_INT32))
-    return Value(x, onnx_type)
+    return Value(x, onnx_type, is_fed=onnx_type == onnx.TensorProto.INT64)
 
 
 def _check_output(value: Value) -> None:
     if value.is_clamped:
-        raise Refusal("one holds an integer that does not fit MNN's int32")
+        raise Refusal("it holds an integer that does not fit MNN's int32")
     if overflows(value):
         raise Refusal(TOO_WIDE)
+    if value.may_wrap:
+        raise Refusal(MAY_WRAP)
     if value.onnx_type in LEVELS:
         raise Refusal(f"MNN does not compute on {type_name(value.onnx_type)}")
     if value.tensor.is_constant:
         _ = value.tensor.payload  # refuses what does not fit
 
 
-def _is_data(value: Value | Refusal | None) -> bool:
-    return isinstance(value, Value) and value.tensor.is_data and value.onnx_type in COMPUTED_TYPES
+def _can_be_output(value: Value | Refusal | None) -> bool:
+    if not isinstance(value, Value) or not value.tensor.is_data or value.onnx_type not in COMPUTED_TYPES:
+        return False
+    try:
+        _check_output(value)
+    except Refusal:
+        return False
+    return True
 
 
 def _quoted(names: Sequence[str]) -> str:

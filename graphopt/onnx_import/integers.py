@@ -23,6 +23,7 @@ from graphopt.onnx_import.node import Node, Reach, Value
 # What an integer is taken to stay within, where only the run will tell: an id, a length or a position.
 _USUAL = 2**20
 _UNKNOWN = Reach(_USUAL, is_open=True)
+_SMALL_FACTOR = 16
 _LARGEST_DIVISOR = 2**29
 
 _ARITHMETIC = {"Add", "Sub", "Mul", "Neg"}
@@ -42,6 +43,9 @@ _DATA = {
     "Concat": None,
 }
 TOO_WIDE = "it needs integers beyond MNN's int32; keep products within 32 bits, or take their remainder at once"
+MAY_WRAP = (
+    "it holds a product of an int64 input, which can pass MNN's int32; if it never does, Cast that input to int32"
+)
 
 
 def reach_of(value: Value) -> Reach:
@@ -59,6 +63,18 @@ def reach_of(value: Value) -> Reach:
 
 def overflows(value: Value) -> bool:
     return value.reach is not None and value.reach.bound > INT_MAX
+
+
+def with_origin(node: Node, result: Value) -> Value:
+    """Follow the values of int64 inputs, and their products, for as long as they stay numbers of 64 bits."""
+    if result.onnx_type != TensorProto.INT64 or not result.tensor.is_data:
+        return result
+    if node.op not in _ARITHMETIC | _KEEP_THE_REACH | _SUMS | {"Div"} or node.op == "Clip":
+        return result
+    data = _data(node)
+    is_fed = any(value.is_fed for value in data)
+    is_large = node.op == "Mul" and is_fed and all(reach_of(value).bound > _SMALL_FACTOR for value in data)
+    return result._replace(is_fed=is_fed, may_wrap=is_large or any(value.may_wrap for value in data))
 
 
 def after_rounds(value: Value) -> Reach | None:

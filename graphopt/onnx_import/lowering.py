@@ -25,7 +25,7 @@ from graphopt.onnx_import import ops as ops  # fills LOWERINGS
 from graphopt.onnx_import.assembly import Assembly, Names
 from graphopt.onnx_import.checking import ONLY_REARRANGE, output_types, refuse_other_types, shape_with
 from graphopt.onnx_import.empties import may_give_nothing
-from graphopt.onnx_import.integers import reach_after, refuse_overflow
+from graphopt.onnx_import.integers import reach_after, refuse_overflow, with_origin
 from graphopt.onnx_import.model import COMPUTED_TYPES, HELD_AS, OnnxModel, fed_inputs, needed_nodes, opsets_of
 from graphopt.onnx_import.nans import keeping_nan, tested_for_nan
 from graphopt.onnx_import.node import LOWERINGS, Branch, Build, Node, Value
@@ -37,7 +37,7 @@ _CALL_SUBGRAPHS = {"If", "Loop", "Scan"}
 _KNOW_BETTER = {"Constant", "STFT", "QuantizeLinear", "DequantizeLinear", *_CALL_SUBGRAPHS}
 _COMPARISONS = {"Equal", "Greater", "GreaterOrEqual", "Less", "LessOrEqual", "IsInf"}
 _RANDOM = {"RandomNormal", "RandomNormalLike", "RandomUniform", "RandomUniformLike", "Multinomial"}
-_NO_NOISE = "MNN draws the same numbers on every call, so export the model with its noise as an input"
+_NO_NOISE = "MNN draws the same numbers on every call, so its noise has to be an input of the model"
 _ONNXRUNTIMES_WITHOUT_A_DOMAIN = {"LayerNormalization", "SimplifiedLayerNormalization"}
 
 
@@ -228,7 +228,7 @@ def _described(result: Tensor | Value, inferred: onnx.TypeProto, node: Node) -> 
     x = value.tensor
     float_type = next((given.onnx_type for given in node.values if given and given.tensor.is_float), TensorProto.FLOAT)
     onnx_type = inferred.tensor_type.elem_type or value.onnx_type or (float_type if x.is_float else TensorProto.INT64)
-    value = value._replace(onnx_type=onnx_type)
+    value = with_origin(node, value._replace(onnx_type=onnx_type))
     is_open = (x.size is None or x.elements is not None) and not x.is_constant
     may_be_empty = is_open and (value.may_be_empty or may_give_nothing(node))
     return value._replace(reach=value.reach or reach_after(node, value), may_be_empty=may_be_empty)

@@ -241,7 +241,7 @@ def _parse(outline: bytes) -> onnx.ModelProto:
         proto: onnx.ModelProto = onnx.ModelProto.FromString(outline)
         _check_names(proto.graph)
     except (FormatError, DecodeError) as error:
-        raise FormatError(f"not an ONNX model, or one that is cut short or damaged: {error}") from None
+        raise FormatError(f"not an ONNX model, or not a whole one: {error}") from None
     return proto
 
 

@@ -34,6 +34,8 @@ class Value(NamedTuple):
     reach: Reach | None = None
     is_clamped: bool = False  # holds integers that were cut to 32 bits, which is harmless only as bounds of a slice
     may_be_empty: bool = False  # or, for a small tensor of integers, may hold the length of one that is
+    is_fed: bool = False  # computed from the values of an int64 input, which may be of any size
+    may_wrap: bool = False  # holds a product of such values, with nothing to show that it is small
 
 
 class Surroundings(Protocol):

@@ -88,12 +88,12 @@ class OnnxFile:
             model, head, name = Message(buffer), buffer[:512], self.path.name if self.path else ""
             try:
                 if not model.spans(MODEL_GRAPH) or not model.spans(MODEL_OPSETS):
-                    raise FormatError("it lacks a graph or an opset")
+                    raise FormatError("it lacks a graph or an opset, as a file that is cut short does")
             except FormatError as error:
                 kind = "an MNN model" if name.endswith(".mnn") else recognise(head, name)
                 if kind and not starts_as_onnx(head):
                     raise FormatError(f"not an ONNX model: it is {kind}") from None
-                raise FormatError(f"not an ONNX model, or one that is cut short or damaged: {error}") from None
+                raise FormatError(f"not an ONNX model, or not a whole one: {error}") from None
             yield model
 
     def outline(self) -> bytes:

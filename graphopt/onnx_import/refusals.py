@@ -35,6 +35,10 @@ def not_convertible(refused: Iterable[Refused], ends: Sequence[str]) -> NotConve
     ]
     if any(word in kind for kind, _ in names for word in ("Quantize", "QLinear", "Integer", "NBits")):
         advice = "Convert the float model that it was quantised from, with --bits or --int8"
+    elif all("noise" in reason for _, reason in names):
+        advice = "Export it that way"
+    elif not ends and all("int32" in reason for _, reason in names):
+        advice = "Change that in the model, and export it again"
     elif 0 < len(ends) <= _OUTPUTS_SHOWN:
         advice = f"To convert all that comes before, pass --outputs {shlex.join(ends)}"
     else:

@@ -108,7 +108,6 @@ _INTEGERS = {"x": _random.integers(-30000, 30000, (3, 10)), "z": _random.integer
 _ON_INTEGERS = [
     "Add",
     "Sub",
-    "Mul",
     "Div",
     "Mod",
     "Mod<fmod=1>",
@@ -120,8 +119,13 @@ _ON_INTEGERS = [
     "BitwiseOr",
 ]
 each("integers", _INTEGERS, [*_ON_INTEGERS, "BitwiseXor"], "x, z")
+form("integer products", {name: x.astype("int32") for name, x in _INTEGERS.items()}, "y = Mul(x, z)")
 each("one integer", _INTEGERS, ["Abs", "Neg", "Sign", "ArgMax", "ReduceSum", "ReduceMax"], "x")
-form("ids times mask", {"x": _random.integers(0, 30000, (1, 64)), "m": np.ones((1, 64), "int64")}, "y = Mul(x, m)")
+form(
+    "ids times mask",
+    {"x": _random.integers(0, 30000, (1, 64)), "m": np.ones((1, 64), "int64")},
+    "p = Mul(x, m) y = Cast<to=6>(p)",
+)
 form("logic", PAIR, "a = Greater(x, z) b = Less(x, zero) o = Or(a, b) c = Xor(a, o) y = Where(c, x, z)", zero=number(0))
 form("casts", {"x": np.arange(12, dtype="uint8")}, "f = Cast<to=1>(x) y = Cast<to=6>(f) b = Cast<to=9>(f)", "f y b")
 _REDUCTIONS = ["ReduceSum", "ReduceMean", "ReduceMax", "ReduceMin", "ReduceProd", "ReduceL2", "ReduceLogSumExp"]

@@ -152,6 +152,8 @@ def test_where_broadcasts_each_operand(op):
 def test_integers_beyond_the_precision_of_floats(op, name):
     a = random.integers(2**24, 2**26, 23) * random.choice([-1, 1], 23)
     b = a + random.integers(-2, 3, 23) if name in ("Max", "Min") else random.choice([-31, -3, 7, 29], 23)
+    if name == "Mul":  # as an output, a product of int64 inputs is refused
+        a, b = a.astype("int32"), b.astype("int32")
     op(name, ["a", "b"], {"a": a, "b": b})
     op(name, ["x", b], a)
     if name != "Mul":  # which passes 32 bits for any usual id, and is refused

@@ -142,7 +142,8 @@ def test_other_integers_beyond_32_bits_are_refused(nodes):
 
 def test_masks_lengths_and_indices_are_not(agrees):
     nodes = (
-        "c = CumSum(z, zero) p = Mul(c, z) y = Add(p, one) h = Mul(x, hop) frames = Div(h, three) "
+        "c = CumSum(z, zero) p = Mul(c, z) a = Add(p, one) y = Gather(t, a) "
+        "short = Cast<to=6>(x) long = Cast<to=7>(short) h = Mul(long, hop) frames = Div(h, three) "
         "r = Mul(x, width) i = Add(r, z) u = Unsqueeze(i, axes) g = Gather(t, u)"
     )
     model = graph("int64[3] x, int64[3] z, float[n] t", nodes, "y frames g", **NUMBERS, hop=256, width=4096)
@@ -222,3 +223,18 @@ def test_the_extremes_of_any_integers(agrees):
     x = random.choice(edges, (200, 3)) * random.choice([-1, 1], (200, 3)) + random.integers(-1, 2, (200, 3))
     nodes = "y = ReduceMax(x, a) z = ReduceMin<keepdims=0>(x, a) i = ArgMax<axis=1>(x)"
     agrees(graph("int64[n,3] x", nodes, "y z i", a=[1]), {"x": x})
+
+
+@pytest.mark.parametrize("nodes", ["y = Mul(x, z)", "y = Mul(x, k)", "p = Mul(x, k) y = Add(p, z)"])
+def test_a_product_of_int64_inputs_is_no_output(nodes):
+    with pytest.raises(graphopt.UnsupportedError, match=r"the output 'y'.*int32") as caught:
+        graphopt.from_onnx(graph("int64[3] x, int64[3] z", nodes, k=1000))
+    assert "--outputs" not in str(caught.value)
+
+
+@pytest.mark.parametrize(
+    "nodes", ["y = Mul(x, two)", "c = Less(x, z) m = Cast<to=7>(c) y = Mul(x, m)", "p = Mul(x, z) y = Gather(rows, p)"]
+)
+def test_a_product_that_is_small_or_an_index_converts(agrees, nodes):
+    model = graph("int64[3] x, int64[3] z", nodes, two=2, rows=normal(9, 2))
+    agrees(model, {"x": ints(1, 2, 3), "z": ints(3, 4, 0)})
