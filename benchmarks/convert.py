@@ -79,7 +79,7 @@ def external_data(corpus, folder, runs):
 
 def operator_cases(corpus, folder, runs):
     sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
-    from tests.onnx_import.operator_cases import FORMS, all_cases, judge
+    from tests.frontends.onnx.operator_cases import FORMS, all_cases, judge
 
     os.environ["MALLOC_PERTURB_"] = "165"
     verdicts = "right", "right as spelled out", "refused", "wrong", "does not run"

@@ -16,8 +16,8 @@ from quantize import run_with_children
 from tokenizers import Tokenizer
 from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
 
+from graphopt.external.reader import load_document
 from graphopt.llm.engine import Engine, runnable_of
-from graphopt.mnn.loading import load_document
 from graphopt.runtime.metrics import log_softmax
 from graphopt.runtime.process import Runtime
 from graphopt.runtime.target import Target

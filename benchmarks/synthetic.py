@@ -3,8 +3,8 @@
 import numpy as np
 
 from graphopt import Payload
-from graphopt.flatbuf.writer import to_bytes
 from graphopt.mnn import tables as t
+from graphopt.wire.flatbuf.writer import to_bytes
 
 
 def _chain(path, channels, layers):

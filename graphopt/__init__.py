@@ -8,8 +8,8 @@ import importlib
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
-    from graphopt.analysis.inspection import InspectReport as InspectReport
-    from graphopt.analysis.options import Verify as Verify
+    from graphopt.analysis.inspect import InspectReport as InspectReport
+    from graphopt.analysis.profile.report import ProfileReport as ProfileReport
     from graphopt.analysis.reports import CheckReport as CheckReport
     from graphopt.analysis.reports import DiffReport as DiffReport
     from graphopt.analysis.reports import VerifyReport as VerifyReport
@@ -20,6 +20,9 @@ if TYPE_CHECKING:
     from graphopt.api.examining import inspect as inspect
     from graphopt.api.examining import profile as profile
     from graphopt.api.examining import verify as verify
+    from graphopt.api.model import Model as Model
+    from graphopt.api.reports import SaveReport as SaveReport
+    from graphopt.api.reports import SetReport as SetReport
     from graphopt.api.rewriting import cut as cut
     from graphopt.api.rewriting import list_passes as list_passes
     from graphopt.api.rewriting import optimize as optimize
@@ -33,39 +36,36 @@ if TYPE_CHECKING:
     from graphopt.api.weights import import_weights as import_weights
     from graphopt.api.weights import list_weights as list_weights
     from graphopt.errors import *  # noqa: F403
-    from graphopt.flatbuf.writer import to_bytes as to_bytes
     from graphopt.graph.op_graph import Graph as Graph
-    from graphopt.interchange.reports import ExportReport as ExportReport
-    from graphopt.interchange.reports import WeightsReport as WeightsReport
-    from graphopt.model import Model as Model
     from graphopt.passes.reports import CutReport as CutReport
     from graphopt.passes.reports import OptimizeReport as OptimizeReport
     from graphopt.passes.reports import QuantizeReport as QuantizeReport
     from graphopt.passes.rules import rule as rule
-    from graphopt.profiling.report import ProfileReport as ProfileReport
-    from graphopt.save_report import SaveReport as SaveReport
-    from graphopt.save_report import SetReport as SetReport
+    from graphopt.runtime.options import Verify as Verify
     from graphopt.storage.payload import Payload as Payload
+    from graphopt.weights.reports import ExportReport as ExportReport
+    from graphopt.weights.reports import WeightsReport as WeightsReport
+    from graphopt.wire.flatbuf.writer import to_bytes as to_bytes
 
 _EXPORTS = {
-    "analysis.inspection": "InspectReport",
-    "analysis.options": "Verify",
+    "analysis.inspect": "InspectReport",
+    "runtime.options": "Verify",
     "analysis.reports": "CheckReport DiffReport VerifyReport",
     "api.converting": "convert from_onnx",
     "api.examining": "check diff inspect profile verify",
     "api.storing": "externalize externalize_together inline load",
     "api.weights": "ImportReport export_weights import_weights list_weights",
-    "interchange.reports": "ExportReport WeightsReport",
+    "weights.reports": "ExportReport WeightsReport",
     "errors": "GraphoptError FileError FormatError LimitError OptionError PassError RunError UnsupportedError "
     "VerificationError WeightFileError",
-    "model": "Model",
-    "save_report": "SaveReport SetReport",
+    "api.model": "Model",
+    "api.reports": "SaveReport SetReport",
     "api.rewriting": "cut list_passes optimize quantize",
-    "flatbuf.writer": "to_bytes",
+    "wire.flatbuf.writer": "to_bytes",
     "graph.op_graph": "Graph",
     "passes.reports": "CutReport OptimizeReport QuantizeReport",
     "passes.rules": "rule",
-    "profiling.report": "ProfileReport",
+    "analysis.profile.report": "ProfileReport",
     "storage.payload": "Payload",
 }
 _HOME = {name: module for module, names in _EXPORTS.items() for name in names.split()}

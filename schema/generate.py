@@ -43,7 +43,7 @@ from __future__ import annotations
 
 import builtins
 
-from graphopt.flatbuf.table import Field, Kind, OpenEnum, Table
+from graphopt.wire.flatbuf.table import Field, Kind, OpenEnum, Table
 from graphopt.storage.payload import Payload
 '''
 

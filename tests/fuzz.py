@@ -17,20 +17,20 @@ from safetensors.numpy import save
 
 with atheris.instrument_imports(include=["graphopt"]):
     import graphopt
-    import graphopt.analysis.checking
-    import graphopt.analysis.difference
+    import graphopt.analysis.check
+    import graphopt.analysis.diff.compare
     import graphopt.api.weights
-    import graphopt.interchange.formats.neon
-    import graphopt.interchange.formats.npz
-    import graphopt.onnx_import.model
+    import graphopt.frontends.onnx.model
     import graphopt.passes.optimize
-    import graphopt.passes.quantize.quantizer
+    import graphopt.quantization.quantizer
+    import graphopt.weights.formats.neon
+    import graphopt.weights.formats.npz
 
-from tests.interchange.test_sources import ARRAYS, paddle_parameters, pir_program, program_desc
-from tests.onnx_import.models import normal, parsed
+from tests.frontends.onnx.models import normal, parsed
 from tests.support.nets import Builder
 from tests.support.placement_cases import INLINE_ONLY, MOVABLE
 from tests.support.places import FIXTURES
+from tests.weights.test_sources import ARRAYS, paddle_parameters, pir_program, program_desc
 
 WEIGHTS = bytes(range(256)) * 256
 BETWEEN_FILES = b"<next file>"
@@ -70,7 +70,7 @@ def flatbuffer_seeds(folder):
 
 def protobuf(data, folder):
     yield lambda: read_tensors(written(folder / "m.onnx", data))
-    yield lambda: graphopt.onnx_import.model.OnnxModel(data).as_original().interface()
+    yield lambda: graphopt.frontends.onnx.model.OnnxModel(data).as_original().interface()
 
 
 def protobuf_seeds(folder):

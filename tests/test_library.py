@@ -8,7 +8,7 @@ import pytest
 
 import graphopt
 from graphopt.mnn.tables import OpType
-from tests.onnx_import.models import normal, parsed
+from tests.frontends.onnx.models import normal, parsed
 from tests.support.mnn import relative_error
 from tests.support.places import FIXTURES, listing
 from tests.support.samples import digit_images

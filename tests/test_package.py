@@ -6,8 +6,8 @@ import sys
 from importlinter.cli import lint_imports
 
 import graphopt
-from graphopt.flatbuf.table import Kind, OpenEnum, Table
 from graphopt.mnn import tables
+from graphopt.wire.flatbuf.table import Kind, OpenEnum, Table
 from tests.support.places import FIXTURES, ROOT, SHARED, needs_shared
 
 

@@ -8,20 +8,20 @@ from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Unpack
 
-from graphopt.analysis.options import Verify
+from graphopt.api.history import fixed_shapes
+from graphopt.api.model import Model, Shapes, listed
 from graphopt.api.options import QuantizeOptions, SaveOptions
+from graphopt.api.reports import SaveReport
 from graphopt.api.rewriting import quantize_and_save
 from graphopt.api.storing import load
+from graphopt.compat.releases import DEFAULT_FLOOR, HALF_SCALES, NEWEST, Release
 from graphopt.errors import OptionError, naming, path_of
-from graphopt.history import fixed_shapes
-from graphopt.mnn.llm import is_checkpoint
-from graphopt.mnn.loading import PathLike, Source
+from graphopt.external.reader import PathLike, Source
+from graphopt.llm.folder import is_checkpoint
 from graphopt.mnn.metadata import label
-from graphopt.mnn.releases import DEFAULT_FLOOR, HALF_SCALES, NEWEST, Release
-from graphopt.model import Model, Shapes, listed
+from graphopt.runtime.options import Verify
 from graphopt.runtime.preprocessing import Numbers, Preprocessing
-from graphopt.save_report import SaveReport
-from graphopt.storage.publish import refuse_unwritable
+from graphopt.storage.atomic_write import refuse_unwritable
 from graphopt.storage.stream import Progress
 
 if TYPE_CHECKING:
@@ -42,8 +42,8 @@ def from_onnx(
     `input_shapes` replaces the shapes that inputs declare; -1 leaves a dimension open.
     With `outputs`, only what those tensors need is converted.
     """
-    from graphopt.onnx_import.importer import import_onnx
-    from graphopt.onnx_import.model import OnnxModel, name_of
+    from graphopt.frontends.onnx.importer import import_onnx
+    from graphopt.frontends.onnx.model import OnnxModel, name_of
 
     floor = DEFAULT_FLOOR if min_runtime is None else Release.parse(min_runtime)
     with naming(name_of(model)):
@@ -142,7 +142,7 @@ def convert(
 
 def _from_checkpoint(folder: Path, bits: int | None, options: dict[str, Any], min_runtime: str | None) -> Model:
     """Fills in the `options` for quantising it."""
-    from graphopt.llm.importing import import_checkpoint
+    from graphopt.frontends.huggingface.importer import import_checkpoint
 
     floor = NEWEST if min_runtime is None else Release.parse(min_runtime)
     options["bits"] = bits

@@ -8,22 +8,22 @@ from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Unpack
 
-from graphopt.analysis.options import Verify, target_of
+from graphopt.analysis.html.writer import page_at
+from graphopt.api.model import Model, ModelSource, Shapes, document_of
 from graphopt.api.options import PictureOptions, take
+from graphopt.compat.releases import NEWEST, Release
 from graphopt.errors import OptionError, RunError, naming
-from graphopt.mnn.llm import is_checkpoint, llm_folder_around
-from graphopt.mnn.loading import Loader, LoadOptions, PathLike
+from graphopt.external.reader import Loader, LoadOptions, PathLike
+from graphopt.llm.folder import is_checkpoint, llm_folder_around
 from graphopt.mnn.model_file import is_onnx
-from graphopt.mnn.releases import NEWEST, Release
-from graphopt.model import Model, ModelSource, Shapes, document_of
-from graphopt.page.writing import page_at
+from graphopt.runtime.options import Verify, target_of
 from graphopt.storage.stream import Progress
 
 if TYPE_CHECKING:
-    from graphopt.analysis.inspection import InspectReport
-    from graphopt.analysis.pair import Pair
+    from graphopt.analysis.inspect import InspectReport
+    from graphopt.analysis.profile.report import ProfileReport
     from graphopt.analysis.reports import CheckReport, DiffReport, VerifyReport
-    from graphopt.profiling.report import ProfileReport
+    from graphopt.analysis.verify.pair import Pair
     from graphopt.runtime.process import Arrays
     from graphopt.runtime.runnable import Runnable
     from graphopt.runtime.samples import Samples
@@ -31,11 +31,11 @@ if TYPE_CHECKING:
 
 def inspect(model: ModelSource) -> InspectReport:
     """Describe a model. Its weight file is not opened, and need not exist. Of an ONNX model, say if it converts."""
-    from graphopt.analysis.inspection import inspect_document
+    from graphopt.analysis.inspect import inspect_document
 
     if not isinstance(model, Model) and is_onnx(model):
-        from graphopt.onnx_import.inspection import inspect_onnx
-        from graphopt.onnx_import.model import OnnxModel, name_of
+        from graphopt.frontends.onnx.inspection import inspect_onnx
+        from graphopt.frontends.onnx.model import OnnxModel, name_of
 
         with naming(name_of(model)):
             return inspect_onnx(OnnxModel(model))
@@ -47,7 +47,7 @@ def check(model: ModelSource, *, min_runtime: str | None = None, **options: Unpa
 
     A form that the release `min_runtime` lacks is an error.
     """
-    from graphopt.analysis.checking import check_model
+    from graphopt.analysis.check import check_model
 
     source = document_of(model, **options) if isinstance(model, Model) else model
     return check_model(source, None if min_runtime is None else Release.parse(min_runtime), **options)
@@ -63,13 +63,13 @@ def diff(
     force: bool = False,
 ) -> DiffReport:
     """Compare two models' ops and weights, however each is stored."""
-    from graphopt.analysis.difference import diff_documents
+    from graphopt.analysis.diff.compare import diff_documents
 
     options = LoadOptions(ignore_fingerprint=ignore_fingerprint, allow_outside_paths=allow_outside_paths)
     with page_at(html, force) as write:
         comparison = diff_documents(document_of(a, **options), document_of(b, **options))
         if write:
-            from graphopt.page.contents import diff_page
+            from graphopt.analysis.html.contents import diff_page
 
             write(diff_page(comparison))
     return comparison.report
@@ -90,9 +90,9 @@ def verify(
 
     `b` runs where `settings` says. Without `b`, `a` is compared with itself there.
     """
-    from graphopt.analysis.divergence import TensorError, errors_along
-    from graphopt.analysis.verification import compare
-    from graphopt.llm.verifying import compare_on_text
+    from graphopt.analysis.verify.compare import compare
+    from graphopt.analysis.verify.divergence import TensorError, errors_along
+    from graphopt.analysis.verify.text import compare_on_text
 
     options = LoadOptions(ignore_fingerprint=ignore_fingerprint, allow_outside_paths=allow_outside_paths)
     settings = settings or Verify()
@@ -116,7 +116,7 @@ def verify(
                 reference, candidate, settings, progress, on_worst_sample=measure_tensors if write else None
             )
         if write:
-            from graphopt.page.contents import verify_page
+            from graphopt.analysis.html.contents import verify_page
 
             write(verify_page(report, reference.name, candidate.name, errors))
     return report
@@ -148,12 +148,12 @@ def profile(
 
     `inputs`, `python` and the rest are as in `Verify`.
     """
+    from graphopt.analysis.html.contents import profile_page
+    from graphopt.analysis.profile import profiler
     from graphopt.graph.program import Program
     from graphopt.llm.inputs import arrays_of
     from graphopt.llm.texts import is_text
-    from graphopt.page.contents import profile_page
-    from graphopt.passes.quantize.recipe import Setting
-    from graphopt.profiling import profiler
+    from graphopt.quantization.recipe import Setting
 
     running: dict[str, Any] = dict(options)
     loading = take(running, LoadOptions)
@@ -183,8 +183,8 @@ def _are_compared_on_text(models: list[ModelSource], settings: Verify) -> bool:
 
 
 def _folder(model: ModelSource, options: LoadOptions) -> AbstractContextManager[Runnable]:
+    from graphopt.frontends.huggingface.importer import import_checkpoint
     from graphopt.llm.engine import runnable_of, written_out
-    from graphopt.llm.importing import import_checkpoint
 
     if isinstance(model, str | os.PathLike) and is_checkpoint(model):
         return written_out(import_checkpoint(Path(model), NEWEST, may_tie=False))
@@ -203,7 +203,7 @@ def _runnable(model: ModelSource, options: LoadOptions) -> AbstractContextManage
         return snapshot(document_of(model))
     if not is_onnx(model):
         return as_stored(document_of(model, **options))
-    from graphopt.onnx_import.model import OnnxModel, name_of
+    from graphopt.frontends.onnx.model import OnnxModel, name_of
 
     with naming(name_of(model)):
         return as_stored(OnnxModel(model, allow_outside_paths=options["allow_outside_paths"]).as_original())

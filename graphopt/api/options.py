@@ -5,8 +5,8 @@ from __future__ import annotations
 from collections.abc import Iterable, Sequence
 from typing import TYPE_CHECKING, Any, Literal, TypedDict
 
-from graphopt.analysis.options import Verify
-from graphopt.mnn.loading import LoadOptions, PathLike
+from graphopt.external.reader import LoadOptions, PathLike
+from graphopt.runtime.options import Verify
 from graphopt.runtime.preprocessing import Numbers
 from graphopt.storage.stream import Progress
 

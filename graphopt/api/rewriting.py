@@ -10,16 +10,16 @@ from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Unpack
 
+from graphopt.api.model import Model, ModelSource, Shapes
 from graphopt.api.options import FileOptions, PictureOptions, QuantizeOptions, SaveOptions, take
+from graphopt.api.reports import SaveReport
 from graphopt.api.storing import load
 from graphopt.errors import OptionError
-from graphopt.mnn.loading import PathLike
-from graphopt.model import Model, ModelSource, Shapes
+from graphopt.external.reader import PathLike
 from graphopt.runtime.preprocessing import Numbers
-from graphopt.save_report import SaveReport
+from graphopt.storage.atomic_write import atomic_write
 from graphopt.storage.overwrite import OverwritePolicy, head_of
 from graphopt.storage.payload import Memory
-from graphopt.storage.publish import publishing
 
 if TYPE_CHECKING:
     from graphopt.passes.rules import GraphPass
@@ -141,12 +141,12 @@ def quantize_and_save(
     with ExitStack() as stack:
         if recipe:  # its place is taken before minutes of work
             policy = OverwritePolicy(force=saving.get("force", False))
-            publication = stack.enter_context(publishing(Path(recipe), policy))
+            write = stack.enter_context(atomic_write(Path(recipe), policy))
             policy.check(Path(recipe), _recipe_objection)
         report = model.quantize(external=saving.get("external"), progress=saving.get("progress"), **quantization)
         if recipe:
-            publication.write(Path(recipe).name, [Memory(report.recipe.encode())], _recipe_objection)
-        saved = model._save(output, publication.follow if recipe else None, **saving)
+            write.write(Path(recipe).name, [Memory(report.recipe.encode())], _recipe_objection)
+        saved = model._save(output, write.follow if recipe else None, **saving)
     return replace(saved, quantize=report)
 
 

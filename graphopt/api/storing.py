@@ -8,12 +8,12 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Unpack
 
-from graphopt.analysis.options import Verify
+from graphopt.api.model import Model, ModelSource, document_of, save_together
+from graphopt.api.reports import SaveReport, SetReport
 from graphopt.errors import OptionError, path_of
-from graphopt.mnn.loading import LoadOptions, PathLike
-from graphopt.mnn.sharing import shared_path
-from graphopt.model import Model, ModelSource, document_of, save_together
-from graphopt.save_report import SaveReport, SetReport
+from graphopt.external.reader import LoadOptions, PathLike
+from graphopt.external.shared_set import shared_path
+from graphopt.runtime.options import Verify
 from graphopt.storage.journal import is_plain_name
 from graphopt.storage.stream import Progress
 

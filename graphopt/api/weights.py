@@ -7,22 +7,22 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Unpack
 
+from graphopt.api.model import Model, ModelSource, document_of
+from graphopt.api.reports import SaveReport
 from graphopt.api.storing import load
 from graphopt.errors import path_of
-from graphopt.interchange.exporting import Export, format_of
-from graphopt.interchange.formats import mnn
-from graphopt.interchange.listing import describe
-from graphopt.interchange.reports import ExportReport, Filled, WeightsReport
-from graphopt.interchange.selection import select
-from graphopt.interchange.sources import open_source
-from graphopt.interchange.tensors import TensorSet
-from graphopt.mnn.loading import LoadOptions, PathLike
-from graphopt.mnn.saving import place_for
-from graphopt.mnn.weight_files import default_weight_path
-from graphopt.model import Model, ModelSource, document_of
-from graphopt.save_report import SaveReport
+from graphopt.external.reader import LoadOptions, PathLike
+from graphopt.external.weight_files import default_weight_path
+from graphopt.external.writer import place_for
 from graphopt.storage.overwrite import OverwritePolicy, no_objection
 from graphopt.storage.stream import Progress
+from graphopt.weights.exporter import Export, format_of
+from graphopt.weights.formats import mnn
+from graphopt.weights.listing import describe
+from graphopt.weights.reports import ExportReport, Filled, WeightsReport
+from graphopt.weights.selection import select
+from graphopt.weights.sources import open_source
+from graphopt.weights.tensors import TensorSet
 
 
 @dataclass(frozen=True)
@@ -84,8 +84,8 @@ def import_weights(
 
     `map` is a map file, or what its `tensors` would hold. `weights` is the weight file of `model`.
     """
-    from graphopt.interchange.importing import import_tensors
-    from graphopt.interchange.map_file import map_of, read_map
+    from graphopt.weights.importer import import_tensors
+    from graphopt.weights.map_file import map_of, read_map
 
     path, map_path = path_of(output, "the output"), None if map is None or isinstance(map, Mapping) else Path(map)
     rules = map_of(map) if isinstance(map, Mapping) else read_map(map_path) if map_path else {}

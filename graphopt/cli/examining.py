@@ -6,12 +6,12 @@ from typing import Any
 
 import click
 
-from graphopt.analysis.inspection import InspectReport
-from graphopt.analysis.options import Verify
+from graphopt.analysis.inspect import InspectReport
 from graphopt.api import examining as api
 from graphopt.cli import options
 from graphopt.cli.display import count, progress_bar, say, say_json, say_table, shape, size
 from graphopt.cli.summaries import say_min_runtime, say_verified
+from graphopt.runtime.options import Verify
 
 _MAX_LINES = 50
 

@@ -8,7 +8,7 @@ from typing import Any
 
 import click
 
-from graphopt.analysis.options import Verify
+from graphopt.runtime.options import Verify
 from graphopt.runtime.preprocessing import FITS
 from graphopt.runtime.target import BACKENDS, PRECISIONS
 

@@ -5,11 +5,11 @@ from typing import Any
 
 import click
 
+from graphopt.analysis.profile.advice import commands, overflow_warning, sample_arguments, worst
+from graphopt.analysis.profile.report import LayerProfile, ProfileReport
 from graphopt.api import examining as api
 from graphopt.cli import options
 from graphopt.cli.display import count, figure, progress_bar, say, say_json, say_table, shape, size
-from graphopt.profiling.advice import commands, overflow_warning, sample_arguments, worst
-from graphopt.profiling.report import LayerProfile, ProfileReport
 
 
 @click.command()

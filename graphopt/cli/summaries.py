@@ -5,12 +5,12 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
+from graphopt.api.reports import SaveReport, SetReport
 from graphopt.cli.display import count, figure, progress_bar, say, say_json, say_table, shape, size
 from graphopt.cli.steps import say_cut, say_optimized, say_quantized
-from graphopt.save_report import SaveReport, SetReport
 
 if TYPE_CHECKING:
-    from graphopt.analysis.inspection import InspectReport
+    from graphopt.analysis.inspect import InspectReport
     from graphopt.analysis.reports import CheckReport, VerifyReport
 
 _MAX_NAMES = 5

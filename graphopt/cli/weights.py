@@ -8,8 +8,8 @@ import click
 from graphopt.api import weights as api
 from graphopt.cli import options
 from graphopt.cli.display import count, figure, progress_bar, say, say_json, say_table, shape, size
-from graphopt.interchange.exporting import DTYPES, FORMATS, LAYOUTS
-from graphopt.interchange.reports import ExportReport, LeftOut, TensorInfo, WeightsReport
+from graphopt.weights.exporter import DTYPES, FORMATS, LAYOUTS
+from graphopt.weights.reports import ExportReport, LeftOut, TensorInfo, WeightsReport
 
 _MAX_NAMES = 20
 

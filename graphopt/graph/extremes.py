@@ -11,9 +11,9 @@ from typing import Any
 
 import numpy as np
 
-from graphopt.graph.build.constants import Constant
 from graphopt.graph.inference.elementwise import COMPARISONS
-from graphopt.graph.inference.reshaping import PERMUTES, RESHAPES
+from graphopt.graph.inference.reshape import PERMUTES, RESHAPES
+from graphopt.graph.ops.constants import Constant
 from graphopt.graph.sizes import is_positive
 from graphopt.graph.tensor import Tensor
 from graphopt.mnn import tables as t

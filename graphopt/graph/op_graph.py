@@ -12,7 +12,6 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from graphopt.errors import OptionError, PassError
-from graphopt.flatbuf.table import Table, has_unknown
 from graphopt.graph.facts import Facts, input_facts
 from graphopt.graph.guarded import GuardedGraph
 from graphopt.graph.inference import PURE_OPS, Fact
@@ -24,6 +23,7 @@ from graphopt.mnn.tables import MNN_DATA_FORMAT as Layout
 from graphopt.mnn.tables import Op, OpType
 from graphopt.mnn.values import Array
 from graphopt.storage.payload import Payload
+from graphopt.wire.flatbuf.table import Table, has_unknown
 
 if TYPE_CHECKING:
     from graphopt.graph.program import Program

@@ -8,9 +8,9 @@ from contextlib import contextmanager
 from functools import cached_property
 from typing import TYPE_CHECKING
 
+from graphopt.compat.releases import DEFAULT_FLOOR
 from graphopt.mnn.document import Document
 from graphopt.mnn.records import segments
-from graphopt.mnn.releases import DEFAULT_FLOOR
 from graphopt.mnn.scope import Scope, scopes, subgraphs_called
 from graphopt.mnn.tables import Blob, IfParam, Op, OpType, WhileParam
 from graphopt.mnn.weights import Weights

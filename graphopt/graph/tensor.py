@@ -209,6 +209,6 @@ class Tensor:
 
 
 def _binary(operation: str, a: Operand, b: Operand) -> Tensor:
-    from graphopt.graph.build.builder import binary  # which needs this module
+    from graphopt.graph.ops.builder import binary  # which needs this module
 
     return binary(operation, a, b)

@@ -10,13 +10,13 @@ from typing import Any
 import numpy as np
 
 from graphopt.errors import OptionError, RunError
+from graphopt.external.externalize import mark_external
+from graphopt.external.reader import load_document
+from graphopt.external.writer import save_document
+from graphopt.llm.folder import CONFIG, LLM_CONFIG, MODEL
 from graphopt.llm.prompts import OPENINGS, QUESTIONS
 from graphopt.llm.texts import Text
 from graphopt.mnn.document import Document
-from graphopt.mnn.llm import CONFIG, LLM_CONFIG, MODEL
-from graphopt.mnn.loading import load_document
-from graphopt.mnn.saving import save_document
-from graphopt.mnn.storing import mark_external
 from graphopt.mnn.values import Array
 from graphopt.runtime.process import Runtime
 from graphopt.runtime.runnable import Runnable

@@ -6,11 +6,10 @@ from dataclasses import dataclass, field, replace
 from functools import cached_property
 from pathlib import Path
 
-from graphopt.flatbuf.table import Table
+from graphopt.external.fingerprint import Fingerprint
+from graphopt.llm.folder import LlmFolder
 from graphopt.mnn.encodings import FLOAT32
-from graphopt.mnn.fingerprint import Fingerprint
 from graphopt.mnn.interface import Interface
-from graphopt.mnn.llm import LlmFolder
 from graphopt.mnn.records import Record
 from graphopt.mnn.tables import Net
 from graphopt.mnn.weights import Weights
@@ -18,6 +17,7 @@ from graphopt.storage.overwrite import is_same_name
 from graphopt.storage.payload import Payload, same_bytes
 from graphopt.storage.source import SourceFile
 from graphopt.storage.spill import Spill
+from graphopt.wire.flatbuf.table import Table
 
 
 @dataclass(frozen=True)

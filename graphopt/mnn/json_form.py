@@ -3,8 +3,8 @@
 import struct
 from typing import Any
 
-from graphopt.flatbuf.table import Field, Kind, OpenEnum, Table, present
 from graphopt.storage.payload import Payload
+from graphopt.wire.flatbuf.table import Field, Kind, OpenEnum, Table, present
 
 
 def to_json(table: Table, substitutes: dict[Table, Table] | None = None) -> dict[str, Any]:

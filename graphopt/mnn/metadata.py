@@ -2,12 +2,12 @@
 
 from collections.abc import Mapping
 
+from graphopt.compat.releases import NEWEST
 from graphopt.errors import OptionError
-from graphopt.flatbuf.writer import to_bytes
-from graphopt.mnn.fingerprint import KEY, read_metadata
-from graphopt.mnn.releases import NEWEST
+from graphopt.external.fingerprint import KEY, read_metadata
 from graphopt.mnn.tables import Attribute, Extra, ExtraInfo, Net
 from graphopt.storage.payload import Memory
+from graphopt.wire.flatbuf.writer import to_bytes
 
 FINGERPRINT_KEY = KEY
 

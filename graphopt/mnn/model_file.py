@@ -5,11 +5,11 @@ import os
 from pathlib import Path
 
 from graphopt.errors import FormatError, GraphoptError
-from graphopt.flatbuf.reader import BulkMaker, read
-from graphopt.flatbuf.table import Table, present
 from graphopt.mnn.tables import Net
 from graphopt.storage.payload import FileRange, Payload
 from graphopt.storage.source import SourceFile
+from graphopt.wire.flatbuf.reader import BulkMaker, read
+from graphopt.wire.flatbuf.table import Table, present
 
 _SIGNATURES = [
     (0, b"version https://git-lfs", "a Git LFS pointer; run `git lfs pull` to get the model"),

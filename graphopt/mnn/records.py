@@ -6,7 +6,6 @@
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple, TypeAlias
 
-from graphopt.flatbuf.table import Kind, Table, children, fields_by_name
 from graphopt.mnn.scope import Scope, scopes
 from graphopt.mnn.tables import MNN_DATA_FORMAT as Layout
 from graphopt.mnn.tables import (
@@ -23,6 +22,7 @@ from graphopt.mnn.tables import (
     ScaleStorageType,
 )
 from graphopt.storage.payload import Payload
+from graphopt.wire.flatbuf.table import Kind, Table, children, fields_by_name
 
 HasExternal: TypeAlias = Blob | Convolution2D | Convolution3D | GroupNorm | LayerNorm | Scale
 

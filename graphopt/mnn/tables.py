@@ -7,8 +7,8 @@ from __future__ import annotations
 
 import builtins
 
-from graphopt.flatbuf.table import Field, Kind, OpenEnum, Table
 from graphopt.storage.payload import Payload
+from graphopt.wire.flatbuf.table import Field, Kind, OpenEnum, Table
 
 
 class BinaryOpOperation(OpenEnum):

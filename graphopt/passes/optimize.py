@@ -16,16 +16,18 @@ from graphopt.graph.op_graph import Graph
 from graphopt.graph.program import Program
 from graphopt.mnn.encodings import FLOAT16
 from graphopt.mnn.interface import interface_of
+from graphopt.mnn.rescale import were_rounded_again
 from graphopt.mnn.scope import scopes, subgraphs_called
 from graphopt.mnn.tables import IfParam, Input, Net, Op, OpType, Usage, WhileParam
 from graphopt.mnn.weights import Weights
-from graphopt.passes import gelu, portability, shields
 from graphopt.passes.fuse import activations, affine, convolutions, norms
 from graphopt.passes.fuse.paths import weights_of
+from graphopt.passes.legalize import barriers as shields
+from graphopt.passes.legalize import gelu
+from graphopt.passes.legalize import variants as portability
 from graphopt.passes.reports import OptimizeReport
 from graphopt.passes.rules import GraphPass
 from graphopt.passes.simplify import chains, constants, duplicates, identities, layouts, shapes
-from graphopt.quant.rescale import were_rounded_again
 from graphopt.runtime.samples import refuse_unknown_inputs
 
 # Patterns come before the folds that would take their ends away, and reshapes are merged while their computed

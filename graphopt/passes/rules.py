@@ -6,8 +6,8 @@ from collections.abc import Callable
 from dataclasses import dataclass
 
 from graphopt.errors import OptionError
-from graphopt.graph.build.builder import Builder, builder
 from graphopt.graph.op_graph import Graph
+from graphopt.graph.ops.builder import Builder, builder
 from graphopt.mnn.tables import Op, OpType
 
 

@@ -5,12 +5,12 @@ from typing import NamedTuple
 import numpy as np
 
 from graphopt.errors import RunError
-from graphopt.flatbuf.writer import to_bytes
+from graphopt.external.reader import load_document
 from graphopt.mnn import tables as t
-from graphopt.mnn.loading import load_document
 from graphopt.runtime.process import Runtime
 from graphopt.runtime.runnable import as_stored
 from graphopt.runtime.target import Target
+from graphopt.wire.flatbuf.writer import to_bytes
 
 
 class Capability(NamedTuple):

@@ -7,15 +7,15 @@ from pathlib import Path
 from typing import Any, Self
 
 from graphopt.errors import RunError, file_errors, naming
+from graphopt.external.externalize import mark_external
+from graphopt.external.fingerprint import shared_file_of
+from graphopt.external.weight_files import weight_path_of
+from graphopt.external.writer import save_document
 from graphopt.mnn.document import Document, Original
-from graphopt.mnn.fingerprint import shared_file_of
 from graphopt.mnn.interface import Port, interface_of
 from graphopt.mnn.model_file import read_net
 from graphopt.mnn.records import external_of, records
-from graphopt.mnn.saving import save_document
-from graphopt.mnn.storing import mark_external
 from graphopt.mnn.tables import Net
-from graphopt.mnn.weight_files import weight_path_of
 from graphopt.runtime.target import Target
 from graphopt.storage.scratch import scratch_folder
 from graphopt.storage.source import SourceFile

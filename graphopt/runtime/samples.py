@@ -13,7 +13,7 @@ from numpy.typing import ArrayLike, NDArray
 
 from graphopt.errors import FormatError, OptionError, file_errors, path_of
 from graphopt.mnn.interface import Port
-from graphopt.runtime.pictures import PictureReader, Pictures
+from graphopt.runtime.images import PictureReader, Pictures
 from graphopt.runtime.preprocessing import Preprocessing, checked_fit
 from graphopt.runtime.process import Arrays
 from graphopt.runtime.sample_files import SampleFiles, sample_files

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 import graphopt
-from tests.onnx_import.models import normal, parsed
+from tests.frontends.onnx.models import normal, parsed
 from tests.support.mnn import mnnconvert
 
 NESTED = """(float[1,64] x, bool a, bool b) => (float[1,64] y) {

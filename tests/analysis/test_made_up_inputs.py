@@ -5,7 +5,7 @@ import onnx
 import pytest
 
 import graphopt
-from tests.onnx_import.models import normal, parsed
+from tests.frontends.onnx.models import normal, parsed
 
 CASES = {
     "a frame of one length": (

@@ -13,7 +13,7 @@ import onnx
 import pytest
 
 import graphopt
-from tests.onnx_import.models import normal, parsed
+from tests.frontends.onnx.models import normal, parsed
 from tests.support.places import FIXTURES, listing, posix_only
 
 COMMAND = [sys.executable, "-m", "graphopt"]
@@ -146,7 +146,7 @@ def test_onnx_data_outside_its_folder_needs_the_flag(cli, tmp_path):
 
 
 def test_a_fault_of_ours_does_not_pass_as_a_refusal(monkeypatch):
-    from graphopt.onnx_import import lowering
+    from graphopt.frontends.onnx import lowering
 
     model = parsed("(float[2] x) => (y) { y = Relu(x) }")
     monkeypatch.setitem(lowering.LOWERINGS, "Relu", lowering.LOWERINGS["Relu"]._replace(lower=lambda node: [][0]))

@@ -4,7 +4,7 @@ import itertools
 
 import numpy as np
 
-from tests.onnx_import.models import ints, parsed
+from tests.frontends.onnx.models import ints, parsed
 
 _random = np.random.default_rng(0)
 PICTURE = {"x": (2, 8, 7, 9)}

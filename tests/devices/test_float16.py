@@ -7,7 +7,7 @@ import graphopt
 from graphopt.mnn import tables as t
 from graphopt.mnn.tables import MNN_DATA_FORMAT as Layout
 from graphopt.mnn.tables import OpType
-from tests.onnx_import.models import parsed
+from tests.frontends.onnx.models import parsed
 from tests.support.mnn import relative_error
 from tests.support.nets import Builder, floats, half_weights, packed_weights
 

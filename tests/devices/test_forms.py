@@ -9,7 +9,7 @@ import pytest
 import graphopt
 from graphopt.mnn.scope import scopes
 from tests.devices.forms import FORMS
-from tests.onnx_import.models import narrowed
+from tests.frontends.onnx.models import narrowed
 from tests.support.devices import CORES, RELEASES, WITH_FLOAT16, avoidable
 from tests.support.mnn import relative_error, stored_net
 from tests.support.places import ROOT

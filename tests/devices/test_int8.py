@@ -4,8 +4,8 @@ import numpy as np
 import pytest
 
 import graphopt
-from tests.onnx_import.quantising import STATIC, WEIGHTS_ONLY
-from tests.passes.int8_models import MODELS, samples
+from tests.frontends.onnx.quantising import STATIC, WEIGHTS_ONLY
+from tests.quantization.int8_models import MODELS, samples
 from tests.support.devices import CORES, WITH_FLOAT16, faults
 from tests.support.mnn import relative_error
 from tests.support.places import FIXTURES

@@ -12,9 +12,9 @@ import numpy as np
 import pytest
 
 import graphopt
-from graphopt.analysis.options import FLOAT16_ARITHMETIC_ERROR
-from graphopt.passes.float16.simulation import Arithmetic, in_float16
-from tests.onnx_import.models import ints, narrowed, parsed, reference_session
+from graphopt.quantization.float16.simulation import Arithmetic, in_float16
+from graphopt.runtime.options import FLOAT16_ARITHMETIC_ERROR
+from tests.frontends.onnx.models import ints, narrowed, parsed, reference_session
 from tests.support.devices import launcher
 from tests.support.mnn import Runtime, relative_error, run_on
 

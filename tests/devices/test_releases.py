@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 import graphopt
-from graphopt.mnn import releases
+from graphopt.compat import releases
 from graphopt.mnn import tables as t
 from graphopt.mnn.tables import OpType
 from tests.devices.forms import FORMS

@@ -15,7 +15,7 @@ from graphopt.mnn.tables import MNN_DATA_FORMAT as Layout
 from graphopt.mnn.tables import OpType
 from graphopt.runtime.process import Runtime
 from graphopt.runtime.runnable import Runnable
-from tests.onnx_import.models import ints, normal, parsed
+from tests.frontends.onnx.models import ints, normal, parsed
 from tests.support.nets import Builder
 from tests.support.places import ROOT, fixture_models, real_models
 from tests.support.samples import sample_for

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 import graphopt
-from graphopt.llm.sampling import sampler_of
+from graphopt.frontends.huggingface.sampler import sampler_of
 from tests.llm.checkpoints import IDS
 from tests.support.llm import edit_json, engine_of, greedy_answer
 

@@ -13,7 +13,7 @@ import pytest
 from tokenizers import Tokenizer
 
 import graphopt
-from graphopt.mnn import tokenizer
+from graphopt.llm import tokenizer_file as tokenizer
 from tests.llm.checkpoints import CONFIGS, TEMPLATE, TEXT, make_checkpoint
 from tests.support.devices import faults, launcher
 from tests.support.llm import edit_json, engine_of

@@ -3,10 +3,10 @@
 import pytest
 
 import graphopt
-from graphopt.flatbuf.compare import differences
-from graphopt.flatbuf.table import Field, Kind, fields_by_name
 from graphopt.mnn import tables as t
 from graphopt.mnn.tables import OpType
+from graphopt.wire.flatbuf.compare import differences
+from graphopt.wire.flatbuf.table import Field, Kind, fields_by_name
 from tests.support.mnn import assert_identical, field_differences, stored_net
 from tests.support.nets import floats, two_convolutions, write
 from tests.support.places import listing

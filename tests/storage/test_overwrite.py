@@ -13,7 +13,7 @@ import pytest
 from safetensors.numpy import save_file
 
 import graphopt
-from tests.storage.test_publish import contents, interrupted, mocked_hold, states_between_renames
+from tests.storage.test_atomic_write import contents, interrupted, mocked_hold, states_between_renames
 from tests.support.llm import make_llm_folder
 from tests.support.places import FIXTURES, listing, posix_only, weights_of
 

@@ -6,9 +6,9 @@ import subprocess
 import sys
 
 import graphopt
+from graphopt.external.reader import load_document
 from graphopt.llm.engine import Engine, runnable_of
 from graphopt.mnn.json_form import to_json
-from graphopt.mnn.loading import load_document
 from graphopt.runtime.process import Runtime
 from graphopt.runtime.target import Target
 from tests.support.mnn import stored_net

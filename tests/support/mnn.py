@@ -8,11 +8,11 @@ from pathlib import Path
 
 import numpy as np
 
-from graphopt.flatbuf.compare import differences
 from graphopt.mnn.model_file import read_net
 from graphopt.runtime import process
 from graphopt.runtime.runnable import Runnable
 from graphopt.runtime.target import Target
+from graphopt.wire.flatbuf.compare import differences
 
 
 class Runtime(process.Runtime):

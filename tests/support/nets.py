@@ -6,11 +6,11 @@ import struct
 import numpy as np
 
 from graphopt import Payload
-from graphopt.flatbuf.writer import to_bytes
 from graphopt.mnn import tables as t
 from graphopt.mnn.encodings import encoding_of
 from graphopt.mnn.tables import MNN_DATA_FORMAT as Layout
 from graphopt.mnn.tables import DataType, OpType
+from graphopt.wire.flatbuf.writer import to_bytes
 
 BLOBS = {
     "float32": (DataType.DT_FLOAT, "float32s"),

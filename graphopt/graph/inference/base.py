@@ -9,13 +9,13 @@ from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 
-from graphopt.flatbuf.table import Table, has_unknown
 from graphopt.graph.sizes import Open, Shape, Size, Symbols
 from graphopt.mnn.records import BLOB_TYPES, Segment
 from graphopt.mnn.scope import scopes, subgraphs_called
 from graphopt.mnn.tables import MNN_DATA_FORMAT as Layout
 from graphopt.mnn.tables import Blob, DataType, Net, Op, OpType, SubGraphProto
 from graphopt.mnn.values import Array, segment_values
+from graphopt.wire.flatbuf.table import Table, has_unknown
 
 T = TypeVar("T")
 P = TypeVar("P", bound=Table)

@@ -5,14 +5,14 @@ from typing import NamedTuple
 
 import numpy as np
 
-from graphopt.graph.build.arrange import convert
-from graphopt.graph.build.builder import builder, emit
-from graphopt.graph.build.compute import unary
+from graphopt.compat import float16, releases
 from graphopt.graph.extremes import may_be_very_low
 from graphopt.graph.inference.elementwise import COMPARISONS
 from graphopt.graph.op_graph import Graph
+from graphopt.graph.ops.arrange import convert
+from graphopt.graph.ops.builder import builder, emit
+from graphopt.graph.ops.compute import unary
 from graphopt.graph.tensor import Tensor
-from graphopt.mnn import releases
 from graphopt.mnn.tables import MNN_DATA_FORMAT as Layout
 from graphopt.mnn.tables import BinaryOp, Eltwise, Op, OpType, PRelu, Relu
 from graphopt.mnn.tables import BinaryOpOperation as Binary
@@ -32,7 +32,6 @@ from graphopt.passes.fuse.algebra import (
 )
 from graphopt.passes.fuse.paths import packed_source
 from graphopt.passes.rules import rule
-from graphopt.quant import float16
 from graphopt.storage.payload import Payload
 
 _GELU_TANH = math.sqrt(2 / math.pi)

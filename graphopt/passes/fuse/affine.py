@@ -4,9 +4,10 @@ from typing import NamedTuple
 
 import numpy as np
 
-from graphopt.graph.build.builder import builder, constant
+from graphopt.compat import float16
 from graphopt.graph.inference import Fact
 from graphopt.graph.op_graph import Graph
+from graphopt.graph.ops.builder import builder, constant
 from graphopt.graph.tensor import Tensor
 from graphopt.mnn.records import size_of
 from graphopt.mnn.tables import MNN_DATA_FORMAT as Layout
@@ -14,7 +15,6 @@ from graphopt.mnn.tables import BatchNorm, BinaryOp, Op, OpType, Scale
 from graphopt.mnn.tables import BinaryOpOperation as Binary
 from graphopt.mnn.values import Array
 from graphopt.passes.rules import rule
-from graphopt.quant import float16
 from graphopt.storage.payload import Payload
 
 AFFINE_OPS = (OpType.BinaryOp, OpType.Scale, OpType.BatchNorm)

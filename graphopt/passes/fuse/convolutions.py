@@ -4,12 +4,14 @@ import math
 
 import numpy as np
 
+from graphopt.compat import float16
+from graphopt.compat.padding import explicit_pads, gpus_miss, set_pads
 from graphopt.errors import FormatError
-from graphopt.graph.build.builder import builder, emit
 from graphopt.graph.op_graph import Graph
+from graphopt.graph.ops.builder import builder, emit
 from graphopt.graph.tensor import Tensor
 from graphopt.mnn.encodings import FLOAT32
-from graphopt.mnn.padding import explicit_pads, gpus_miss, set_pads
+from graphopt.mnn.rescale import rescale
 from graphopt.mnn.tables import MNN_DATA_FORMAT as Layout
 from graphopt.mnn.tables import BinaryOpOperation as Binary
 from graphopt.mnn.tables import Op, OpType, PadMode, PadParam, PadValueMode
@@ -19,8 +21,6 @@ from graphopt.passes.fuse.affine import AFFINE_OPS, Affine, affine_of, rewrite_a
 from graphopt.passes.fuse.algebra import clip_range
 from graphopt.passes.fuse.paths import axis_through, mark_changed, path_to, take_over, weights_of
 from graphopt.passes.rules import rule
-from graphopt.quant import float16
-from graphopt.quant.rescale import rescale
 from graphopt.storage.payload import Payload
 
 # x * s + t may become (x + t / s) * s only while that stays far inside float16, which phones compute in.

@@ -5,6 +5,7 @@ from collections.abc import Iterator
 
 import numpy as np
 
+from graphopt.compat import float16
 from graphopt.graph.inference.elementwise import reduced_axes
 from graphopt.graph.op_graph import Graph
 from graphopt.graph.tensor import Tensor
@@ -15,7 +16,6 @@ from graphopt.mnn.tables import UnaryOpOperation as Unary
 from graphopt.mnn.values import Array
 from graphopt.passes.fuse.algebra import as_binary, either_way, linear_in, scalar, unary_of
 from graphopt.passes.rules import rule
-from graphopt.quant import float16
 from graphopt.storage.payload import Payload
 
 _EXPONENTS = {Unary.SQRT: 0.5, Unary.RSQRT: -0.5, Unary.SQUARE: 2.0, None: None}

@@ -2,7 +2,7 @@
 
 import itertools
 
-from graphopt.graph.inference.reshaping import (
+from graphopt.graph.inference.reshape import (
     PERMUTES,
     RESHAPES,
     converts_faithfully,

@@ -2,11 +2,11 @@
 
 import itertools
 
-from graphopt.graph.build.arrange import literal
-from graphopt.graph.build.builder import builder, emit
-from graphopt.graph.inference.reshaping import PERMUTES, RESHAPES, converts_faithfully, keeps_element_order, permutation
+from graphopt.compat.shapes import softmax_may_race
+from graphopt.graph.inference.reshape import PERMUTES, RESHAPES, converts_faithfully, keeps_element_order, permutation
 from graphopt.graph.op_graph import Graph
-from graphopt.graph.quirks import softmax_may_race
+from graphopt.graph.ops.arrange import literal
+from graphopt.graph.ops.builder import builder, emit
 from graphopt.graph.sizes import is_positive
 from graphopt.graph.tensor import Tensor
 from graphopt.mnn.tables import MNN_DATA_FORMAT as Layout

@@ -2,9 +2,9 @@
 
 import numpy as np
 
-from graphopt.graph.build.builder import declare
 from graphopt.graph.inference import PURE_OPS, Call, Fact, constant_fact
 from graphopt.graph.op_graph import Graph
+from graphopt.graph.ops.builder import declare
 from graphopt.graph.tensor import Tensor
 from graphopt.mnn.records import blob_of, segments
 from graphopt.mnn.tables import MNN_DATA_FORMAT as Layout

@@ -3,13 +3,13 @@
 from collections.abc import Hashable
 from typing import Any
 
-from graphopt.flatbuf.compare import differences
-from graphopt.flatbuf.table import Table
 from graphopt.graph.op_graph import Graph
 from graphopt.mnn.tables import Op, OpType
 from graphopt.passes.rules import sweep
 from graphopt.storage.content import sample
 from graphopt.storage.payload import Payload
+from graphopt.wire.flatbuf.compare import differences
+from graphopt.wire.flatbuf.table import Table
 
 
 @sweep

@@ -1,6 +1,6 @@
 """Remove ops that change nothing."""
 
-from graphopt.graph.inference.reshaping import PERMUTES, RESHAPES, keeps_element_order, permutation
+from graphopt.graph.inference.reshape import PERMUTES, RESHAPES, keeps_element_order, permutation
 from graphopt.graph.op_graph import Graph
 from graphopt.graph.tensor import Tensor
 from graphopt.mnn.tables import BinaryOp, CastParam, DataType, Op, OpType

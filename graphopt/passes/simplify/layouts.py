@@ -3,10 +3,10 @@
 import functools
 from dataclasses import dataclass, field
 
-from graphopt.graph.build.arrange import convert
-from graphopt.graph.build.builder import builder, constant, emit
-from graphopt.graph.inference.reshaping import layout_order
+from graphopt.graph.inference.reshape import layout_order
 from graphopt.graph.op_graph import Graph
+from graphopt.graph.ops.arrange import convert
+from graphopt.graph.ops.builder import builder, constant, emit
 from graphopt.graph.tensor import Tensor
 from graphopt.mnn.tables import MNN_DATA_FORMAT as Layout
 from graphopt.mnn.tables import Axis, BinaryOp, Op, OpType, TensorConvertInfo, UnaryOp

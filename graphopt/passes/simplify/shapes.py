@@ -2,11 +2,11 @@
 
 from collections.abc import Hashable, Sequence
 
-from graphopt.graph.build.builder import builder, integers
 from graphopt.graph.inference.base import Call, CannotTell
-from graphopt.graph.inference.reshaping import keeps_element_order
-from graphopt.graph.inference.selecting import Span, strided_spans
+from graphopt.graph.inference.reshape import keeps_element_order
+from graphopt.graph.inference.select import Span, strided_spans
 from graphopt.graph.op_graph import Graph
+from graphopt.graph.ops.builder import builder, integers
 from graphopt.graph.sizes import Size, is_positive
 from graphopt.graph.tensor import Tensor
 from graphopt.mnn.tables import MNN_DATA_FORMAT as Layout

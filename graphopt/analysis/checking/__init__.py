@@ -1,5 +1,0 @@
-"""`check`: find what would crash the runtime or mislead it, without running it."""
-
-from graphopt.analysis.checking.checker import check_model
-
-__all__ = ["check_model"]

@@ -1,0 +1,1 @@
+"""`diff`: compare two models op by op."""

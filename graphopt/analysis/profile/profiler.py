@@ -1,0 +1,145 @@
+"""Gather each layer's figures."""
+
+from collections.abc import Iterator, Mapping
+from dataclasses import replace
+
+from graphopt.analysis.profile.report import LayerProfile, ProfileReport
+from graphopt.analysis.verify.feed import samples_for
+from graphopt.compat.float16 import FLOAT16_MAX
+from graphopt.errors import GraphoptError, OptionError, RunError
+from graphopt.graph.program import Program
+from graphopt.mnn.interface import interface_of
+from graphopt.mnn.records import op_records
+from graphopt.mnn.tables import Op, OpType
+from graphopt.passes.optimize import choose_passes, optimize
+from graphopt.quantization.float16.overflow import make_safe
+from graphopt.quantization.quantizer import Quantizer
+from graphopt.quantization.recipe import Setting
+from graphopt.quantization.request import Request
+from graphopt.quantization.search import Goal
+from graphopt.quantization.weights.layers import find_layers
+from graphopt.runtime.capability import examine
+from graphopt.runtime.multiply_adds import multiply_adds
+from graphopt.runtime.options import Verify, target_of
+from graphopt.runtime.process import Arrays, Runtime
+from graphopt.runtime.ranges import Range, computed_tensors, inner_peak, ranges_of
+from graphopt.runtime.runnable import snapshot
+from graphopt.runtime.samples import SampleSet
+from graphopt.runtime.target import Target
+from graphopt.storage.stream import Progress
+
+# Each layer takes a run of the whole model on each of these.
+_SAMPLES_FOR_ERRORS = 8
+_THIN_HEADROOM = 4
+_MOST_ERROR = 1e3  # stands for NaN, which JSON lacks
+
+
+def profile(program: Program, setting: Setting, options: Verify, progress: Progress | None) -> ProfileReport:
+    if setting.int8 and options.inputs is None:
+        raise OptionError("--int8 needs --inputs, to find the range of each tensor")
+    samples = samples_for(interface_of(program.document.net).inputs, options)
+    first, notes, has_samples = next(iter(samples)), list(samples.notes), options.inputs is not None
+    quantizer = None
+    if setting != Setting():
+        few = list(samples[:: -(-len(samples) // _SAMPLES_FOR_ERRORS)])
+        request = Request(setting, None, (), None, few if setting.int8 else None, Goal(None, None, external=True))
+        quantizer = Quantizer(program.copy(), request, progress)
+    runtime, times = _times(program, first, target_of(options), notes)
+    graph = program.graphs[0]
+    with snapshot(program.document) as model:
+        ranges = ranges_of(model, computed_tensors(graph), samples, progress)
+        work = multiply_adds(graph, model, first)
+    errors = {}
+    if quantizer:
+        errors = {name: min(error, _MOST_ERROR) for name, error in quantizer.errors_alone(few).items()}
+        notes += [] if has_samples else ["the errors are on noise; pass --inputs for those on real data"]
+    layers = list(_layers(program, ranges, has_samples, work, times, errors))
+    notes += [f"'{name}' holds NaN or infinity in float32" for name, own in ranges.items() if not own.is_finite][:1]
+    is_tight = any(layer.float16_headroom and layer.float16_headroom < _THIN_HEADROOM for layer in layers)
+    fp16_safe_helps = is_tight and _can_be_made_safe(program, samples, notes, progress)
+    return ProfileReport(
+        model=program.name,
+        runtime=runtime,
+        samples=len(samples) * has_samples,
+        input_shapes={name: list(array.shape) for name, array in first.items()},
+        quantization=_flags(setting),
+        bytes=sum(layer.bytes for layer in layers),
+        multiply_adds=sum(work.values()),
+        milliseconds=None if times is None else sum(times.values()),
+        layers=layers,
+        notes=notes,
+        fp16_safe_helps=fp16_safe_helps,
+    )
+
+
+def _can_be_made_safe(program: Program, samples: SampleSet, notes: list[str], progress: Progress | None) -> bool:
+    """Do to a copy what `optimize --fp16-safe` would. Nothing less can tell whether it will be refused."""
+    copy = program.copy()
+    try:
+        report = optimize(copy, choose_passes((), (), ()), {}, static=False, approximate=False)
+        make_safe(copy, samples, report, progress)
+    except GraphoptError as refusal:
+        notes.append(f"--fp16-safe was tried, and does not help: {refusal}")
+        return False
+    return True
+
+
+def _flags(setting: Setting) -> str | None:
+    flags = ["--int8"] if setting.int8 else [f"--bits {setting.bits}"] if setting.bits else []
+    flags += [f"--block {setting.block}"] * bool(setting.block) + ["--symmetric"] * setting.symmetric
+    return " ".join(flags) or None
+
+
+def _times(program: Program, sample: Arrays, target: Target, notes: list[str]) -> tuple[str, dict[Op, float] | None]:
+    """The runtime's description, and each op's milliseconds there. Only a Session tells when an op starts and ends."""
+    numbered, ops = program.document.copy(), program.graphs[0].scope.ops
+    for number, op in enumerate(numbered.net.oplists or ()):
+        op.name = str(number)
+    with Runtime() as runtime, snapshot(numbered) as model:
+        description = examine(runtime, target).description
+        try:
+            runtime.load(replace(model.on(target), engine="stopwatch"))
+            found = runtime.run(sample)
+        except RunError:
+            runtime.load(model.on(target))
+            runtime.run(sample)  # if this fails too, it is the fault to tell
+            notes.append("it needs MNN's Module API, which does not time single ops")
+            return description, None
+    if target.backend != "cpu":
+        notes.append("each time includes reading the op's result back from the GPU")
+    return description, {ops[n]: 1000 * float(time) for n, time in zip(found["numbers"], found["seconds"], strict=True)}
+
+
+def _layers(
+    program: Program,
+    ranges: Mapping[str, Range],
+    has_samples: bool,
+    work: Mapping[Op, int],
+    times: Mapping[Op, float] | None,
+    errors: Mapping[str, float],
+) -> Iterator[LayerProfile]:
+    """Each op of the main graph that computes, and whatever else holds weights to speak of."""
+    weighted, untouched = find_layers(program)
+    by_op, listed = {layer.op: layer for layer in weighted}, {layer.name for layer in untouched}
+    for graph in program.graphs:
+        is_main = graph is program.graphs[0]
+        for op in graph.scope.ops:
+            layer, name = by_op.get(op), graph.scope.op_name(op)
+            seen = ranges.get(graph.output(op).name) if is_main and op.outputs else None
+            if not (layer or name in listed or (seen and op.type != OpType.Input)):
+                continue
+            name, values = layer.name if layer else name, seen if seen and seen.count and has_samples else None
+            given = ranges.get(graph.input(op).name) if is_main and op.inputs else None
+            peak = max(values.peak, inner_peak(op, given) if given else 0) if values else 0
+            yield LayerProfile(
+                name=name,
+                kind=layer.kind if layer else op.type.name,
+                shape=list(seen.shape) if seen else list(layer.shape) if layer else None,
+                bytes=sum(map(program.document.size_of, op_records(graph.scope, op))),
+                multiply_adds=work.get(op, 0),
+                milliseconds=None if times is None or not seen else times.get(op, 0.0),
+                low=values.low if values else None,
+                high=values.high if values else None,
+                float16_headroom=FLOAT16_MAX / peak if peak else None,
+                output_error=errors.get(name) if layer else None,
+            )

@@ -1,0 +1,1 @@
+"""`verify`: run two models and compare their outputs."""

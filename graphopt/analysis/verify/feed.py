@@ -1,0 +1,50 @@
+"""Give two models the same samples, though one may take as pixels what the other takes as floats."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+from functools import partial
+
+from graphopt.errors import OptionError, RunError
+from graphopt.mnn.interface import Port
+from graphopt.runtime.options import Verify, preprocessing_of
+from graphopt.runtime.preprocessing import Picture
+from graphopt.runtime.runnable import Runnable
+from graphopt.runtime.samples import SampleSet, seeded_sample, with_pictures
+
+
+def matched(reference: Runnable, candidate: Runnable, options: Verify) -> tuple[Runnable, Verify]:
+    """The reference with the candidate's inputs, and the options that are left for the samples."""
+    theirs, ports, prepare = {port.name: port for port in candidate.inputs}, [], dict(reference.prepare)
+    shapes, preprocessing = dict(options.input_shapes), preprocessing_of(options)
+    for port in reference.inputs:
+        other = theirs.get(port.name, port)
+        if (port.dtype, other.dtype) == ("float32", "uint8") and other.dims and len(other.dims) == 4:
+            picture = Picture.of(port if port.dims else port._replace(dims=(-1,) * 4))
+            prepare[port.name] = partial(preprocessing.apply, picture=picture)
+            if port.name in shapes:  # in either's layout
+                shapes[port.name] = Picture.of(port, shapes[port.name]).pixel_dims(alpha=other.dims[-1] == 4)
+            port = other._replace(layout=port.layout)
+        # A rewrite may have fixed what the original leaves open.
+        ports.append(port._replace(dims=other.dims) if port.is_open or not port.dims else port)
+    if prepare:
+        options = replace(options, mean=None, std=None, bgr=False, input_shapes=shapes)
+    reference = replace(reference, inputs=ports, prepare=prepare)
+    _refuse_other_interface(reference, candidate)
+    return reference, options
+
+
+def samples_for(ports: Sequence[Port], options: Verify) -> SampleSet:
+    preprocessing = preprocessing_of(options)
+    if options.inputs is not None:
+        return SampleSet(with_pictures(options.inputs, preprocessing, options.fit, options.input_shapes), ports)
+    if preprocessing or options.fit:
+        raise OptionError("--mean, --std, --bgr and --fit are for pictures; name some with --inputs")
+    return SampleSet(seeded_sample(ports, options.input_shapes), ports)
+
+
+def _refuse_other_interface(a: Runnable, b: Runnable) -> None:
+    inputs_a, inputs_b = (sorted(f"{port.name} ({port.dtype})" for port in model.inputs) for model in (a, b))
+    if inputs_a != inputs_b:
+        raise RunError(f"{a.name} takes {', '.join(inputs_a)}, but {b.name} takes {', '.join(inputs_b)}")
+    if set(a.outputs) != set(b.outputs):
+        raise RunError(f"{a.name} gives {', '.join(a.outputs)}, but {b.name} gives {', '.join(b.outputs)}")

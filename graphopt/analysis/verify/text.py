@@ -1,0 +1,73 @@
+"""Run two folders on the same text, and measure how far apart their predictions are."""
+
+import math
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
+from pathlib import Path
+
+import numpy as np
+
+from graphopt.analysis.reports import VerifyReport
+from graphopt.analysis.verify.compare import summary_of
+from graphopt.errors import OptionError, RunError
+from graphopt.llm.engine import Engine
+from graphopt.llm.texts import SELF, is_text, read_texts
+from graphopt.mnn.values import Array
+from graphopt.runtime.capability import examine
+from graphopt.runtime.metrics import Distance, log_softmax
+from graphopt.runtime.options import Verify, target_of
+from graphopt.runtime.process import Runtime
+from graphopt.runtime.runnable import Runnable
+from graphopt.runtime.target import Target
+from graphopt.storage.stream import Progress
+
+# The mean KL that is accepted by default. docs/llm.md gives the reasons.
+EXACT_KL, FLOAT16_KL, INTEGER_KL = 1e-3, 0.05, 1.0
+_MOST_TOKENS, _OWN_TOKENS = 1 << 15, 256
+
+
+def compare_on_text(
+    reference: Runnable, candidate: Runnable, options: Verify, progress: Progress | None, expected: float = EXACT_KL
+) -> VerifyReport:
+    """The reference runs here in float32 on unrounded activations. Its tokenizer serves both."""
+    if options.inputs is not None and not is_text(options.inputs):
+        raise OptionError("LLM folders are compared on text; give --inputs a text file, a .jsonl file or a folder")
+    texts = None if options.inputs in (None, SELF) else read_texts(Path(str(options.inputs)))
+    target, distance, losses, notes = target_of(options), Distance("logits"), np.zeros(2), []
+    with Runtime() as here, Runtime() as there, ThreadPoolExecutor(1) as pool, np.errstate(all="ignore"):
+        capability = None if target.is_here else examine(there, target)
+        if options.low_memory or (capability and capability.is_float16):
+            expected = max(expected, INTEGER_KL if options.low_memory else FLOAT16_KL)
+        first, second = Engine(here, reference, Target(timeout=options.timeout)), Engine(there, candidate, target)
+        windows = first.windows(texts, _MOST_TOKENS) if texts else first.own_samples(_OWN_TOKENS, 64, progress)
+        if texts and second.windows(texts, _MOST_TOKENS) != windows:
+            notes.append(f"{candidate.name} makes other tokens of this text; both were given those of {reference.name}")
+        for number, ids in enumerate(windows, 1):
+            expecting, following = first.logits(ids), ids[1:]
+            ahead = pool.submit(next, expecting, None)  # so that the two run side by side
+            for found in second.logits(ids):
+                wanted = ahead.result()
+                ahead = pool.submit(next, expecting, None)
+                if wanted is None or wanted.shape != found.shape:
+                    raise RunError(f"{reference.name} and {candidate.name} do not have the same vocabulary")
+                distance.add(wanted, found)
+                losses += [_surprise(logits, following) for logits in (wanted, found)]
+                following = following[len(found) :]
+            ahead.result()
+            if progress:
+                progress("Comparing predictions", number, len(windows))
+    tolerance, tokens = expected if options.tolerance is None else options.tolerance, sum(map(len, windows))
+    output = summary_of("logits", distance, math.inf, pooled=True)
+    output = replace(output, ok=output.kl_divergence is not None and output.kl_divergence <= tolerance)
+    perplexity = [float(each) if math.isfinite(each) else None for each in np.exp(losses / (tokens - len(windows)))]
+    runtime = capability.description if capability else None
+    notes.append("the tolerance is on KL")
+    return VerifyReport(
+        output.ok, tolerance, len(windows), {"tokens": [tokens]}, [output], None, runtime, True, notes, perplexity
+    )
+
+
+def _surprise(logits: Array, following: list[int]) -> float:
+    """The sum of the negative logarithms of the chances that each row gives its next token."""
+    tokens = following[: len(logits)]
+    return -float(log_softmax(logits[: len(tokens)])[np.arange(len(tokens)), tokens].sum(dtype=np.float64))

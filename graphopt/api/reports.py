@@ -1,0 +1,140 @@
+"""What a save did."""
+
+import json
+from collections import defaultdict
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import NamedTuple
+
+from graphopt.analysis.reports import VerifyReport
+from graphopt.compat.releases import OLDEST, oldest_runtime
+from graphopt.external.externalize import LeftInline
+from graphopt.external.writer import Written
+from graphopt.mnn.document import Document
+from graphopt.mnn.records import records
+from graphopt.passes.reports import CutReport, OptimizeReport, QuantizeReport
+from graphopt.storage.source import SourceFile
+
+
+@dataclass(frozen=True)
+class Files:
+    """A model on disk."""
+
+    model: str | None  # None if it was loaded from bytes
+    model_bytes: int
+    weights: str | None
+    weight_bytes: int
+
+
+@dataclass(frozen=True)
+class KeptInline:
+    """The records that stayed in the model file for one reason."""
+
+    reason: str
+    bytes: int
+    ops: list[str]
+
+
+@dataclass(frozen=True)
+class SaveReport:
+    before: Files
+    after: Files
+    external_records: int
+    inline_records: int
+    shared_bytes: int  # saved by storing equal bytes once
+    kept_inline: list[KeptInline]
+    other_files: list[str]  # of an LLM folder
+    notes: list[str]
+    verification: VerifyReport | None
+    min_runtime: str = str(OLDEST)  # the oldest MNN release that runs it
+    min_runtime_reason: str | None = None  # what rules out those before
+    removed_files: list[str] = field(default_factory=list)  # that this write made stale
+    # The step's own report, from the function or the command of that name. `convert` gives the first and the last.
+    optimize: OptimizeReport | None = None
+    cut: CutReport | None = None
+    quantize: QuantizeReport | None = None
+
+
+@dataclass(frozen=True)
+class SetReport:
+    """Of several models that share a weight file."""
+
+    weights: str
+    weight_bytes: int
+    shared_bytes: int  # saved by storing equal bytes once
+    call: str  # by which the app names that file, before it loads each model
+    models: list[SaveReport]
+
+
+def set_report(weights: Path, models: list[SaveReport]) -> SetReport:
+    call = f"setExternalFile({json.dumps(str(weights), ensure_ascii=False)})"
+    return SetReport(
+        str(weights), models[0].after.weight_bytes, sum(model.shared_bytes for model in models), call, models
+    )
+
+
+class Portability(NamedTuple):
+    release: str
+    reason: str | None
+    warnings: list[str]
+
+
+def portability_of(document: Document) -> Portability:
+    """This reads the weights' headers, so it must come before their file is replaced: on Windows nothing holds it."""
+    warnings = []
+    if document.original:  # we chose its ops, so we say where they fail
+        from graphopt.analysis.check.devices import OP_HAZARDS, warnings_of
+
+        warnings = warnings_of(document, OP_HAZARDS)
+    return Portability(*oldest_runtime(document), warnings)
+
+
+def report_of(
+    document: Document,
+    path: Path,
+    weights: Path,
+    written: Written,
+    left_inline: list[LeftInline],
+    verification: VerifyReport | None,
+    portability: Portability,
+) -> SaveReport:
+    places = [document.is_external(record) for record in records(document.net)]
+    return SaveReport(
+        before=_files_of(document),
+        after=Files(
+            str(path),
+            written.model_bytes,
+            None if written.weight_bytes is None else str(weights),
+            written.weight_bytes or 0,
+        ),
+        external_records=sum(places),
+        inline_records=len(places) - sum(places),
+        shared_bytes=written.shared_bytes,
+        kept_inline=_by_reason(left_inline),
+        other_files=written.other_files,
+        removed_files=written.removed_files,
+        notes=[*written.notes, *document.notes, *portability.warnings],
+        verification=verification,
+        min_runtime=portability.release,
+        min_runtime_reason=portability.reason,
+    )
+
+
+def _files_of(document: Document) -> Files:
+    stored, weights = document.original.stored if document.original else document.stored, document.weight_sources
+    return Files(
+        model=str(stored.path) if isinstance(stored, SourceFile) else None,
+        model_bytes=stored.size if isinstance(stored, SourceFile) else len(stored or b""),
+        weights=str(weights[0].path) if weights else None,
+        weight_bytes=len(document.weights) if isinstance(document.weights, bytes) else sum(w.size for w in weights),
+    )
+
+
+def _by_reason(left_inline: list[LeftInline]) -> list[KeptInline]:
+    groups: defaultdict[str, list[LeftInline]] = defaultdict(list)
+    for item in left_inline:
+        groups[item.reason].append(item)
+    kept = [
+        KeptInline(why, sum(item.bytes for item in items), [item.op for item in items]) for why, items in groups.items()
+    ]
+    return sorted(kept, key=lambda group: -group.bytes)

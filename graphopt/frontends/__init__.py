@@ -1,0 +1,1 @@
+"""Each front end turns a model of another format into plain MNN ops."""

@@ -1,0 +1,63 @@
+"""Say why a model cannot be converted, and what can be done about it."""
+
+import shlex
+from collections.abc import Callable, Iterable, Sequence
+from typing import NamedTuple
+
+import onnx
+
+from graphopt.errors import UnsupportedError
+from graphopt.frontends.onnx.model import names_read, needed_nodes
+
+_REASONS_SHOWN = 6
+_OUTPUTS_SHOWN = 8
+
+
+class Refused(NamedTuple):
+    kind: str  # the op
+    name: str
+    reason: str
+
+
+class NotConvertible(UnsupportedError):
+    reasons: Sequence[str] = ()  # all of them, where the message has only the first few
+    advice = ""
+
+
+def not_convertible(refused: Iterable[Refused], ends: Sequence[str]) -> NotConvertible:
+    """`ends` are the tensors up to which the model does convert."""
+    names: dict[tuple[str, str], list[str]] = {}
+    for kind, name, reason in dict.fromkeys(refused):
+        names.setdefault((kind, reason), []).append(name)
+    reasons = [
+        f"{kind} '{first}'{f' and {len(others):,} more' if others else ''}: {reason}"
+        for (kind, reason), (first, *others) in names.items()
+    ]
+    if any(word in kind for kind, _ in names for word in ("Quantize", "QLinear", "Integer", "NBits")):
+        advice = "Convert the float model that it was quantised from, with --bits or --int8"
+    elif all("noise" in reason for _, reason in names):
+        advice = "Export it that way"
+    elif not ends and all("int32" in reason for _, reason in names):
+        advice = "Change that in the model, and export it again"
+    elif 0 < len(ends) <= _OUTPUTS_SHOWN:
+        advice = f"To convert all that comes before, pass --outputs {shlex.join(ends)}"
+    else:
+        advice = "Export it without those, or name earlier tensors with --outputs"
+    shown = reasons[:_REASONS_SHOWN]
+    if len(shown) < len(reasons):
+        shown.append(f"and {len(reasons) - len(shown):,} more reasons, which `graphopt inspect` lists")
+    error = NotConvertible(f"cannot be converted faithfully: {'; '.join(shown)}. {advice}")
+    error.reasons, error.advice = reasons, advice
+    return error
+
+
+def last_sound_tensors(graph: onnx.GraphProto, lost: Iterable[str], can_be_output: Callable[[str], bool]) -> list[str]:
+    """The computed tensors that owe nothing to those `lost`, and that the rest of the model reads."""
+    lost, wanted = set(lost), [entry.name for entry in graph.output]
+    nodes, _ = needed_nodes(graph.node, wanted)
+    for node in nodes:
+        if not lost.isdisjoint((*node.output, *names_read(node))):
+            lost.update(filter(None, node.output))
+            wanted += names_read(node)
+    sound = {name for node in nodes for name in node.output} - lost
+    return [name for name in dict.fromkeys(wanted) if name in sound and can_be_output(name)]

@@ -1,0 +1,121 @@
+"""Refuse a checkpoint unless the real engine gives the ids of `tokenizers`, and the prompts of `jinja2`.
+
+`--verify` cannot find such a fault, because both of its sides have our tokenizer.
+"""
+
+import json
+import random
+import re
+import unicodedata
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+
+from graphopt.errors import UnsupportedError, file_errors
+from graphopt.frontends.huggingface.probes import CHATS, TEXTS
+from graphopt.frontends.huggingface.reference import ChatTemplate
+from graphopt.frontends.huggingface.tokenizer import FILE, Tokenizer
+from graphopt.llm.engine import Engine
+from graphopt.llm.folder import CONFIG, LLM_CONFIG, MODEL
+from graphopt.runtime.process import Runtime
+from graphopt.runtime.runnable import Runnable
+from graphopt.runtime.target import Target
+from graphopt.storage.scratch import scratch_folder
+
+_RANDOM_TEXTS, _TOKENS_IN_EACH = 200, 24
+# The engine's patterns put these in the wrong class, whatever the tokenizer. docs/llm.md states the limit.
+_MISCLASSED = re.compile("[\0-\7\x85\u017f\u2028\u2029]")
+
+
+def refuse_disagreement(tokenizer: Tokenizer, target: Target | None = None) -> None:
+    original = tokenizer.original
+    with _engine_for(tokenizer, target or Target()) as engine:
+        for text in _texts(tokenizer):
+            wanted = [*tokenizer.prefix, *original.ids(text, is_prompt=True)]
+            _refuse_other_ids(tokenizer, wanted, engine.tokens(text), f"the text {text[:60]!r}")
+        if original.template:
+            _compare_chats(tokenizer, original.template, engine)
+
+
+def _compare_chats(tokenizer: Tokenizer, template: ChatTemplate, engine: Engine) -> None:
+    bos, stand_in = tokenizer.new_start
+    lacking = ", ".join(sorted(tokenizer.lacking))
+    for name, chat in CHATS.items():
+        if (before := template.render(chat)) is None:
+            continue
+        rendered = engine.rendered(chat)
+        found = bos + rendered.removeprefix(stand_in)
+        if found != before and found != template.render(chat):  # it may hold the time, which has moved on
+            at = max(_first_difference(before, found) - 10, 0)
+            raise UnsupportedError(
+                f"{template.path}: for a chat with {name}, the engine's prompt has {found[at : at + 50]!r} where "
+                f"jinja2's has {before[at : at + 50]!r}{lacking and f'; the engine lacks {lacking}'}. "
+                "Put a plainer template in chat_template.jinja"
+            )
+        wanted = tokenizer.original.ids(found, is_prompt=True)
+        _refuse_other_ids(tokenizer, wanted, engine.tokens(rendered), f"a chat with {name}")
+    if lacking:
+        tokenizer.notes.append(f"the engine lacks {lacking}; the chat template needs that for no plain chat")
+
+
+def _refuse_other_ids(tokenizer: Tokenizer, wanted: Sequence[int], found: Sequence[int], what: str) -> None:
+    if found != wanted:
+        at = _first_difference(wanted, found)
+        ours, theirs = (
+            list(map(tokenizer.original.tokenizer.id_to_token, ids[at : at + 4])) for ids in (found, wanted)
+        )
+        raise UnsupportedError(
+            f"{tokenizer.original.path}: for {what}, the engine gives the tokens {ours} where the tokenizers "
+            f"package gives {theirs}, so the model would be misread"
+        )
+
+
+def _first_difference(a: Sequence[object], b: Sequence[object]) -> int:
+    shorter = min(len(a), len(b))
+    return next((at for at in range(shorter) if a[at] != b[at]), shorter)
+
+
+def _texts(tokenizer: Tokenizer) -> Iterator[str]:
+    """Fixed ones, then each token that needs care, then runs of tokens, which try this vocabulary's own merges."""
+    original, generator = tokenizer.original.tokenizer, random.Random(0)
+    added = [token.content for _, token in sorted(original.get_added_tokens_decoder().items())]
+    words = [original.decode([tokenizer.original.model["vocab"][word]]) for word in tokenizer.whole_words]
+    texts = [*TEXTS]
+    texts += [f"{token}a{token}b {token} c\n{token}\n\u00a0{token}{token}\u3000" for token in added]
+    texts += [f"{word}\n{word}s,{word}{word}" for word in words]
+    ids = range(original.get_vocab_size())
+    for _ in range(_RANDOM_TEXTS):
+        texts.append(original.decode(generator.choices(ids, k=_TOKENS_IN_EACH), skip_special_tokens=False))
+    composes = any(step["type"] == "NFC" for step in tokenizer.original.steps("normalizer"))
+    for text in texts:
+        known = "".join(each for each in _MISCLASSED.sub("", text) if unicodedata.category(each) != "Cn")
+        yield unicodedata.normalize("NFC", known) if composes else known
+
+
+@contextmanager
+def _engine_for(tokenizer: Tokenizer, target: Target) -> Iterator[Engine]:
+    """With no model. The engine reads its tokenizer and template first, and keeps them when the model fails to load."""
+    files = {
+        FILE: tokenizer.data,
+        CONFIG: json.dumps({"tokenizer_file": FILE}).encode(),
+        LLM_CONFIG: json.dumps({"jinja": tokenizer.jinja} if tokenizer.jinja else {}).encode(),
+    }
+    with scratch_folder() as folder, Runtime() as runtime:
+        with file_errors("write to", "the temporary folder"):
+            for name, data in (files | {MODEL: b""}).items():
+                (folder / name).write_bytes(data)
+        empty = Runnable(
+            name=f"the tokenizer of {tokenizer.original.path.parent}",
+            path=folder / MODEL,
+            inputs=[],
+            outputs=[],
+            operands={},
+            has_loop=True,  # a template may have one that never ends
+            sources={},
+            rankings=(),
+            computes_in_float16=False,
+            engine="llm",
+            weights=folder / MODEL,
+            external_paths=list(files),
+            settings=CONFIG,
+        )
+        yield Engine(runtime, empty, target)

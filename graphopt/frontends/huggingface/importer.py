@@ -1,0 +1,91 @@
+"""A checkpoint as the document of an LLM folder that is yet to be written."""
+
+from pathlib import Path
+from typing import Any
+
+from graphopt.compat.releases import HALF_SCALES, NEWEST, PIPELINE_TOKENIZER, Release
+from graphopt.errors import OptionError, UnsupportedError, naming
+from graphopt.frontends.huggingface.checkpoint import TABLE, Checkpoint
+from graphopt.frontends.huggingface.decoder import HEAD, FusedDecoder, PlainDecoder
+from graphopt.frontends.huggingface.sampler import sampler_of
+from graphopt.graph.program import Program
+from graphopt.llm.folder import CONFIG, LLM_CONFIG, MODEL, LlmFolder
+from graphopt.mnn import tables as t
+from graphopt.mnn.document import Document
+from graphopt.mnn.encodings import FLOAT16, Packed
+from graphopt.mnn.metadata import label
+from graphopt.mnn.values import stored_values
+from graphopt.quantization.algorithms.nearest import encode
+from graphopt.storage.payload import Computed, Memory, Payload
+
+# `dynamic_option` 2 rounds activations block by block, which cuts the loss of an 8-bit folder tenfold.
+_RUNNING = {"backend_type": "cpu", "thread_num": 4, "precision": "low", "memory": "low", "dynamic_option": 2}
+_GENERATION = "generation_config.json"
+_TABLE_BLOCK = 64
+
+
+def import_checkpoint(
+    folder: Path, floor: Release, may_tie: bool, table_bits: object = None, *, is_for_use: bool = False
+) -> Document:
+    """Its weights are float32. If the table is tied, its place in the configuration waits for them to be encoded.
+
+    `table_bits` are for a table that is not. A folder that `is_for_use`, and not only to compare predictions with, gets
+    the checkpoint's sampler, and its tokenizer is tried on the engine.
+    """
+    from graphopt.frontends.huggingface.agreement import refuse_disagreement  # these two bring in tokenizers and jinja2
+    from graphopt.frontends.huggingface.tokenizer import FILE, Tokenizer
+
+    if floor < PIPELINE_TOKENIZER.first:
+        raise UnsupportedError(f"a language model's tokenizer needs MNN {PIPELINE_TOKENIZER.first}, not {floor}")
+    checkpoint = Checkpoint(folder)
+    model, tokenizer = checkpoint.architecture, Tokenizer(checkpoint)
+    net = t.Net(oplists=[], tensorName=[], outputName=["logits", "hidden_states"], sourceType=t.NetSource.ONNX)
+    document = Document(net, {net: True}, weight_sources=checkpoint.files, checkpoint=folder)
+    program, style = Program(document), FusedDecoder if floor >= NEWEST else PlainDecoder
+    with program.rewriting() as (graph,), style(graph, checkpoint) as decoder:
+        decoder.write()
+    label(net, "graphopt", {})
+
+    config = {"llm_model": MODEL, "llm_weight": f"{MODEL}.weight", "tokenizer_file": FILE}
+    shape = {"model_type": model.model_type, "hidden_size": model.hidden, "layer_nums": model.blocks}
+    own: dict[str, Any] = {**shape, "attention_mask": "float", "attention_type": "full"}
+    own |= {"jinja": tokenizer.jinja} if tokenizer.jinja else {}
+    files: dict[str, Payload] = {FILE: Memory(tokenizer.data)}
+    is_tied = model.is_tied and may_tie
+    if is_tied:
+        own["tie_embeddings"] = {} if floor >= HALF_SCALES.first else []
+    else:
+        with naming(folder):
+            _add_table(checkpoint, document, table_bits, own, files)
+    checkpoint.refuse_unused_tensors()
+    sampler = {}
+    if is_for_use:
+        settings = _GENERATION if (folder / _GENERATION).exists() else CONFIG  # as in transformers
+        generation = checkpoint.settings(settings)
+        with naming(folder / settings):
+            sampler = sampler_of(generation)
+        refuse_disagreement(tokenizer)
+    document.notes = [*checkpoint.notes, *tokenizer.notes]
+    configs = {CONFIG: {**config, **_RUNNING, **sampler}, LLM_CONFIG: own}
+    document.llm = LlmFolder(folder / MODEL, configs, new_files=files, tied_layer=HEAD if is_tied else None)
+    return program.document
+
+
+def _add_table(
+    checkpoint: Checkpoint, document: Document, bits: object, config: dict[str, Any], files: dict[str, Payload]
+) -> None:
+    """In a file of its own. The engine reads only the rows that it needs, so by default nothing of them is lost."""
+    rows, width = checkpoint.architecture.vocabulary, checkpoint.architecture.hidden
+    table = checkpoint.stored(TABLE, rows, width)
+    if bits not in (None, "keep", 4, 8, 16):
+        raise OptionError(f"the engine reads a table of 4, 8 or 16 bits, not {bits}")
+    if table.dtype == "bfloat16" and bits not in (4, 8):
+        files["embeddings_bf16.bin"] = table.data
+        return
+    block = width if width % _TABLE_BLOCK else _TABLE_BLOCK
+    encoding = Packed(bits, block, centred=True) if isinstance(bits, int) and bits < 16 else FLOAT16
+    encoded = encode(stored_values(table.data, table.dtype), rows, encoding, document.spill)
+    parts, config["embedding_file"] = (encoded.stream, encoded.scales), f"embeddings_{encoding.name}.bin"
+    config["tie_embeddings"] = [0, encoded.stream.nbytes, encoded.scales.nbytes, encoding.bits, block]
+    size = sum(part.nbytes for part in parts)
+    files[config["embedding_file"]] = Computed(size, lambda: (chunk for part in parts for chunk in part.chunks()))

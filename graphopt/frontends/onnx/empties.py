@@ -1,0 +1,41 @@
+"""Tensors that may turn out to be empty, as after a NonZero that finds nothing. Some of MNN's ops then crash."""
+
+from collections.abc import Iterable
+
+from graphopt.frontends.onnx.node import Node
+from graphopt.graph.ops.arrange import concat, cut, fill, length, shape_of, vector
+from graphopt.graph.ops.builder import constant
+from graphopt.graph.tensor import Tensor
+
+_SELECT = {"NonZero", "Compress", "NonMaxSuppression"}
+
+
+def may_give_nothing(node: Node) -> bool:
+    """Whether an open size of its outputs may be 0, though none of the model's inputs is empty."""
+    if node.op in _SELECT or any(value.may_be_empty for value in node.values if value):
+        return True
+    bounds = {"Slice": node.operands[1:], "Range": node.operands}.get(node.op, ())
+    return any(x.is_data for x in bounds)
+
+
+def open_axes(node: Node, axes: Iterable[int]) -> list[int]:
+    """Those among some axes of the node's first input that may have no elements."""
+    x = node[0]
+    if not node.value(0).may_be_empty or x.shape is None:
+        return []
+    return [x.axis(axis) for axis in axes if not isinstance(x.dims[x.axis(axis)], int)]
+
+
+def lengthened(x: Tensor, axes: Iterable[int], filler: float) -> Tensor:
+    """With one more element at the end of each of these axes."""
+    for axis in axes:
+        shape = vector(shape_of(x, 0, axis), 1, shape_of(x, axis + 1))
+        x = concat([x, fill(shape, constant(filler, x.is_float))], axis)
+    return x
+
+
+def shortened(y: Tensor, axes: Iterable[int], like: Tensor) -> Tensor:
+    """Undo `lengthened`."""
+    for axis in axes:
+        y = cut(y, axis, 0, length(like, axis))
+    return y

@@ -1,0 +1,166 @@
+"""An ONNX model as a document of plain MNN ops."""
+
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
+
+import numpy as np
+import onnx
+
+from graphopt.compat.releases import Release
+from graphopt.errors import FormatError, OptionError, Refusal
+from graphopt.frontends.common.assembly import Assembly
+from graphopt.frontends.common.refusals import last_sound_tensors, not_convertible
+from graphopt.frontends.onnx.float16 import store_halves
+from graphopt.frontends.onnx.functions import without_functions
+from graphopt.frontends.onnx.integers import MAY_WRAP, TOO_WIDE, overflows
+from graphopt.frontends.onnx.lowering import Blocked, Conversion, GraphLowering
+from graphopt.frontends.onnx.model import (
+    COMPUTED_TYPES,
+    HELD_AS,
+    LEVELS,
+    OnnxModel,
+    fed_inputs,
+    lengths_in,
+    opsets_of,
+    type_name,
+)
+from graphopt.frontends.onnx.node import Value
+from graphopt.frontends.onnx.quantized.dequantize import is_quantised, unrounded
+from graphopt.frontends.onnx.quantized.requantize import requantise
+from graphopt.graph.inference import Fact
+from graphopt.graph.inference.base import INT_MAX
+from graphopt.graph.ops.builder import constant, emit
+from graphopt.graph.program import Program
+from graphopt.graph.sizes import fresh
+from graphopt.graph.tensor import Tensor
+from graphopt.mnn import tables as t
+from graphopt.mnn.document import Document
+from graphopt.mnn.metadata import FINGERPRINT_KEY, label
+from graphopt.mnn.tables import DataType, OpType
+from graphopt.passes.simplify.constants import hold_input
+
+Shapes = Mapping[str, Sequence[int]]
+
+
+def import_onnx(model: OnnxModel, input_shapes: Shapes, floor: Release) -> Document:
+    model.check_opset()
+    net = t.Net(oplists=[], tensorName=[], sourceType=t.NetSource.ONNX)
+    program = Program(Document(net, original=model.as_original(), weight_sources=model.file.data_files))
+    program.floor, conversion = floor, Conversion(model, program)
+    floating = unrounded(model) if is_quantised(model.proto) else None
+    with Assembly(program.graphs[0], conversion.names.unique) as assembly, np.errstate(all="ignore"):
+        net.outputName = _convert(conversion, assembly, floating.proto if floating else model.proto, input_shapes)
+    net.subgraphs = conversion.subgraphs or None
+    program.drop_uncalled_subgraphs()
+    if floating:
+        program.document.notes = requantise(program, conversion.quantisations, floating.grids)
+    if model.has_float16:
+        store_halves(program.document)
+    own = {entry.key: entry.value for entry in model.proto.metadata_props}
+    label(
+        net,
+        "graphopt",
+        {
+            key: text
+            for key, text in own.items()
+            if isinstance(key, str) and isinstance(text, str) and key != FINGERPRINT_KEY
+        },
+    )
+    return program.document
+
+
+def _convert(conversion: Conversion, assembly: Assembly, proto: onnx.ModelProto, input_shapes: Shapes) -> list[str]:
+    """Returns the names of the outputs."""
+    proto = without_functions(proto)
+    graph, lowering = proto.graph, GraphLowering(conversion, assembly, opsets_of(proto))
+    lowering.add_initializers(graph)
+    declared = fed_inputs(graph)
+    names = [entry.name for entry in declared]
+    output_names = list(dict.fromkeys(entry.name for entry in graph.output))
+    if not output_names:
+        raise FormatError("its graph has no outputs")
+    if strangers := input_shapes.keys() - names:
+        raise OptionError(f"--input-shape names '{min(strangers)}', but the model's inputs are {_quoted(names)}")
+    for name in dict.fromkeys([*names, *output_names]):
+        conversion.names.unique(name)
+
+    inputs, results = [], []
+    for entry in declared:
+        try:
+            assembly.node = entry.name
+            inputs.append(assembly.add_input(entry.name, _declared(entry, input_shapes.get(entry.name))))
+            lowering.values[entry.name] = _as_computed(inputs[-1], entry.type.tensor_type.elem_type)
+        except Refusal as refusal:
+            conversion.refuse("the input", entry.name, refusal)
+            lowering.values[entry.name] = None
+            conversion.lost.add(entry.name)
+    try:
+        with suppress(Blocked):
+            results = lowering.lower_all(graph.node, output_names)
+    except Refusal as refusal:
+        conversion.refuse("an output among", "', '".join(output_names), refusal)
+    for name, value in zip(output_names, results, strict=False):
+        try:
+            _check_output(value)
+        except Refusal as refusal:
+            conversion.refuse("the output", name, refusal)
+    if conversion.refused:
+        ends = last_sound_tensors(graph, conversion.lost, lambda name: _can_be_output(lowering.values.get(name)))
+        raise not_convertible(conversion.refused, [] if ends == output_names else ends)
+    assembly.finish([value.tensor for value in results], output_names, inputs)
+    for x in inputs:
+        hold_input(x)
+    return output_names
+
+
+def _declared(entry: onnx.ValueInfoProto, given: Sequence[int] | None) -> Fact:
+    if not entry.type.HasField("tensor_type"):
+        raise Refusal("it is not a tensor")
+    onnx_type, lengths = entry.type.tensor_type.elem_type, lengths_in(entry.type)
+    if onnx_type not in HELD_AS:
+        raise Refusal(f"MNN has no {type_name(onnx_type)} tensors")
+    if given is not None:
+        if any(size < 1 and size != -1 for size in given) or (lengths is not None and len(lengths) != len(given)):
+            raise OptionError(f"--input-shape gives '{entry.name}' {list(given)}, but it takes {lengths or []}")
+        lengths = list(map(int, given))
+    if lengths is None:
+        raise Refusal("it declares no shape; pass --input-shape")
+    if max(lengths, default=0) > INT_MAX:
+        raise Refusal("a dimension does not fit MNN's int32")
+    # Exporters give one name to dimensions that differ, so the model's own names prove nothing.
+    return Fact(tuple(fresh() if size < 0 else size for size in lengths), HELD_AS[onnx_type])
+
+
+def _as_computed(x: Tensor, onnx_type: int) -> Value:
+    if x.size == 0:
+        return Value(constant(np.zeros(x.fixed_dims()), x.is_float), onnx_type)
+    if x.dtype in ("uint8", "int8"):
+        x = emit(OpType.Cast, [x], t.CastParam(dstT=DataType.DT_INT32))
+    return Value(x, onnx_type, is_fed=onnx_type == onnx.TensorProto.INT64)
+
+
+def _check_output(value: Value) -> None:
+    if value.is_clamped:
+        raise Refusal("it holds an integer that does not fit MNN's int32")
+    if overflows(value):
+        raise Refusal(TOO_WIDE)
+    if value.may_wrap:
+        raise Refusal(MAY_WRAP)
+    if value.onnx_type in LEVELS:
+        raise Refusal(f"MNN does not compute on {type_name(value.onnx_type)}")
+    if value.tensor.is_constant:
+        _ = value.tensor.payload  # refuses what does not fit
+
+
+def _can_be_output(value: Value | Refusal | None) -> bool:
+    if not isinstance(value, Value) or not value.tensor.is_data or value.onnx_type not in COMPUTED_TYPES:
+        return False
+    try:
+        _check_output(value)
+    except Refusal:
+        return False
+    return True
+
+
+def _quoted(names: Sequence[str]) -> str:
+    return ", ".join(f"'{name}'" for name in names)

@@ -1,0 +1,258 @@
+"""An ONNX model's graph, as the `onnx` package's messages. Its weights stay in their files."""
+
+import copy
+import math
+import os
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from difflib import get_close_matches
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import onnx
+from google.protobuf.message import DecodeError  # type: ignore[import-untyped, unused-ignore]
+from onnx import TensorProto
+
+from graphopt.errors import FormatError, OptionError, Refusal, RunError, UnsupportedError, file_errors, path_of
+from graphopt.external.reader import Source
+from graphopt.frontends.onnx.reader import OnnxFile, StoredTensor
+from graphopt.mnn.document import Original
+from graphopt.mnn.interface import Interface, Operation, Port, describe
+from graphopt.storage.payload import Computed, Memory
+from graphopt.storage.source import SourceFile
+from graphopt.storage.stream import write_payloads
+from graphopt.wire.protobuf import Message
+
+OnnxSource = Source | onnx.ModelProto
+
+OLDEST_OPSET = 7
+FLOAT_TYPES = {TensorProto.FLOAT, TensorProto.FLOAT16, TensorProto.BFLOAT16, TensorProto.DOUBLE}
+COMPUTED_TYPES = {*FLOAT_TYPES, TensorProto.INT32, TensorProto.INT64, TensorProto.BOOL}
+# The types that an input or a constant may have, and what MNN takes such an input as.
+HELD_AS: dict[int, str] = {
+    **dict.fromkeys(COMPUTED_TYPES, "int32"),
+    **dict.fromkeys(FLOAT_TYPES, "float32"),
+    TensorProto.UINT8: "uint8",
+    TensorProto.INT8: "int8",
+}
+# The types of quantised tensors, with their lowest and highest levels.
+LEVELS: dict[int, tuple[int, int]] = {
+    TensorProto.UINT4: (0, 15),
+    TensorProto.INT4: (-8, 7),
+    TensorProto.UINT8: (0, 255),
+    TensorProto.INT8: (-128, 127),
+    TensorProto.UINT16: (0, 65535),
+    TensorProto.INT16: (-32768, 32767),
+}
+
+
+def type_name(onnx_type: int) -> str:
+    known = onnx_type in TensorProto.DataType.values()
+    return TensorProto.DataType.Name(onnx_type).lower() if known else f"type {onnx_type}"
+
+
+def opsets_of(proto: onnx.ModelProto | onnx.FunctionProto) -> dict[str, int]:
+    return {"" if entry.domain == "ai.onnx" else entry.domain: entry.version for entry in proto.opset_import}
+
+
+def lengths_in(type_proto: onnx.TypeProto) -> list[int] | None:
+    """-1 for each that is open."""
+    if not type_proto.tensor_type.HasField("shape"):
+        return None
+    return [max(dim.dim_value, -1) if dim.HasField("dim_value") else -1 for dim in type_proto.tensor_type.shape.dim]
+
+
+def fed_inputs(graph: onnx.GraphProto) -> list[onnx.ValueInfoProto]:
+    """Old exporters list every weight as an input too."""
+    weights = {tensor.name for tensor in graph.initializer}
+    return [entry for entry in graph.input if entry.name not in weights]
+
+
+def names_read(proto: onnx.NodeProto) -> Iterator[str]:
+    """With those that its subgraphs read."""
+    yield from filter(None, proto.input)
+    for attribute in proto.attribute:
+        if attribute.type == onnx.AttributeProto.GRAPH:
+            yield from (output.name for output in attribute.g.output)
+            for inner in attribute.g.node:
+                yield from names_read(inner)
+
+
+def needed_nodes(
+    nodes: Iterable[onnx.NodeProto], outputs: Iterable[str]
+) -> tuple[list[onnx.NodeProto], dict[str, set[str]]]:
+    """Those that the outputs need, and the ops among them that read each tensor. "" stands for the outputs."""
+    needed, read_by = [], {name: {""} for name in outputs}
+    for proto in reversed(list(nodes)):
+        if any(name in read_by for name in proto.output):
+            for name in names_read(proto):
+                read_by.setdefault(name, set()).add(proto.op_type)
+            needed.append(proto)
+    return needed[::-1], read_by
+
+
+def name_of(model: OnnxSource) -> str:
+    return str(Path(model)) if isinstance(model, str | os.PathLike) else "the model"
+
+
+class OnnxModel:
+    def __init__(self, model: OnnxSource, *, allow_outside_paths: bool = False) -> None:
+        stored: SourceFile | bytes | None = None
+        if isinstance(model, str | os.PathLike):
+            stored = SourceFile(path_of(model, "the path of the model"))
+        elif isinstance(model, bytes | bytearray | memoryview):
+            stored = bytes(model)
+        elif not isinstance(model, onnx.ModelProto):
+            raise OptionError(f"an ONNX model is a path, bytes or a ModelProto, not {type(model).__name__}")
+        self.file = OnnxFile(stored, allow_outside_paths=allow_outside_paths)
+        self.proto = model if isinstance(model, onnx.ModelProto) else _parse(self.file.outline())
+        self._is_cut = False
+        if not self.proto.HasField("graph") or not self.proto.opset_import:
+            raise FormatError("not an ONNX model, or one that is cut short: it lacks a graph or an opset")
+
+    def check_opset(self) -> None:
+        opset, newest = opsets_of(self.proto).get("", OLDEST_OPSET), onnx.defs.onnx_opset_version()
+        if opset < OLDEST_OPSET:
+            raise UnsupportedError(
+                f"its opset is {opset}, and the oldest that can be converted is {OLDEST_OPSET}; "
+                "export it again, or raise it with onnx.version_converter"
+            )
+        if opset > newest:
+            raise UnsupportedError(f"its opset is {opset}, but the installed onnx knows only {newest}; upgrade onnx")
+
+    def keep_only(self, outputs: Sequence[str]) -> None:
+        """Make these tensors the outputs, and drop the nodes, weights and inputs that they do not need."""
+        self.proto, self._is_cut = copy.deepcopy(self.proto), True
+        graph = self.proto.graph
+        computed = [name for node in graph.node for name in node.output if name]
+        for name in outputs:
+            if name not in computed:
+                nearest = ", ".join(f"'{other}'" for other in get_close_matches(name, computed, cutoff=0))
+                raise OptionError(f"--outputs names '{name}', which no node writes; the nearest names are {nearest}")
+        nodes, read_by = needed_nodes(graph.node, outputs)
+        kept: dict[str, list[Any]] = {
+            "node": nodes,
+            "output": [onnx.ValueInfoProto(name=name) for name in dict.fromkeys(outputs)],
+        }
+        for field in ("input", "initializer", "value_info"):
+            kept[field] = [entry for entry in getattr(graph, field) if entry.name in read_by]
+        for field, entries in kept.items():
+            graph.ClearField(field)
+            getattr(graph, field).extend(entries)
+
+    @property
+    def has_float16(self) -> bool:
+        """As the type of a weight, an input or a cast."""
+        return any(map(_has_float16, graphs_in(self.proto.graph)))
+
+    def tensor(self, proto: TensorProto) -> StoredTensor:
+        if proto.data_type in (TensorProto.UINT4, TensorProto.INT4):
+            return self._nibbles(proto)
+        if proto.data_type not in HELD_AS | LEVELS:
+            raise Refusal(f"MNN has no {type_name(proto.data_type)} tensors")
+        stored = self.file.tensor(Message(proto.SerializeToString()), in_file=False)
+        return stored._replace(data=Memory(stored.data.read())) if isinstance(stored.data, Computed) else stored
+
+    def _nibbles(self, proto: TensorProto) -> StoredTensor:
+        """As bytes. The low half of each stored one comes first."""
+        pairs, count = copy.deepcopy(proto), math.prod(proto.dims)
+        pairs.data_type, pairs.dims[:] = TensorProto.UINT8, [(count + 1) // 2]
+        stored = self.tensor(pairs).data.array("uint8")
+        upper = np.stack([stored << 4, stored], -1).ravel()[:count]
+        levels = (upper.view(np.int8) if proto.data_type == TensorProto.INT4 else upper) >> 4
+        return StoredTensor("int8", tuple(proto.dims), Memory(levels.tobytes()))
+
+    def as_original(self) -> Original:
+        """As something to run, the reference for its conversion."""
+        from graphopt.frontends.onnx.quantized.dequantize import is_quantised, unrounded  # which needs this module
+
+        def without_rounding(new_folder: Callable[[], Path]) -> Path:
+            return self._on_disk(new_folder, unrounded(self).proto)
+
+        other = without_rounding if is_quantised(self.proto) else None
+        return Original(self.file.source, self._on_disk, self._interface, self.file.data_files, other)
+
+    def _on_disk(self, new_folder: Callable[[], Path], rewritten: onnx.ModelProto | None = None) -> Path:
+        """onnxruntime follows no path or link out of a model's folder, so then it gets a copy with its data."""
+        path, data_files = self.file.path, self.file.data_files
+        is_whole = path and all(source.path.resolve().is_relative_to(path.parent.resolve()) for source in data_files)
+        if path and is_whole and not self._is_cut and rewritten is None:
+            return path.absolute()
+        folder, proto, names = new_folder(), rewritten or copy.deepcopy(self.proto), dict[str, str]()
+        for tensor in _tensors(proto):
+            for entry in tensor.external_data if tensor.data_location == TensorProto.EXTERNAL else ():
+                if entry.key == "location":
+                    entry.value = names.setdefault(entry.value, f"data{len(names)}")
+        with file_errors("write to", "the temporary folder"):
+            (folder / "model.onnx").write_bytes(proto.SerializeToString())
+            for location, name in names.items():
+                write_payloads(folder / name, [self.file.whole_file(location)], None, None)
+        return folder / "model.onnx"
+
+    def _interface(self) -> Interface:
+        graph, ports = self.proto.graph, []
+        for tensor in _tensors(self.proto):  # onnxruntime is not to follow a path that we would not
+            if tensor.data_location == TensorProto.EXTERNAL:
+                self.file.external(Message(tensor.SerializeToString()))
+        for entry in fed_inputs(graph):
+            if (dtype := HELD_AS.get(entry.type.tensor_type.elem_type)) is None:
+                raise RunError(f"its input '{entry.name}' has a type that MNN lacks")
+            ports.append(Port(entry.name, tuple(lengths_in(entry.type) or ()), dtype))
+        nodes = [Operation(node.op_type, list(node.input), list(filter(None, node.output))) for node in graph.node]
+        rows = {tensor.name: tensor.dims[0] for tensor in graph.initializer if tensor.dims}
+        has_loop = any(node.op_type == "Loop" for each in graphs_in(graph) for node in each.node)
+        interface = describe(ports, (entry.name for entry in graph.output), nodes, rows, has_loop)
+        return interface._replace(computes_in_float16=self.has_float16)
+
+
+def _tensors(message: Any) -> Iterator[TensorProto]:
+    if isinstance(message, TensorProto):
+        yield message
+        return
+    for field, value in message.ListFields():
+        if field.message_type:
+            for inner in [value] if hasattr(value, "ListFields") else value:
+                yield from _tensors(inner)
+
+
+def graphs_in(graph: onnx.GraphProto) -> Iterator[onnx.GraphProto]:
+    """It, and its subgraphs at any depth."""
+    yield graph
+    for node in graph.node:
+        for attribute in node.attribute:
+            if attribute.HasField("g"):
+                yield from graphs_in(attribute.g)
+
+
+def _has_float16(graph: onnx.GraphProto) -> bool:
+    types = {entry.type.tensor_type.elem_type for entry in graph.input} | {
+        tensor.data_type for tensor in graph.initializer
+    }
+    for node in graph.node:
+        if node.op_type in ("Cast", "Constant"):
+            types.update(
+                attribute.i if attribute.name == "to" else attribute.t.data_type for attribute in node.attribute
+            )
+    return TensorProto.FLOAT16 in types
+
+
+def _parse(outline: bytes) -> onnx.ModelProto:
+    try:
+        proto: onnx.ModelProto = onnx.ModelProto.FromString(outline)
+        _check_names(proto.graph)
+    except (FormatError, DecodeError) as error:
+        raise FormatError(f"not an ONNX model, or not a whole one: {error}") from None
+    return proto
+
+
+def _check_names(graph: onnx.GraphProto) -> None:
+    """The protobuf library hands over bytes where text is not UTF-8."""
+    names = [entry.name for entry in (*graph.input, *graph.output, *graph.initializer)]
+    for node in graph.node:
+        names += [node.name, node.op_type, node.domain, *node.input, *node.output]
+        for attribute in node.attribute:
+            names.append(attribute.name)
+            if attribute.HasField("g"):
+                _check_names(attribute.g)
+    if not all(isinstance(name, str) for name in names):
+        raise FormatError("a name in it is not UTF-8")

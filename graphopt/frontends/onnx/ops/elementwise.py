@@ -1,0 +1,194 @@
+"""Arithmetic, comparisons, logic and casts."""
+
+import functools
+import math
+from collections.abc import Callable
+
+import numpy as np
+from onnx import TensorProto, helper
+
+from graphopt.frontends.onnx.integers import as_float, has_exact_remainder, reach_of
+from graphopt.frontends.onnx.model import FLOAT_TYPES
+from graphopt.frontends.onnx.node import Node, lowers
+from graphopt.graph.inference.base import SMALL
+from graphopt.graph.ops.arrange import fill, shape_of
+from graphopt.graph.ops.builder import binary, constant
+from graphopt.graph.ops.compute import (
+    EXACT_IN_FLOAT,
+    absolute,
+    equal,
+    exact_product,
+    exp,
+    log1p,
+    maximum,
+    minimum,
+    round_to_even,
+    round_to_format,
+    select,
+    to_float,
+    to_int,
+    unary,
+    unequal,
+)
+from graphopt.graph.tensor import Tensor
+
+_UNARY = [
+    *("Acos", "Acosh", "Asin", "Asinh", "Atan", "Atanh", "Cos", "Cosh", "Sin", "Sinh", "Tan"),
+    *("Ceil", "Erf", "Floor", "Log", "Neg", "Reciprocal", "Sigmoid", "Sign", "Sqrt"),
+]
+_BINARY = {
+    "Add": "ADD",
+    "Sub": "SUB",
+    "Div": "REALDIV",
+    "Sum": "ADD",
+    "LessOrEqual": "LESS_EQUAL",
+    "Greater": "GREATER",
+    "GreaterOrEqual": "GREATER_EQUAL",
+    "And": "MUL",
+    "Or": "LOGICALOR",
+    "Xor": "NOTEQUAL",
+    "BitwiseAnd": "BITWISE_AND",
+    "BitwiseOr": "BITWISE_OR",
+    "BitwiseXor": "BITWISE_XOR",
+}
+_NARROW_FLOATS: dict[int, tuple[int, int, float]] = {
+    TensorProto.FLOAT16: (10, -14, 65504.0),
+    TensorProto.BFLOAT16: (7, -126, (2 - 2**-7) * 2.0**127),
+}
+_FUNCTIONS = {"Abs": absolute, "Exp": exp, "Log1p": log1p}
+_PAIRWISE: dict[str, Callable[[Tensor, Tensor], Tensor]] = {
+    "Max": maximum,
+    "Min": minimum,
+    "Equal": equal,
+    "Less": Tensor.__lt__,
+}
+
+
+@lowers(*_UNARY)
+def same_unary(node: Node) -> Tensor:
+    return unary(node.op.upper(), node[0])
+
+
+@lowers(*_BINARY)
+def same_binary(node: Node) -> Tensor:
+    return functools.reduce(functools.partial(binary, _BINARY[node.op]), node.operands)
+
+
+@lowers(*_FUNCTIONS)
+def function(node: Node) -> Tensor:
+    return _FUNCTIONS[node.op](node[0])
+
+
+@lowers(*_PAIRWISE)
+def pairwise(node: Node) -> Tensor:
+    return functools.reduce(_PAIRWISE[node.op], node.operands)
+
+
+@lowers("Mul")
+def multiply(node: Node) -> Tensor:
+    a, b = node[0], node[1]
+    if a.is_float:
+        return a * b
+    first, second = reach_of(node.value(0)), reach_of(node.value(1))
+    is_small = not (first.is_open or second.is_open) and first.bound * second.bound <= EXACT_IN_FLOAT
+    return a * b if is_small else exact_product(a, b)
+
+
+@lowers("Mean")
+def mean(node: Node) -> Tensor:
+    return functools.reduce(Tensor.__add__, node.operands) / len(node.operands)
+
+
+@lowers("Not")
+def logical_not(node: Node) -> Tensor:
+    return 1 - node[0]
+
+
+@lowers("BitwiseNot")
+def bitwise_not(node: Node) -> Tensor:
+    return -1 - node[0]
+
+
+@lowers("Pow")
+def power(node: Node) -> Tensor:
+    base, exponent = node[0], node[1]
+    # Products are cheaper, and Vulkan's POW is undefined for a negative base.
+    if exponent.number in (2, 3, 4) and (exponent.rank == 0 or exponent.rank <= len(base.shape or ())):
+        square = unary("SQUARE", base)
+        if exponent.number == 3:
+            return square * base if base.is_float else exact_product(square, base)
+        return square if exponent.number == 2 else unary("SQUARE", square)
+    if base.is_float and not base.is_constant and exponent.number is not None and float(exponent.number).is_integer():
+        is_negative = base < 0  # ABS would lose NaN
+        size = binary("POW", select(is_negative, unary("NEG", base), base), to_float(exponent))
+        return select(is_negative, unary("NEG", size), size) if exponent.number % 2 else size
+    if base.is_float == exponent.is_float:
+        return binary("POW", base, exponent)
+    result = binary("POW", to_float(base), to_float(exponent))
+    return result if base.is_float else to_int(result)
+
+
+@lowers("Mod")
+def modulo(node: Node) -> Tensor:
+    a, b = node[0], node[1]
+    truncates = node.choice("fmod", 0, 1)
+    if has_exact_remainder(node) and (reach := node.value(0).reach) and reach.remainder:
+        return reach.remainder(b.number)
+    if not a.is_float:
+        return a - exact_product(a / b, b) if truncates else a % b
+    rest = a % b  # with the sign of `a` on a CPU, and of `b` on a GPU
+    is_astray = unary("SIGN", rest) * unary("SIGN", a if truncates else b) < 0
+    return select(is_astray, rest - b if truncates else rest + b, rest)
+
+
+@lowers("Round")
+def rounded(node: Node) -> Tensor:
+    return round_to_even(node[0])
+
+
+@lowers("Expm1")
+def expm1(node: Node) -> Tensor:
+    # MNN's own EXPM1 subtracts 1 last, which loses a small x. Below -40 the result is -1 anyway.
+    half = select(node[0] < -40, -40, node[0]) * 0.5
+    return unary("SINH", half) * unary("EXP", half) * 2
+
+
+@lowers("IsNaN")
+def is_nan(node: Node) -> Tensor:
+    return unequal(node[0], node[0])
+
+
+@lowers("IsInf")
+def is_infinite(node: Node) -> Tensor:
+    x, largest = node[0], float(np.finfo(np.float32).max)
+    found = [x > largest] if node.attribute("detect_positive", 1) else []
+    found += [x < -largest] if node.attribute("detect_negative", 1) else []
+    return functools.reduce(Tensor.__add__, found) if found else fill(shape_of(x), constant(0))
+
+
+@lowers("Where")
+def where(node: Node) -> Tensor:
+    return select(node[0], node[1], node[2])
+
+
+@lowers("Cast", "CastLike", limits="To float, 32- and 64-bit integer and bool types")
+def cast(node: Node) -> Tensor:
+    node.ignore("saturate", "round_mode")  # of 8-bit floats
+    x, to = node[0], node.attribute("to") if node.op == "Cast" else node.value(1).onnx_type
+    if to == TensorProto.BOOL:
+        return x if node.value(0).onnx_type == to else unequal(x, 0)
+    if x.is_constant and to == TensorProto.INT32 and not x.is_float and (x.size or math.inf) <= SMALL:
+        return constant(x.array.astype(np.int32))  # wraps around, as ONNX says
+    if to not in FLOAT_TYPES:
+        return to_int(x)
+    # A model in float16 is computed in float32. But one that only passes through the type wants its rounding.
+    is_narrowed = to in _NARROW_FLOATS and node.value(0).onnx_type not in (to, TensorProto.BOOL)
+    if is_narrowed and node.context.shows_rounding(node.proto.output[0]):
+        return _narrowed(as_float(node.value(0)), to)
+    return as_float(node.value(0))
+
+
+def _narrowed(x: Tensor, to: int) -> Tensor:
+    if x.is_constant:
+        return constant(x.array.astype(helper.tensor_dtype_to_np_dtype(to)), is_float=True)
+    return round_to_format(x, *_NARROW_FLOATS[to])

@@ -1,0 +1,205 @@
+"""Ops that pick elements by position, or write them there."""
+
+from graphopt.errors import Refusal
+from graphopt.frontends.onnx.node import Node, lowers
+from graphopt.frontends.onnx.ops.shapes import product_of
+from graphopt.graph.inference.base import INT_MAX, INT_MIN
+from graphopt.graph.ops.arrange import (
+    along,
+    arange,
+    expand,
+    gather,
+    gather_elements,
+    item,
+    length,
+    move_axis,
+    nonzero,
+    permute,
+    positions,
+    reshape,
+    shape_of,
+    squeeze,
+    unsqueeze,
+    vector,
+)
+from graphopt.graph.ops.builder import constant, emit
+from graphopt.graph.ops.compute import (
+    EXACT_IN_FLOAT,
+    equal,
+    exact_product,
+    floats_only,
+    select,
+    to_int,
+    unequal,
+)
+from graphopt.graph.ops.scatter import scatter_runs
+from graphopt.graph.ops.slices import is_natural, slice_axis
+from graphopt.graph.tensor import Tensor
+from graphopt.mnn import tables as t
+from graphopt.mnn.tables import OpType
+
+_REDUCTIONS = {"add": "ADD", "mul": "MUL"}
+
+
+def _from_start(indices: Tensor, x: Tensor, axis: int) -> Tensor:
+    """ONNX counts a negative index from the end, and MNN does not."""
+    size = x.shape[x.axis(axis)] if x.shape else None
+    if indices.is_constant and isinstance(size, int) and ((indices.array < -size) | (indices.array >= size)).any():
+        raise Refusal(f"an index is out of range for a dimension of {size}")
+    return indices if is_natural(indices) else indices % length(x, axis)
+
+
+@lowers("Slice", limits="Constant `axes`, unless the input is a vector")
+def sliced(node: Node) -> Tensor:
+    x, steps = node[0], node.optional(4)
+    axes = [0] if x.rank == 1 and node.opset >= 10 else node.ints("axes", 3)
+    starts, stops = node.given("starts", 1) or node[1], node.given("ends", 2) or node[2]
+    for position, axis in enumerate(range(starts.fixed_dims("starts")[0]) if axes is None else axes):
+        start, stop = (within_int32(item(bounds, position)) for bounds in (starts, stops))
+        x = slice_axis(x, x.axis(axis), start, stop, within_int32(item(steps, position)) if steps else constant(1))
+    return x
+
+
+def within_int32(value: Tensor) -> Tensor:
+    """No axis is longer than an int32 can count, so a sentinel beyond that means the same as the last one within."""
+    return value if value.number is None else constant(min(max(value.number, INT_MIN + 1), INT_MAX))
+
+
+@lowers("Gather")
+def gathered(node: Node) -> Tensor:
+    x, axis = node[0], node.attribute("axis", 0)
+    return gather(x, _from_start(node[1], x, axis), axis)
+
+
+@lowers("GatherElements")
+def gathered_elements(node: Node) -> Tensor:
+    x, axis = node[0], node.attribute("axis", 0)
+    return elements_at(x, _from_start(node[1], x, axis), x.axis(axis))
+
+
+def elements_at(x: Tensor, indices: Tensor, axis: int) -> Tensor:
+    if axis or _may_be_huge(x):  # along a later axis, MNN's op would need `x` transposed
+        return by_offsets(x, _all_coordinates(indices, axis))
+    return gather_elements(x, indices, axis)
+
+
+def _may_be_huge(x: Tensor) -> bool:
+    """MNN turns coordinates into offsets in float32, and so misses elements beyond 2^24."""
+    return x.size is None or x.size > EXACT_IN_FLOAT
+
+
+def _offsets(x: Tensor, coordinates: list[Tensor]) -> Tensor:
+    """Among the parts of `x` that so many coordinates pick, with exact arithmetic."""
+    offsets = coordinates[0]
+    for axis, coordinate in enumerate(coordinates[1:], 1):
+        offsets = exact_product(offsets, length(x, axis)) + coordinate
+    return offsets
+
+
+def by_offsets(x: Tensor, coordinates: list[Tensor]) -> Tensor:
+    """x[coordinates]"""
+    return gather(reshape(x, vector(-1, shape_of(x, len(coordinates)))), _offsets(x, coordinates), 0)
+
+
+def _all_coordinates(indices: Tensor, axis: int) -> list[Tensor]:
+    """The indices along their axis, and along each other one the place of the index."""
+    return [indices if each == axis else positions(indices, each) for each in range(indices.rank)]
+
+
+def _columns(indices: Tensor, width: int) -> list[Tensor]:
+    return [gather(indices, constant(column), -1) for column in range(width)]
+
+
+def _coordinates(indices: Tensor, x: Tensor, first_axis: int = 0) -> tuple[Tensor, int]:
+    """Rows of coordinates with none negative, and the length of a row."""
+    width = indices.dims[-1]
+    if not isinstance(width, int):
+        raise Refusal("the last dimension of its indices is not fixed")
+    if not width:
+        raise Refusal("its indices are empty tuples")
+    return indices if is_natural(indices) else indices % shape_of(x, first_axis, first_axis + width), width
+
+
+@lowers("GatherND")
+def gathered_nd(node: Node) -> Tensor:
+    x, batch = node[0], node.attribute("batch_dims", 0)
+    indices, width = _coordinates(node[1], x, batch)
+    # MNN's own `batch_dims` reads every item from the first, and for no indices its op gives the wrong shape.
+    if batch or _may_be_huge(x) or indices.size is None:
+        columns = _columns(indices, width)
+        return by_offsets(x, [*(positions(columns[0], axis) for axis in range(batch)), *columns])
+    return emit(OpType.GatherND, [x, indices])
+
+
+def _reduction(node: Node) -> t.BinaryOp | None:
+    name = node.choice("reduction", "none", *_REDUCTIONS)
+    if name == "none":
+        return None
+    floats_only(node[0])
+    return t.BinaryOp(opType=t.BinaryOpOperation[_REDUCTIONS[name]])
+
+
+@lowers("ScatterND", limits="No `reduction` but `add` or `mul` of floats")
+def scattered_nd(node: Node) -> Tensor:
+    x, updates, main = node[0], node[2], _reduction(node)
+    if updates.size == 0:
+        return x
+    indices, width = _coordinates(node[1], x)
+    if _may_be_huge(x):
+        run = product_of(x, width, None)
+        offsets = exact_product(_offsets(x, _columns(indices, width)), run)
+        return scatter_runs(x, offsets, reshape(updates, vector(-1, run)), main)
+    if indices.rank - 1 != width:  # MNN takes the updates to have as many leading axes as a row has coordinates
+        leading = [-1] + [1] * (width - 1)
+        indices, updates = reshape(indices, [*leading, width]), reshape(updates, vector(*leading, shape_of(x, width)))
+    return emit(OpType.ScatterNd, [indices, updates, shape_of(x), x], main)
+
+
+@lowers("Scatter", "ScatterElements", limits="No `reduction` but `add` or `mul` of floats")
+def scattered_elements(node: Node) -> Tensor:
+    x, main = node[0], _reduction(node) or t.BinaryOp(opType=t.BinaryOpOperation(-1))
+    axis = x.axis(node.attribute("axis", 0))
+    if node[2].size == 0:
+        return x
+    if _may_be_huge(x):
+        offsets = _offsets(x, _all_coordinates(_from_start(node[1], x, axis), axis))
+        return scatter_runs(x, offsets, reshape(node[2], [-1, 1]), main)
+    # GPUs crash if the op is given an axis, so bring that one first.
+    operands = [move_axis(operand, axis, 0) for operand in (x, _from_start(node[1], x, axis), node[2])]
+    return move_axis(emit(OpType.ScatterElements, operands, main), 0, axis)
+
+
+@lowers("NonZero", limits="Not of a scalar")
+def nonzero_positions(node: Node) -> Tensor:
+    if not node[0].rank:
+        raise Refusal("its input is a scalar")
+    return permute(nonzero(unequal(node[0], 0)), [1, 0])
+
+
+@lowers("Compress")
+def compress(node: Node) -> Tensor:
+    axis, kept = node.attribute("axis"), squeeze(nonzero(node[1]), [1])
+    return gather(reshape(node[0], [-1]), kept, 0) if axis is None else gather(node[0], kept, axis)
+
+
+@lowers("Trilu")
+def triangle(node: Node) -> Tensor:
+    x, k = node[0], node.optional(1)
+    diagonals, offset = positions(x, -1) - positions(x, -2), reshape(k, []) if k else constant(0)
+    return select(diagonals >= offset if node.attribute("upper", 1) else diagonals <= offset, x, 0)
+
+
+@lowers("OneHot")
+def one_hot(node: Node) -> Tensor:
+    indices, depth, values = to_int(node[0]), to_int(reshape(node[1], [])), node[2]
+    indices = unsqueeze(indices + (indices < 0) * depth, [axis := node.attribute("axis", -1)])
+    classes = along(arange(0, depth), indices.axis(axis), indices.rank)
+    return select(equal(indices, classes), item(values, 1), item(values, 0))
+
+
+@lowers("ReverseSequence")
+def reverse_sequence(node: Node) -> Tensor:
+    x, time, batch = node[0], node.attribute("time_axis", 0), node.attribute("batch_axis", 1)
+    at, lengths = positions(x, time), along(node[1], batch, x.rank)
+    indices = expand(select(at < lengths, lengths - 1 - at, at), shape_of(x))
+    return elements_at(x, indices, time).assume(dims=x.shape)

@@ -1,0 +1,138 @@
+"""Ops that measure tensors or rearrange them whole."""
+
+import numpy as np
+
+from graphopt.errors import Refusal
+from graphopt.frontends.onnx.node import Lowered, Node, Value, lowers
+from graphopt.graph.inference.base import INT_MAX, INT_MIN, fits_int32
+from graphopt.graph.ops import arrange
+from graphopt.graph.ops.arrange import cut, item, length, literal, permute, reshape, shape_of, vector
+from graphopt.graph.ops.builder import constant, emit
+from graphopt.graph.ops.compute import reduce
+from graphopt.graph.tensor import Tensor
+from graphopt.mnn import tables as t
+from graphopt.mnn.tables import OpType
+
+
+@lowers("Shape")
+def shape(node: Node) -> Tensor:
+    return shape_of(node[0], node.attribute("start", 0), node.attribute("end"))
+
+
+@lowers("Size")
+def size(node: Node) -> Tensor:
+    return product_of(node[0], 0, None)
+
+
+def product_of(x: Tensor, start: int, stop: int | None) -> Tensor:
+    """The number of elements in a run of axes."""
+    return reduce("PROD", shape_of(x, start, stop), [0], keep=False)
+
+
+@lowers("Reshape")
+def reshaped(node: Node) -> Tensor:
+    x, wanted = node[0], node[1]
+    # `allowzero` makes a difference only to an empty tensor.
+    if node.attribute("allowzero", 0) and 0 in (wanted.elements or ()):
+        return constant(np.zeros(wanted.ints("shape")), x.is_float)
+    return reshape(x, literal(wanted) if node.attribute("allowzero", 0) else wanted)
+
+
+def flatten(x: Tensor, axis: int) -> Tensor:
+    if axis and x.size is None:  # a Reshape's 0 and -1 would lose the other length of an empty tensor
+        return emit(OpType.Flatten, [x], t.Flatten(axis=axis))
+    if axis <= 1:
+        return reshape(x, [0 if axis else 1, -1])
+    return reshape(x, vector(-1, product_of(x, axis, None)))
+
+
+@lowers("Flatten")
+def flattened(node: Node) -> Tensor:
+    axis = node.attribute("axis", 1)
+    return flatten(node[0], node[0].axis(axis) if axis < 0 else axis)
+
+
+@lowers("Squeeze", "Unsqueeze")
+def squeezed(node: Node) -> Tensor:
+    x, given, adds = node[0], node.optional(1), node.op == "Unsqueeze"
+    if given is not None and not given.is_constant:
+        return emit(OpType[node.op], [x, given], t.SqueezeParam())
+    axes = node.ints("axes", 1)
+    if adds:
+        return arrange.unsqueeze(x, axes or [])
+    if not axes and x.size is None:
+        return emit(OpType.Squeeze, [x], t.SqueezeParam())
+    return arrange.squeeze(x, axes or [axis for axis, dim in enumerate(x.dims) if dim == 1])
+
+
+@lowers("Transpose")
+def transpose(node: Node) -> Tensor:
+    return permute(node[0], node.attribute("perm") or range(node[0].rank)[::-1])
+
+
+@lowers("Concat")
+def concatenated(node: Node) -> Lowered:
+    parts = [value for value in node.values if value]
+    if not all(part.tensor.is_constant for part in parts):
+        # The bounds of a slice are often put together from dimensions and a sentinel for "to the end".
+        parts = [_clamped(part) for part in parts]
+    joined = arrange.concat([part.tensor for part in parts], node.attribute("axis"))
+    return [Value(joined, is_clamped=any(part.is_clamped for part in parts))]
+
+
+def _clamped(part: Value) -> Value:
+    x = part.tensor
+    if x.is_float or x.fact.constant is None or fits_int32(x.array):
+        return part
+    return Value(constant(x.array.clip(INT_MIN, INT_MAX)), is_clamped=True)
+
+
+@lowers("Split")
+def split(node: Node) -> Lowered:
+    x, count, given = node[0], len(node.proto.output), node.optional(1)
+    axis = x.axis(node.attribute("axis", 0))
+    node.ignore("num_outputs")
+    if given is not None and not given.is_constant:
+        lengths = [item(given, position) for position in range(count)]
+    elif fixed := node.ints("split", 1):
+        return arrange.split(x, axis, fixed)
+    elif isinstance(total := x.dims[axis], int):
+        each = -(-total // count)
+        return arrange.split(x, axis, [max(0, min(each, total - each * position)) for position in range(count)])
+    else:
+        lengths = [(length(x, axis) + (count - 1)) / count] * count
+    start, parts = constant(0), []
+    for part_length in lengths:
+        stop = start + part_length
+        parts.append(cut(x, axis, start, stop))
+        start = stop
+    return parts
+
+
+@lowers("Expand")
+def expanded(node: Node) -> Tensor:
+    return arrange.expand(node[0], node[1])
+
+
+@lowers("Tile")
+def tile(node: Node) -> Tensor:
+    return emit(OpType.Tile, node.operands) if node[0].rank else node[0]
+
+
+@lowers("DepthToSpace", "SpaceToDepth")
+def move_blocks(node: Node) -> Tensor:
+    x, block = node[0], node.attribute("blocksize")
+    blocks_first = node.choice("mode", "DCR", "CRD") == "DCR"
+    if x.rank != 4:
+        raise Refusal("its input does not have four dimensions")
+    channels, height, width = (length(x, axis) for axis in (1, 2, 3))
+    # Axes go from (batch, channel, row, row in block, column, column in block) to where the channels have them.
+    order = [0, 3, 5, 1, 2, 4] if blocks_first else [0, 1, 3, 5, 2, 4]
+    if node.op == "SpaceToDepth":
+        rows, columns = height / block, width / block
+        blocks = permute(reshape(x, vector(0, channels, rows, block, columns, block)), order)
+        return reshape(blocks, vector(0, channels * block**2, rows, columns))
+    depth = channels / block**2
+    groups = vector(block, block, depth) if blocks_first else vector(depth, block, block)
+    blocks = permute(reshape(x, vector(0, groups, height, width)), np.argsort(order).tolist())
+    return reshape(blocks, vector(0, depth, height * block, width * block))

@@ -1,0 +1,103 @@
+"""Give weights back the levels that they had in the ONNX file. Lowering sees only floats, and may rearrange them."""
+
+import math
+from collections import defaultdict
+from collections.abc import Iterable, Iterator
+from dataclasses import replace
+from typing import NamedTuple, Self
+
+import numpy as np
+
+from graphopt.compat.low_memory import Grouping, breaks_dot_product_cores
+from graphopt.compat.releases import BLOCKS_ON_A_KERNEL, ODD_CHANNELS, Release
+from graphopt.graph.program import Program
+from graphopt.mnn.encodings import Encoded, Packed
+from graphopt.mnn.encodings.grid import Grid
+from graphopt.mnn.tables import OpType
+from graphopt.mnn.values import Array
+from graphopt.quantization.algorithms.gptq import Rounded
+from graphopt.quantization.weights.layers import Layer, find_layers, put_weights
+
+_SMALLEST_BLOCK = 16
+
+
+def _signature(weights: Array) -> tuple[int, int]:
+    """The same in any order."""
+    return weights.size, int(weights.view(np.uint32).sum(dtype=np.uint64))
+
+
+def _runs(scales: Array, zeros: Array) -> Array:
+    """[2, groups], for the longest groups of one size in which neither changes."""
+    pairs = np.stack([scales.ravel(), zeros.ravel()])
+    changes = np.flatnonzero((pairs[:, 1:] != pairs[:, :-1]).any(0)) + 1
+    return pairs[:, :: np.gcd.reduce(changes, initial=scales.size)].copy()
+
+
+class Quantisation(NamedTuple):
+    """Of one constant."""
+
+    signature: tuple[int, int]
+    orders: list[Array]  # its scales and zero points by group: as it is, and with its axes turned round
+    levels: tuple[int, int]
+
+    @classmethod
+    def of(cls, weights: Array, scales: Array, zeros: Array, levels: tuple[int, int]) -> Self:
+        if scales.size == zeros.size == 1 or max(scales.shape) == scales.size == zeros.size:  # as long as it is a row's
+            return cls(_signature(weights), [np.stack([scales.ravel(), zeros.ravel()])], levels)
+        return cls(_signature(weights), [_runs(scales, zeros), _runs(scales.T, zeros.T)], levels)
+
+
+def restore_levels(program: Program, known: Iterable[Quantisation]) -> list[str]:
+    """Returns the names of the layers that have to stay float."""
+    by_signature = defaultdict(list)
+    for quantisation in known:
+        by_signature[quantisation.signature].append(quantisation)
+    results, left = {}, []
+    for layer in find_layers(program)[0] if by_signature else ():
+        weights = layer.values.array()
+        if layer.role == "constant" and len(layer.shape) > 1:  # ops can decode it, as they do an LSTM's
+            layer = replace(layer, role="recurrent", shape=(weights.size // layer.shape[-1], layer.shape[-1]))
+        candidates = by_signature.get(_signature(weights), ())
+        if encoded := next((found for each in candidates for found in _encoded(layer, weights, each, program)), None):
+            results[layer] = Rounded(encoded, None, 0)
+        elif candidates and len(layer.shape) > 1:  # a bias is not worth a word
+            left.append(layer.name)
+    put_weights(program, results)
+    return left
+
+
+def _encoded(layer: Layer, weights: Array, known: Quantisation, program: Program) -> Iterator[Encoded]:
+    low, high = known.levels
+    for pairs in known.orders if high - low <= 255 and layer.role != "constant" else ():
+        count = math.lcm(pairs.shape[1], layer.rows)
+        if weights.size % count:
+            continue
+        scales, zeros = pairs.repeat(count // pairs.shape[1], 1).astype(np.float32)
+        groups = weights.reshape(count, -1)
+        steps = np.rint(groups / np.where(scales, scales, 1)[:, None] + zeros[:, None]).clip(low, high)
+        bits = _width(layer, (high - low).bit_length(), groups.shape[1], program.floor)
+        if bits is None or not np.array_equal((steps - zeros[:, None]) * scales[:, None], groups):
+            continue
+        middle = (low + high + 1) // 2
+        encoding = Packed(bits, groups.shape[1], symmetric=bool((zeros == middle).all()))
+        lowest = middle - encoding.middle  # the level that index 0 stands for
+        offsets = (lowest - zeros) * scales
+        stored = scales[:, None] if encoding.symmetric else np.stack([offsets, scales], -1)
+        data, alpha = encoding.pack(steps - lowest, Grid(scales, offsets, stored))
+        header = encoding.header(layer.rows, weights.size)
+        yield Encoded(encoding, program.spill.store([header, data]), len(header), program.spill.store([alpha]), 0.0)
+
+
+def _width(layer: Layer, bits: int, group: int, floor: Release) -> int | None:
+    """One that holds the levels and is right on every core, if there is one."""
+    bits, row = 4 if bits <= 4 else 8, layer.values.size // layer.rows
+    if layer.is_decoded_by_ops:
+        return 4 if bits == 4 and group % 2 == 0 else 8 if group == row >= _SMALLEST_BLOCK else None
+    if layer.op.type != OpType.Convolution:
+        return 8 if group == row else None
+    inputs, area = layer.shape[1], math.prod(layer.shape[2:])
+    if (inputs % 8 and floor < ODD_CHANNELS.first) or (area > 1 and group < row and floor < BLOCKS_ON_A_KERNEL.first):
+        return None
+    if layer.is_grouped or (group < row and group % (_SMALLEST_BLOCK * area)):
+        return None
+    return 8 if breaks_dot_product_cores(Grouping(bits, inputs, area, group)) else bits

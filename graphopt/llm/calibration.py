@@ -1,0 +1,138 @@
+"""Round a language model's weights for text, one block at a time: only that block is ever run or held."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from pathlib import Path
+
+import numpy as np
+
+from graphopt.errors import UnsupportedError
+from graphopt.graph.op_graph import Graph
+from graphopt.graph.program import Program
+from graphopt.graph.tensor import Tensor
+from graphopt.llm.engine import Engine, written_out
+from graphopt.llm.inputs import fixed_inputs, table_of
+from graphopt.llm.texts import SELF, read_texts
+from graphopt.mnn import tables as t
+from graphopt.mnn.document import Document
+from graphopt.mnn.encodings import Integers, Packed, Writable
+from graphopt.mnn.tables import MNN_DATA_FORMAT as Layout
+from graphopt.mnn.tables import Op, OpType
+from graphopt.mnn.weights import Weights
+from graphopt.passes.fuse.paths import MOVERS
+from graphopt.quantization.algorithms.gptq import Compensation
+from graphopt.quantization.algorithms.moments import Moments, ReceptiveField
+from graphopt.quantization.quantizer import Quantizer
+from graphopt.quantization.recipe import Setting
+from graphopt.quantization.request import Request
+from graphopt.quantization.search import Goal
+from graphopt.quantization.weights.layers import Layer
+from graphopt.quantization.weights.rounder import Results, Rounder
+from graphopt.runtime.process import Runtime
+from graphopt.runtime.runnable import snapshot
+from graphopt.runtime.target import TWO_THREADS, Target
+from graphopt.storage.stream import Progress
+
+_TOKENS_OF_TEXT, _OWN_TOKENS, _OWN_LENGTH = 1 << 14, 1 << 13, 320
+_POINTWISE = ReceptiveField((1, 1), (1, 1), (1, 1), (0, 0, 0, 0), depthwise=False)
+
+
+def round_for_text(
+    text: str, program: Program, rounder: Rounder, wanted: Mapping[Layer, Sequence[Writable]], progress: Progress
+) -> Results:
+    texts = None if text == SELF else read_texts(Path(text))
+    graph = program.graphs[0]
+    ends = list(_ends_of_blocks(graph))
+    with written_out(_small_enough_to_run(program).document) as folder, Runtime() as runtime:
+        engine = Engine(runtime, folder, Target(low_memory=True, threads=2))
+        if texts:
+            samples = engine.windows(texts, _TOKENS_OF_TEXT)
+        else:
+            samples = engine.own_samples(_OWN_TOKENS, _OWN_LENGTH, progress)
+    stream = _Stream(program, samples)
+    waiting = {layer.op: layer for layer, encodings in wanted.items() if isinstance(encodings[0], Packed)}
+    results: Results = {}
+    for number, end in enumerate(ends, 1):
+        ops = graph.needed_for(end, stream.tensors)
+        layers = [waiting.pop(op) for op in graph.scope.ops if op in ops and op in waiting and _is_dense(op)]
+        taps = dict.fromkeys(graph.input(layer.op) for layer in layers)
+        moments = stream.advance(end if number < len(ends) else [], list(taps))
+        for x in taps:
+            own = [layer for layer in layers if graph.input(layer.op) is x]
+            # A table also serves as it is, so its rounding must not lean too far on what the output layer sees.
+            compensation = Compensation(moments.pop(x), is_damped=any(layer.feeds_the_llm_engine for layer in own))
+            for layer in own:
+                results[layer] = rounder.round(layer, wanted[layer], compensation, may_clip=True)
+        progress("Calibrating each block", number, len(ends))
+    rest = (layer for layer in wanted if layer not in results)
+    return results | {layer: rounder.round(layer, wanted[layer], None, may_clip=True) for layer in list(rest)}
+
+
+def _is_dense(op: Op) -> bool:
+    weights = Weights.of(op)
+    return op.type == OpType.Convolution and weights is not None and weights.area == 1
+
+
+def _small_enough_to_run(program: Program) -> Program:
+    """At 8 bits, which write the same kind of text as floats do, in a quarter of the memory and the time."""
+    if any(weights and isinstance(weights.encoding, Integers) for weights in map(Weights.of, program.graphs[0])):
+        return program
+    request = Request(Setting(8, block=64), None, (), None, None, Goal(None, None, external=True))
+    Quantizer(copy := program.copy(), request, None).run()
+    return copy
+
+
+def _ends_of_blocks(graph: Graph) -> Iterator[list[Tensor]]:
+    """What each block hands on is what the next reads into its first norm. The last end is the model's own."""
+    attentions = [op for op in graph.ops_in_order() if op.type == OpType.Attention and len(op.inputs) > 2]
+    if not attentions:
+        raise UnsupportedError(f"{graph.program.name} has no Attention op, so its blocks cannot be told apart")
+    for op in attentions[1:]:
+        x = graph.input(op, 2)
+        while x.operands and x.producer and x.producer.type != OpType.LayerNorm:
+            x = x.operands[0]
+        while x.operands and x.operands[0].producer and x.operands[0].producer.type in MOVERS:
+            x = x.operands[0]
+        yield x.operands
+    yield graph.results
+
+
+class _Stream:
+    """The hidden states of all the samples, as far as the blocks have been run."""
+
+    def __init__(self, program: Program, samples: Sequence[Sequence[int]]) -> None:
+        self._graph, self._samples = program.graphs[0], samples
+        (rows,) = (x for x in map(self._graph.output, self._graph.scope.input_ops()) if x.name == "input_ids")
+        look_up = table_of(program.document)
+        self.tensors = {rows: Layout.NCHW}
+        self._rows, self._values = rows, [{rows.name: look_up(ids)[:, None]} for ids in samples]
+
+    def advance(self, end: Sequence[Tensor], taps: Sequence[Tensor]) -> dict[Tensor, Moments]:
+        """Run on to `end`. Returns the second moments of the taps: the engine's layers take no bias."""
+        moments = {x: Moments(_POINTWISE, is_centred=False) for x in taps}
+        if not (wanted := list(dict.fromkeys([*end, *taps]))):
+            return moments
+        with snapshot(self._part(wanted)) as model, Runtime() as runtime:
+            runtime.load(model.on(TWO_THREADS))
+            for number, ids in enumerate(self._samples):
+                known = self._values[number] | fixed_inputs(len(ids))
+                seen = runtime.run({port.name: known[port.name] for port in model.inputs})
+                for x, own in moments.items():
+                    if not np.isfinite(seen[x.name]).all():
+                        raise UnsupportedError(f"{self._graph.program.name}: '{x.name}' holds NaN or infinity")
+                    own.add(seen[x.name])
+                self._values[number] = {x.name: seen[x.name] for x in end}
+        self.tensors = {x: Layout[seen.layouts[x.name]] for x in end}
+        return moments
+
+    def _part(self, wanted: Sequence[Tensor]) -> Document:
+        """A model of only the ops that lead from the stream to these tensors."""
+        graph = self._graph
+        needed = graph.needed_for(wanted, self.tensors)
+        ops = [op for op in graph.scope.ops if op in needed]
+        for x, layout in self.tensors.items():
+            main = t.Input(dims=list(self._values[0][x.name].shape), dformat=layout)
+            ops.insert(0, Op(type=OpType.Input, main=main, outputIndexes=[x.index]))
+        if self._rows not in self.tensors and self._rows.producer in needed:
+            raise UnsupportedError(f"{graph.program.name} reads its embeddings again in a later block")
+        names = list(graph.scope.tensor_names)
+        return Document(t.Net(oplists=ops, tensorName=names, outputName=[x.name for x in wanted]))

@@ -1,0 +1,1 @@
+"""Passes that replace what some release or back end gets wrong."""

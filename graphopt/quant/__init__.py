@@ -1,1 +1,0 @@
-"""Turning weights into fewer bits: grids, calibrated rounding, and the choice of widths. Knows nothing of graphs."""

@@ -1,0 +1,1 @@
+"""Ways to round weights and to choose bit widths. They know nothing of graphs."""

@@ -1,0 +1,240 @@
+"""Try a model in float16 on a machine that has none: after each op, a few ops in float32 round its result."""
+
+import math
+from collections.abc import Iterator
+from typing import NamedTuple
+
+import numpy as np
+
+from graphopt.compat.float16 import FLOAT16_MAX, SMALLEST_NORMAL, inner_gain
+from graphopt.graph.inference.elementwise import COMPARISONS
+from graphopt.graph.op_graph import Graph
+from graphopt.graph.ops.builder import Builder, builder, constant, declare
+from graphopt.graph.program import Program
+from graphopt.graph.tensor import Tensor
+from graphopt.mnn import tables as t
+from graphopt.mnn.encodings import FLOAT32
+from graphopt.mnn.scope import READ_ONLY_SHAPES
+from graphopt.mnn.tables import BinaryOpOperation as Binary
+from graphopt.mnn.tables import Op, OpType
+from graphopt.mnn.tables import UnaryOpOperation as Unary
+from graphopt.mnn.values import Array, array_values
+from graphopt.mnn.weights import ANY_CONVOLUTION, Weights
+from graphopt.passes.fuse.paths import weights_of
+from graphopt.quantization.algorithms.nearest import encode
+from graphopt.quantization.float16.epsilon_sites import COPIES, operation_of, poles_in
+from graphopt.quantization.float16.propagation import changed_constant, float_values
+from graphopt.runtime.metrics import RelativeError
+from graphopt.runtime.options import FLOAT16_ARITHMETIC_ERROR
+from graphopt.runtime.process import Arrays
+from graphopt.runtime.ranges import computed_tensors, gate_gain
+from graphopt.runtime.runnable import Runnable, snapshot
+from graphopt.runtime.samples import SampleSet
+from graphopt.runtime.statistics import in_batches, observe
+from graphopt.storage.payload import Payload
+from graphopt.storage.stream import Progress
+
+_FLOAT32_BITS, _FLOAT16_BITS = 24, 11
+# A sum of many products is rounded at each step, and ARM only estimates a reciprocal, an inverse root or a sigmoid.
+_BITS_OF_A_SUM, _BITS_OF_AN_ESTIMATE = 10, 9
+_ESTIMATES = {"RECIPROCAL", "RSQRT", "SIGMOID", "SILU"}
+_LARGEST_SIGMOID = 1 - 2.0**-9  # the estimate of 1 / 1
+_SUMS = {*ANY_CONVOLUTION, OpType.MatMul, OpType.BatchMatMul}
+# On ARM an error of 2**-10 of the largest value in a tile was seen. This allows four times that.
+_WINOGRAD_TILE, _WINOGRAD_ERROR, _OPS_AFTER_A_CONVOLUTION = 6, 2.0**-8, 10
+# On ARM these compute in float16 itself, and so reach infinity. The rest go by way of float32, and stop at 65,504.
+_NATIVE_OPS = {*_SUMS, OpType.Scale, OpType.Eltwise, OpType.Pooling, OpType.PReLU, OpType.ReLU, OpType.Select}
+_NATIVE_OPERATIONS = {"ADD", "SUB", "MUL", "MINIMUM", "MAXIMUM", "SquaredDifference"}
+_NATIVE_OPERATIONS |= {"SQUARE", "SQRT", "RSQRT", "RECIPROCAL", "NEG", "ABS", "HARDSWISH"}
+# After these, the last bit of a score can change which values come out.
+_CHOOSERS = {OpType.TopKV2, OpType.ArgMax, OpType.ArgMin, OpType.NonMaxSuppressionV2, OpType.Where}
+_RANDOM = {OpType.RandomNormal, OpType.RandomUniform}
+
+
+class Arithmetic(NamedTuple):
+    clips: bool  # as ARM does, where a GPU gives infinity
+    loses_digits: bool  # if not, only the range of float16 is tried
+
+
+def failure_in_float16(program: Program, samples: SampleSet, progress: Progress | None) -> str | None:
+    """What goes wrong on the samples, if anything does."""
+    kinds = {op.type for graph in program.graphs for op in graph}
+    trials = [Arithmetic(clips=True, loses_digits=True), Arithmetic(clips=False, loses_digits=True)]
+    if kinds & _CHOOSERS:
+        trials.append(Arithmetic(clips=True, loses_digits=False))
+    with snapshot(program.document) as exact:
+        for number, arithmetic in enumerate(trials, 1):
+            is_comparable = not (kinds & _RANDOM or (arithmetic.loses_digits and kinds & _CHOOSERS))
+            with snapshot(in_float16(program, arithmetic).document) as rounded:
+                if failure := _compare(exact, rounded, samples, is_comparable):
+                    what, sample = failure
+                    start = _first_to_part(computed_tensors(program.graphs[0]), exact, rounded, sample)
+                    return what + (f", starting at the tensor '{start}'" if start else "")
+            if progress:
+                progress("Trying float16", number, len(trials))
+    return None
+
+
+def _compare(exact: Runnable, rounded: Runnable, samples: SampleSet, is_comparable: bool) -> tuple[str, Arrays] | None:
+    errors = dict.fromkeys(exact.outputs, RelativeError())
+    worst: dict[str, tuple[float, Arrays]] = {}
+    runs = observe(exact, exact.outputs, samples), observe(rounded, exact.outputs, samples)
+    for label, sample, expected, found in zip(samples.names, samples, *runs, strict=True):
+        for name in exact.outputs:
+            a, b = expected[name].astype(np.float64), found[name]
+            if not np.isfinite(b).all():
+                return f"its output '{name}' holds NaN or infinity on {label}", sample
+            if is_comparable and b.dtype.kind == "f" and a.shape == b.shape:
+                errors[name] += (own := RelativeError.of(b - a, a))
+                if name not in worst or own.l2 > worst[name][0]:
+                    worst[name] = own.l2, sample
+    for name, error in errors.items():
+        if not error.l2 <= FLOAT16_ARITHMETIC_ERROR:
+            return f"its output '{name}' has an error of {error.l2:.3g}", worst[name][1]
+    return None
+
+
+def _first_to_part(tensors: list[str], exact: Runnable, rounded: Runnable, sample: Arrays) -> str | None:
+    for batch in in_batches(tensors):
+        (expected,), (found,) = observe(exact, batch, [sample]), observe(rounded, batch, [sample])
+        for name in batch:
+            if expected[name].shape == found[name].shape:
+                held = np.abs(expected[name]) <= FLOAT16_MAX  # a mask need not be
+                a, b = expected[name][held].astype(np.float64), found[name][held]
+                if not (np.isfinite(b).all() and RelativeError.of(b - a, a).l2 <= FLOAT16_ARITHMETIC_ERROR):
+                    return name
+    return None
+
+
+def in_float16(program: Program, arithmetic: Arithmetic) -> Program:
+    """A copy, only for running here. Its tensors keep their names."""
+    copy = program.copy()
+    with copy.rewriting() as graphs, np.errstate(over="ignore"):
+        for graph in graphs:
+            noisy = _winograd_before_a_pole(graph) if arithmetic.clips and arithmetic.loses_digits else set()
+            with Builder(graph) as build:
+                for op in graph.ops_in_order() if graph.scope.is_rewritable() else ():
+                    build.move_to(op)
+                    _narrow_numbers(graph, op, arithmetic)
+                    for y in list(_results_to_round(graph, op)):
+                        _round(op, y, arithmetic)
+                        if op in noisy:
+                            _lower_by_its_neighbors(op, y)
+    return copy
+
+
+def _winograd_before_a_pole(graph: Graph) -> set[Op]:
+    """The convolutions whose small results reach a root, a logarithm or a divisor before the next layer."""
+    roots = [op for op in graph if op.inputs and (operation_of(op) is Unary.SQRT or operation_of(op) is Binary.POW)]
+    tensors = {pole.operand for pole in poles_in(graph)} | set(map(graph.input, roots))
+    found: set[Op] = set()
+    for _ in range(_OPS_AFTER_A_CONVOLUTION):
+        ops = {x.producer for x in tensors if x.producer}
+        found |= {op for op in ops if inner_gain(op) > 1}
+        tensors = {x for op in ops if op.type not in _SUMS for x in graph.inputs(op)}
+    return found
+
+
+def _lower_by_its_neighbors(convolution: Op, y: Tensor) -> None:
+    """Winograd's transforms spread rounding errors over a tile, so a 0 beside large values can come out negative."""
+    fact, weights = y.fact._replace(value=None), Weights.of(convolution)
+    exact = y.graph.divert(y, OpType.Identity, None)
+    (size,) = declare(OpType.UnaryOp, [exact], t.UnaryOp(opType=Unary.ABS), [fact])
+    side = 2 * _WINOGRAD_TILE - 1
+    window = t.Pool(
+        type=t.PoolType.MAXPOOL, kernelX=side, kernelY=side, strideX=1, strideY=1, padType=t.PoolPadType.SAME
+    )
+    (nearby,) = declare(OpType.Pooling, [size], window, [fact])
+    lowered = exact - nearby * _WINOGRAD_ERROR
+    if weights and (weights.common.relu or weights.common.relu6):
+        (lowered,) = declare(OpType.ReLU, [lowered], t.Relu(), [fact])
+    assert y.producer is not None
+    builder().replace(y.producer, lowered)
+
+
+def _narrowed(values: Array, arithmetic: Arithmetic) -> Array:
+    halves = (values.clip(-FLOAT16_MAX, FLOAT16_MAX) if arithmetic.clips else values).astype(np.float16)
+    is_normal = (np.abs(values) >= SMALLEST_NORMAL) & (np.abs(values) <= FLOAT16_MAX)
+    return np.where(is_normal & (not arithmetic.loses_digits), values, halves).astype(np.float32)
+
+
+def _narrow_numbers(graph: Graph, op: Op, arithmetic: Arithmetic) -> None:
+    """Its weights, bounds and constant operands."""
+    main, inputs = op.main, graph.inputs(op)
+    if not graph.is_editable(op) or op.type in READ_ONLY_SHAPES or op.type == OpType.Interp:
+        return
+    if weights := weights_of(graph, op):
+        gain = 2.0 ** math.ceil(math.log2(inner_gain(op)))
+        peak = max(float(np.abs(chunk).max()) for chunk in weights.values().chunks())
+        if not SMALLEST_NORMAL * 16 * gain < peak <= FLOAT16_MAX:  # otherwise a copy of them would tell nothing
+            values = _narrowed(weights.values().array().astype(np.float32) / gain, arithmetic) * gain
+            weights.replace(encode(array_values(values), 1, FLOAT32, graph.program.spill))
+        weights.bias = _narrowed(weights.bias, arithmetic)
+    elif isinstance(main, t.Scale):
+        for field in ("scaleData", "biasData"):
+            if old := getattr(main, field):
+                setattr(main, field, Payload.of(_narrowed(old.array("float32"), arithmetic), "float32"))
+    elif isinstance(main, t.Relu6):
+        main.minValue, main.maxValue = _narrowed(np.array([main.minValue, main.maxValue]), arithmetic).tolist()
+    # ARM leaves an op that gives integers, such as a comparison, in float32.
+    if not (arithmetic.clips and graph.output(op).dtype == "int32") and any(map(float_values, inputs)):
+        narrow = [changed_constant(x, lambda v: _narrowed(v, arithmetic)) if float_values(x) else x for x in inputs]
+        graph.set_inputs(op, narrow)
+
+
+def _results_to_round(graph: Graph, op: Op) -> Iterator[Tensor]:
+    if op.type not in COPIES and op.type != OpType.Const:
+        for y in graph.outputs(op):
+            if y.dtype is None and _gives_floats(op, graph.inputs(op)):  # in a subgraph, little is inferred
+                y.assume(dtype="float32")
+            if y.is_float and y.is_used and not y.is_quantized:
+                yield y
+
+
+def _gives_floats(op: Op, inputs: list[Tensor]) -> bool:
+    kind = operation_of(op)
+    if isinstance(kind, Binary):
+        return kind not in COMPARISONS and any(x.is_float for x in inputs)
+    if isinstance(kind, Unary):
+        return kind not in (Unary.ABS, Unary.NEG, Unary.SIGN, Unary.SQUARE)
+    return op.type in (*_SUMS, OpType.Scale, OpType.Pooling, OpType.LayerNorm, OpType.Softmax)
+
+
+def _round(op: Op, y: Tensor, arithmetic: Arithmetic) -> None:
+    graph, kind = y.graph, Unary.SIGMOID if op.type == OpType.Sigmoid else operation_of(op)
+    is_average = isinstance(op.main, t.Pool) and op.main.type == t.PoolType.AVEPOOL
+    bits = _BITS_OF_A_SUM if op.type in _SUMS or is_average else _FLOAT16_BITS
+    if arithmetic.clips and kind is not None and kind.name in _ESTIMATES:
+        bits = _BITS_OF_AN_ESTIMATE
+    is_native = op.type in _NATIVE_OPS or (kind is not None and kind.name in _NATIVE_OPERATIONS)
+    bits = bits if arithmetic.loses_digits else _FLOAT32_BITS
+    limit = None if is_native or not arithmetic.clips else FLOAT16_MAX
+    if bits == _BITS_OF_AN_ESTIMATE and kind is Unary.SIGMOID:
+        limit = _LARGEST_SIGMOID
+    if op.type == OpType.Input:  # whose tensor must keep its name
+        readers = y.readers
+        rounded = _rounded(y, bits, limit)
+        for reader in readers:
+            graph.set_inputs(reader, [rounded if x is y else x for x in graph.inputs(reader)])
+    else:
+        exact = graph.divert(y, OpType.Identity, None)
+        assert y.producer is not None
+        builder().replace(y.producer, _rounded(exact, bits, limit, gate_gain(op)))
+
+
+def _rounded(x: Tensor, bits: int, limit: float | None, gain: float = 1) -> Tensor:
+    """Adding a far larger number, and taking it off again, drops the last bits. From 0.75 they are worth 2**-24."""
+    fact = x.fact._replace(value=None)
+
+    def step(operation: Binary, a: Tensor, b: Tensor | float) -> Tensor:
+        operands = [a, b if isinstance(b, Tensor) else constant(b)]
+        return declare(OpType.BinaryOp, operands, t.BinaryOp(opType=operation), [fact])[0]
+
+    (size,) = declare(OpType.UnaryOp, [x], t.UnaryOp(opType=Unary.ABS), [fact])
+    large = step(Binary.MUL, size, 2.0 ** (_FLOAT32_BITS - bits))
+    large = step(Binary.MINIMUM, step(Binary.MAXIMUM, large, 0.75), 2.0**40)
+    x = step(Binary.SUB, step(Binary.ADD, x, large), large)
+    if limit:  # x86 gives the second operand if either is NaN
+        x = step(Binary.MINIMUM, constant(limit), step(Binary.MAXIMUM, constant(-limit), x))
+    # Float32 now overflows where float16 would, in an op whose inside is `gain` times its result.
+    return step(Binary.MUL, step(Binary.MUL, x, 2.0**112 * gain), 2.0**-112 / gain)

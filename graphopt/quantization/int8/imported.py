@@ -1,0 +1,78 @@
+"""Compute in int8 on the grids that a model came with. A clip stands wherever a tensor was to be on one."""
+
+from collections.abc import Mapping
+
+import numpy as np
+
+from graphopt.graph.op_graph import Graph
+from graphopt.graph.tensor import Tensor
+from graphopt.mnn.encodings import Packed
+from graphopt.mnn.int8 import Int8Grid
+from graphopt.mnn.tables import Op, OpType, Relu6
+from graphopt.mnn.weights import DEPTHWISE, Weights
+from graphopt.passes.fuse.paths import MOVERS
+from graphopt.quantization.int8.annotation import lowest_level, mark
+from graphopt.quantization.int8.regions import Regions, obstacles_in, plan, tabled
+
+
+def adopt_grids(graph: Graph, known: Mapping[tuple[float, float], Int8Grid]) -> Regions:
+    """`known` are by the bounds of their clips. Outside the regions those stay, and the values are not rounded."""
+    clips = {
+        op: known[bounds]
+        for op in graph
+        if op.type == OpType.ReLU6 and isinstance(op.main, Relu6) and (bounds := _bounds(op.main)) in known
+    }
+    obstacle = obstacles_in(graph)
+    convolutions = {op for op in graph if obstacle(op) is None and _has_int8_weights(op)}
+    allowed = set(graph)
+    while True:
+        regions = plan(graph, convolutions, clips, allowed.__contains__)
+        grids = {x: grid for group in regions.groups if (grid := _widest(group, clips)) for x in group}
+        unfit = {op for op in regions.ops if not _can_run(graph, op, grids, clips, regions)}
+        if not unfit:
+            break
+        allowed -= unfit
+    for op in [op for op in regions.ops if op in clips]:
+        graph.bypass(op, graph.inputs(op))
+    regions = plan(graph, convolutions, clips, regions.ops.__contains__)
+    lowest = {x: lowest_level(group, regions) for group in regions.groups for x in group}
+    mark(graph, regions, {x: grids[x]._replace(low=level) for x, level in lowest.items()})
+    return regions
+
+
+def _bounds(clip: Relu6) -> tuple[float, float]:
+    return float(np.float32(clip.minValue)), float(np.float32(clip.maxValue))
+
+
+def _has_int8_weights(op: Op) -> bool:
+    weights = Weights.of(op)
+    if weights is None or weights.are_inputs or not isinstance(encoding := weights.encoding, Packed):
+        return False
+    if encoding.bits != 8 or encoding.groups(weights.table) != weights.shape[0]:
+        return False
+    if op.type in DEPTHWISE:
+        quan = weights.table.quanParameter
+        return bool(encoding.symmetric and quan and quan.alpha and (quan.alpha.array("float32") >= 0).all())
+    # NEON adds two products in 16 bits, which overflows if all four factors are -128.
+    return bool(((encoding.levels(weights.table).array().reshape(weights.shape[0], -1) == -128).sum(1) < 2).all())
+
+
+def _widest(group: list[Tensor], clips: Mapping[Op, Int8Grid]) -> Int8Grid | None:
+    """The parts of a Concat each had a grid of their own, and then were rounded again."""
+    return max((clips[op] for x in group if (op := x.producer) and op in clips), default=None)
+
+
+def _can_run(
+    graph: Graph, op: Op, grids: Mapping[Tensor, Int8Grid], clips: Mapping[Op, Int8Grid], regions: Regions
+) -> bool:
+    def is_clipped(x: Tensor) -> bool:
+        return not x.is_exposed and all(
+            reader in clips or (reader.type in MOVERS and is_clipped(graph.output(reader))) for reader in x.uses
+        )
+
+    x, y = graph.input(op), graph.output(op)
+    if op in regions.copies:
+        return y in grids
+    if tabled(op) is not None and x in grids and grids[x].zero == -128:  # a table would lose its zero
+        return False
+    return y in grids and all(each in grids for each in graph.inputs(op)) and is_clipped(y)

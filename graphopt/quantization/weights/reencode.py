@@ -1,0 +1,35 @@
+"""Give a convolution new weights, and keep an LLM folder's token table in step with them."""
+
+import numpy as np
+
+from graphopt.errors import UnsupportedError
+from graphopt.llm.folder import Embeddings
+from graphopt.mnn.document import Document
+from graphopt.mnn.encodings import FLOAT32, Encoded, Integers, Packed, SparseFloat, Writable
+from graphopt.mnn.values import Array, array_values
+from graphopt.mnn.weights import Weights
+from graphopt.quantization.algorithms.nearest import encode, refuse_unfit
+
+
+def put(document: Document, weights: Weights, encoded: Encoded) -> None:
+    encoding = encoded.encoding
+    if document.llm and encoding != FLOAT32 and document.is_token_table(weights):
+        settings: dict[str, int | str] = {"quant_bit": encoding.bits}
+        if isinstance(encoding, Packed):
+            settings |= {"quant_block": encoding.group, "alpha_dtype": "fp16" if encoding.half_scales else "fp32"}
+        document.llm.embeddings = Embeddings(encoded.stream, encoded.scales, settings)
+    weights.replace(encoded)
+
+
+def reencode(document: Document, weights: Weights, values: Array) -> None:
+    """Replace the weights with as many others. Width, grouping and scale type stay; sparse integers become dense."""
+    flat, encoding = values.astype(np.float32, copy=False).ravel(), weights.encoding
+    if weights.int8_data:
+        raise UnsupportedError("its int8 weights are scaled together with its activations, and have no float form")
+    if isinstance(encoding, SparseFloat):
+        refuse_unfit(flat, FLOAT32)
+        encoding.refill(weights.table, flat)
+        return
+    encoding = encoding.as_packed() if isinstance(encoding, Integers) else encoding
+    assert isinstance(encoding, Writable)
+    put(document, weights, encode(array_values(flat), weights.common.outputCount, encoding, document.spill))

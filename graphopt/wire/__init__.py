@@ -1,0 +1,1 @@
+"""The two wire formats. They know nothing of MNN or ONNX."""
