@@ -16,8 +16,8 @@ from quantize import run_with_children
 from tokenizers import Tokenizer
 from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
 
-from graphopt.external.reader import load_document
 from graphopt.llm.engine import Engine, runnable_of
+from graphopt.llm.folder import model_in
 from graphopt.runtime.metrics import log_softmax
 from graphopt.runtime.process import Runtime
 from graphopt.runtime.target import Target
@@ -67,7 +67,7 @@ def divergence(model, folder, samples, low_memory):
     """The mean KL, and the top-1 agreement."""
     losses, agreements = [], []
     with Runtime() as runtime:
-        engine = Engine(runtime, runnable_of(load_document(folder)), Target(low_memory=low_memory, threads=2))
+        engine = Engine(runtime, runnable_of(model_in(folder)), Target(low_memory=low_memory, threads=2))
         for ids in samples:
             expected = log_softmax(model(torch.tensor([ids])).logits[0].numpy())
             found = log_softmax(np.concatenate(list(engine.logits(ids))))
@@ -114,7 +114,7 @@ def tokens(checkpoint, folders):
     heading("Folder", f"Same ids, of {len(texts)} texts", "Same chat")
     for name in ("exporter", "plain"):
         with Runtime() as runtime:
-            engine = Engine(runtime, runnable_of(load_document(folders[name])), Target(low_memory=True))
+            engine = Engine(runtime, runnable_of(model_in(folders[name])), Target(low_memory=True))
             same = sum(engine.tokens(text) == original.encode(text).ids for text in texts)
             rendered = tokenizer.apply_chat_template(chat, add_generation_prompt=True, tokenize=False)
             row(name, same, engine.rendered(chat) == rendered)

@@ -13,24 +13,28 @@ if TYPE_CHECKING:
     from graphopt.analysis.reports import CheckReport as CheckReport
     from graphopt.analysis.reports import DiffReport as DiffReport
     from graphopt.analysis.reports import VerifyReport as VerifyReport
-    from graphopt.api.converting import convert as convert
-    from graphopt.api.converting import from_onnx as from_onnx
-    from graphopt.api.examining import check as check
-    from graphopt.api.examining import diff as diff
-    from graphopt.api.examining import inspect as inspect
-    from graphopt.api.examining import profile as profile
-    from graphopt.api.examining import verify as verify
+    from graphopt.api.convert import convert as convert
+    from graphopt.api.convert import from_onnx as from_onnx
+    from graphopt.api.cut import cut as cut
+    from graphopt.api.externalize import externalize as externalize
+    from graphopt.api.externalize import externalize_together as externalize_together
+    from graphopt.api.externalize import inline as inline
+    from graphopt.api.inspect import check as check
+    from graphopt.api.inspect import diff as diff
+    from graphopt.api.inspect import inspect as inspect
     from graphopt.api.model import Model as Model
+    from graphopt.api.model import load as load
+    from graphopt.api.optimize import list_passes as list_passes
+    from graphopt.api.optimize import optimize as optimize
+    from graphopt.api.profile import profile as profile
+    from graphopt.api.quantize import quantize as quantize
     from graphopt.api.reports import SaveReport as SaveReport
     from graphopt.api.reports import SetReport as SetReport
-    from graphopt.api.rewriting import cut as cut
-    from graphopt.api.rewriting import list_passes as list_passes
-    from graphopt.api.rewriting import optimize as optimize
-    from graphopt.api.rewriting import quantize as quantize
-    from graphopt.api.storing import externalize as externalize
-    from graphopt.api.storing import externalize_together as externalize_together
-    from graphopt.api.storing import inline as inline
-    from graphopt.api.storing import load as load
+    from graphopt.api.run import Runner as Runner
+    from graphopt.api.run import run as run
+    from graphopt.api.serialize import to_bytes as to_bytes
+    from graphopt.api.serialize import to_external_bytes as to_external_bytes
+    from graphopt.api.verify import verify as verify
     from graphopt.api.weights import ImportReport as ImportReport
     from graphopt.api.weights import export_weights as export_weights
     from graphopt.api.weights import import_weights as import_weights
@@ -45,28 +49,32 @@ if TYPE_CHECKING:
     from graphopt.storage.payload import Payload as Payload
     from graphopt.weights.reports import ExportReport as ExportReport
     from graphopt.weights.reports import WeightsReport as WeightsReport
-    from graphopt.wire.flatbuf.writer import to_bytes as to_bytes
 
 _EXPORTS = {
     "analysis.inspect": "InspectReport",
-    "runtime.options": "Verify",
+    "analysis.profile.report": "ProfileReport",
     "analysis.reports": "CheckReport DiffReport VerifyReport",
-    "api.converting": "convert from_onnx",
-    "api.examining": "check diff inspect profile verify",
-    "api.storing": "externalize externalize_together inline load",
+    "api.convert": "convert from_onnx",
+    "api.cut": "cut",
+    "api.externalize": "externalize externalize_together inline",
+    "api.inspect": "check diff inspect",
+    "api.model": "Model load",
+    "api.optimize": "list_passes optimize",
+    "api.profile": "profile",
+    "api.quantize": "quantize",
+    "api.reports": "SaveReport SetReport",
+    "api.run": "Runner run",
+    "api.serialize": "to_bytes to_external_bytes",
+    "api.verify": "verify",
     "api.weights": "ImportReport export_weights import_weights list_weights",
-    "weights.reports": "ExportReport WeightsReport",
     "errors": "GraphoptError FileError FormatError LimitError OptionError PassError RunError UnsupportedError "
     "VerificationError WeightFileError",
-    "api.model": "Model",
-    "api.reports": "SaveReport SetReport",
-    "api.rewriting": "cut list_passes optimize quantize",
-    "wire.flatbuf.writer": "to_bytes",
     "graph.op_graph": "Graph",
     "passes.reports": "CutReport OptimizeReport QuantizeReport",
     "passes.rules": "rule",
-    "analysis.profile.report": "ProfileReport",
+    "runtime.options": "Verify",
     "storage.payload": "Payload",
+    "weights.reports": "ExportReport WeightsReport",
 }
 _HOME = {name: module for module, names in _EXPORTS.items() for name in names.split()}
 

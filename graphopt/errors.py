@@ -23,6 +23,10 @@ class OptionError(GraphoptError, ValueError):
     """An argument is out of range, or names something that the model lacks."""
 
 
+class CallError(OptionError, TypeError):
+    """A function was given an argument that it does not take, or lacks one that it needs."""
+
+
 class FileError(GraphoptError):
     """A file could not be read or written, or writing it would harm another."""
 
@@ -67,6 +71,35 @@ class VerificationError(GraphoptError):
         self.report = report  # the VerifyReport, if the comparison came as far as figures
 
 
+# While a command runs, the flag of each option that it takes. A global, so that worker threads see it too.
+_flags: dict[str, str] | None = None
+
+
+@contextmanager
+def options_as_flags(flags: dict[str, str]) -> Iterator[None]:
+    """Have `option` spell flags. `flags` are by keyword; one that turns an option off has the key "not KEYWORD"."""
+    global _flags
+    before, _flags = _flags, flags
+    try:
+        yield
+    finally:
+        _flags = before
+
+
+def option(keyword: str, value: object = None) -> str:
+    """An option as the caller would write it: `--max-error 0.1` in a command, and `max_error=0.1` in Python.
+
+    Call it when the message is made, not at import. The samples of a verification are "Verify.inputs".
+    """
+    name = keyword.rpartition(".")[2]
+    if _flags is None:
+        return f"`{name}`" if value is None else f"`{name}={value!r}`"
+    if value is False:
+        return _flags.get(f"not {keyword}", f"--no-{name.replace('_', '-')}")
+    flag = _flags.get(keyword) or _flags.get(name) or f"--{name.replace('_', '-')}"
+    return flag if value is None or value is True else f"{flag} {value}"
+
+
 @contextmanager
 def file_errors(action: str, path: object) -> Iterator[None]:
     """Turn an OSError into a FileError that reads `cannot <action> <path>: <cause>`."""
@@ -90,6 +123,8 @@ def naming(subject: object) -> Iterator[None]:
 
 def path_of(given: str | os.PathLike[str], what: str) -> Path:
     """An unset shell variable gives an empty text, which Path would take for the current folder."""
+    if not isinstance(given, str | os.PathLike) or not isinstance(os.fspath(given), str):
+        raise OptionError(f"{what} must be a path, not {type(given).__name__}")
     if not os.fspath(given) or "\0" in os.fspath(given):
         raise OptionError(f"{what} is empty, or is not a path")
     return Path(given)

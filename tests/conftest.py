@@ -3,11 +3,10 @@ import shutil
 from pathlib import Path
 
 import pytest
-from click.testing import CliRunner
 from hypothesis import settings
 
 import graphopt
-from graphopt.cli.main import graphopt as command
+from tests.support.command import run_command
 from tests.support.mnn import Runtime, run_on
 from tests.support.places import FIXTURES
 
@@ -24,7 +23,7 @@ def run():
 
 @pytest.fixture
 def cli():
-    return lambda *arguments: CliRunner().invoke(command, list(map(str, arguments)), catch_exceptions=False)
+    return run_command
 
 
 @pytest.fixture

@@ -22,7 +22,7 @@ def test_folders_import_only_from_those_below():
 
 def test_the_main_job_imports_nothing_slow(tmp_path):
     script = (
-        "import sys; from graphopt.cli.main import graphopt; graphopt(sys.argv[1:], standalone_mode=False);"
+        "import sys; from graphopt.cli.main import run; run(sys.argv[1:]);"
         "print('slow:', {'numpy', 'networkx', 'rich', 'MNN', 'onnx'} & set(sys.modules))"
     )
     command = [sys.executable, "-c", script, "externalize", FIXTURES / "digits.mnn", "-o", tmp_path / "m.mnn"]

@@ -8,15 +8,16 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from graphopt.compat.releases import OLDEST, oldest_runtime
+from graphopt.compat.releases import oldest_runtime
 from graphopt.errors import GraphoptError
+from graphopt.external.weight_files import mnn_source_of
 from graphopt.mnn.contents import encoding_name, main_shape
 from graphopt.mnn.document import Document
 from graphopt.mnn.metadata import metadata_of
 from graphopt.mnn.records import Record, records
 from graphopt.mnn.scope import Scope, scopes
 from graphopt.mnn.tables import Input
-from graphopt.storage.source import SourceFile
+from graphopt.mnn.version import OLDEST
 from graphopt.wire.flatbuf.table import has_unknown, unknown_fields, walk
 
 _LARGEST = 10
@@ -88,18 +89,18 @@ def inspect_document(document: Document) -> InspectReport:
     net, main = document.net, Scope(document.net)
     tensors = [_record_info(document, record) for record in records(net)]
     counts = Counter(op.type.name for scope in scopes(net) for op in scope.ops)
-    weights = document.weights if isinstance(document.weights, Path) and any(document.external.values()) else None
-    stored = document.stored
+    source = mnn_source_of(document)
+    weights = source.weights if isinstance(source.weights, Path) and any(document.external.values()) else None
     release, reason = oldest_runtime(document)
     metadata = {}
     with suppress(GraphoptError):  # which is for `check` to report
         metadata = metadata_of(net)
     return InspectReport(
         model=str(document.path) if document.path else None,
-        model_bytes=stored.size if isinstance(stored, SourceFile) else len(stored) if stored else None,
+        model_bytes=source.model_bytes or None,
         weights=str(weights) if weights else None,
         weight_bytes=weights.stat().st_size if weights and os.path.isfile(weights) else None,
-        fingerprinted=document.fingerprint is not None,
+        fingerprinted=source.fingerprint is not None,
         mnn_version=net.extraInfo.version if net.extraInfo else None,
         inputs=_inputs(main),
         outputs=[main.tensor_names[tensor] for tensor in main.outputs()],

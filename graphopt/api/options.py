@@ -1,56 +1,74 @@
-"""The keyword arguments that several functions share. Each means what the command's option of that name does."""
+"""The option groups of the public functions. Those that a lower layer reads are declared there."""
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Sequence
-from typing import TYPE_CHECKING, Any, Literal, TypedDict
+from collections.abc import Mapping
+from typing import TYPE_CHECKING, Any, Literal
 
-from graphopt.external.reader import LoadOptions, PathLike
-from graphopt.runtime.options import Verify
-from graphopt.runtime.preprocessing import Numbers
-from graphopt.storage.stream import Progress
+from graphopt.errors import OptionError, option
+from graphopt.mnn.version import Release
+from graphopt.options import FLAG, INTEGER, PATH, SAMPLES, Kind, Options, PathLike, declare, option_group
+from graphopt.runtime.options import ImageOptions, ShapeOptions, Verify
 
 if TYPE_CHECKING:
     from graphopt.runtime.samples import Samples
 
-
-class SaveOptions(TypedDict, total=False):
-    external: bool | None
-    min_elements: int | None
-    align: int
-    verify: bool | Verify
-    force: bool
-    progress: Progress | None
+MAX_ALIGN = 1 << 24
+_FORCE = "Replace a file even if it is read-only, is of another kind, or is needed by another model."
 
 
-class FileOptions(LoadOptions, SaveOptions, total=False):
-    """For a function that loads and saves."""
+def _verify(value: Any) -> Verify | Literal[False]:
+    return value if isinstance(value, Verify) else FLAG.convert(value) and Verify()
 
 
-class QuantizeOptions(TypedDict, total=False):
-    int8: bool
-    fp16: bool
-    fp32: bool
-    block: int
-    symmetric: bool
-    fp16_scales: bool
-    embedding_bits: int | Literal["keep"] | None
-    skip: Sequence[str]
-    recipe: PathLike | None
-    calibration: Samples | None
-    max_error: float | None
-    max_size: int | str | None
-    widths: Iterable[int] | str
-    save_recipe: PathLike | None
+VERIFY = Kind("True, False or a Verify", _verify)
 
 
-class PictureOptions(TypedDict, total=False):
-    mean: Numbers
-    std: Numbers
-    bgr: bool
-    fit: str | None
+@option_group("Writing the result")
+class SaveOptions(Options):
+    external: bool | None = declare(
+        FLAG,
+        "Put the weights in a weight file. By default they are stored as the input's are.",
+        off_flag="--inline",
+        off_help="Put all the weights in the model file.",
+    )
+    min_elements: int | None = declare(
+        INTEGER,
+        "Keep the weights of an op inline if they have at most N elements. "
+        "By default N is 1024 for a constant, Scale or LayerNorm, and 0 for the rest.",
+    )
+    align: int = declare(INTEGER, "Start each op's weights at a multiple of N bytes in the weight file.", default=1)
+    force: bool = declare(FLAG, _FORCE, default=False)
+    verify: Verify | Literal[False] = declare(
+        VERIFY, "Run the result on MNN, and write it only if it matches the input.", default=False
+    )
+
+    def validate(self) -> None:
+        if not 1 <= self.align <= MAX_ALIGN:
+            raise OptionError(f"{option('align')} must be between 1 and {MAX_ALIGN:,}, not {self.align}")
+        if self.min_elements is not None and self.min_elements < 0:
+            raise OptionError(f"{option('min_elements')} cannot be negative: {self.min_elements}")
 
 
-def take(options: Any, kind: type) -> dict[str, Any]:
-    """Remove those of one kind from `options`, and return them."""
-    return {name: options.pop(name) for name in kind.__annotations__ if name in options}
+@option_group("The model")
+class ModelOptions(ShapeOptions):
+    min_runtime: Release | None = declare(
+        Kind("an MNN release", Release.parse, str, "VERSION"), "The oldest MNN release that must run it, from 3.0.0."
+    )
+
+
+@option_group("Calibration")
+class CalibrationOptions(ImageOptions):
+    calibration: Samples | None = declare(
+        SAMPLES, "Real samples: an .npz, .npy or image file, or a folder of them. For a language model, text or `self`."
+    )
+
+
+@option_group("The page")
+class PageOptions(Options):
+    html: PathLike | None = declare(PATH, "Also write a page to look at, as one HTML file.", metavar="FILE.html")
+    force: bool = declare(FLAG, _FORCE, default=False)
+
+
+def names_of(values: Mapping[str, object]) -> str:
+    return ", ".join(map(option, values))

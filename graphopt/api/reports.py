@@ -1,19 +1,25 @@
 """What a save did."""
 
+from __future__ import annotations
+
 import json
 from collections import defaultdict
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
-from graphopt.analysis.reports import VerifyReport
-from graphopt.compat.releases import OLDEST, oldest_runtime
+from graphopt.compat.releases import oldest_runtime
 from graphopt.external.externalize import LeftInline
-from graphopt.external.writer import Written
+from graphopt.external.weight_files import MnnSource, mnn_source_of
+from graphopt.files.save import Saved
 from graphopt.mnn.document import Document
 from graphopt.mnn.records import records
-from graphopt.passes.reports import CutReport, OptimizeReport, QuantizeReport
+from graphopt.mnn.version import OLDEST
 from graphopt.storage.source import SourceFile
+
+if TYPE_CHECKING:
+    from graphopt.analysis.reports import VerifyReport
+    from graphopt.passes.reports import CutReport, OptimizeReport, QuantizeReport
 
 
 @dataclass(frozen=True)
@@ -82,22 +88,25 @@ class Portability(NamedTuple):
 def portability_of(document: Document) -> Portability:
     """This reads the weights' headers, so it must come before their file is replaced: on Windows nothing holds it."""
     warnings = []
-    if document.original:  # we chose its ops, so we say where they fail
+    if (
+        not isinstance(document.source, MnnSource) and not document.companions
+    ):  # we chose its ops, so we say where they fail
         from graphopt.analysis.check.devices import OP_HAZARDS, warnings_of
 
         warnings = warnings_of(document, OP_HAZARDS)
     return Portability(*oldest_runtime(document), warnings)
 
 
-def report_of(
+def save_report(
     document: Document,
     path: Path,
     weights: Path,
-    written: Written,
+    saved: Saved,
     left_inline: list[LeftInline],
     verification: VerifyReport | None,
     portability: Portability,
 ) -> SaveReport:
+    written = saved.written
     places = [document.is_external(record) for record in records(document.net)]
     return SaveReport(
         before=_files_of(document),
@@ -111,9 +120,9 @@ def report_of(
         inline_records=len(places) - sum(places),
         shared_bytes=written.shared_bytes,
         kept_inline=_by_reason(left_inline),
-        other_files=written.other_files,
-        removed_files=written.removed_files,
-        notes=[*written.notes, *document.notes, *portability.warnings],
+        other_files=saved.other_files,
+        removed_files=saved.removed_files,
+        notes=[*saved.notes, *document.source.notes, *portability.warnings],
         verification=verification,
         min_runtime=portability.release,
         min_runtime_reason=portability.reason,
@@ -121,12 +130,12 @@ def report_of(
 
 
 def _files_of(document: Document) -> Files:
-    stored, weights = document.original.stored if document.original else document.stored, document.weight_sources
+    source, files, given = document.source, document.source.weight_files, mnn_source_of(document).weights
     return Files(
-        model=str(stored.path) if isinstance(stored, SourceFile) else None,
-        model_bytes=stored.size if isinstance(stored, SourceFile) else len(stored or b""),
-        weights=str(weights[0].path) if weights else None,
-        weight_bytes=len(document.weights) if isinstance(document.weights, bytes) else sum(w.size for w in weights),
+        model=str(source.model.path) if isinstance(source.model, SourceFile) else None,
+        model_bytes=source.model_bytes,
+        weights=str(files[0].path) if files else None,
+        weight_bytes=len(given) if isinstance(given, bytes) else sum(file.size for file in files),
     )
 
 

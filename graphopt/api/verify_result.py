@@ -1,42 +1,45 @@
 """`--verify`: judge a finished model against what it was made from, by what was done to it."""
 
-from contextlib import AbstractContextManager, nullcontext
+from contextlib import nullcontext
 from dataclasses import replace
 from pathlib import Path
 
 from graphopt.analysis.reports import VerifyReport
 from graphopt.analysis.verify.compare import compare
 from graphopt.analysis.verify.text import EXACT_KL, INTEGER_KL, compare_on_text
-from graphopt.api.history import History, fixed_shapes
-from graphopt.compat.releases import NEWEST
-from graphopt.errors import VerificationError
-from graphopt.external.reader import load_document
-from graphopt.frontends.huggingface.importer import import_checkpoint
+from graphopt.api.state import ModelState, fixed_shapes
+from graphopt.errors import VerificationError, option
 from graphopt.llm.engine import runnable_of, written_out
+from graphopt.llm.folder import llm_folder_of
 from graphopt.llm.texts import is_text
 from graphopt.mnn.document import Document
 from graphopt.runtime.options import FLOAT16_ERROR, Verify
-from graphopt.runtime.runnable import Runnable, as_stored
+from graphopt.runtime.runnable import ConvertedSource, Runnable, as_stored
 from graphopt.storage.stream import Progress
 
 
-def approve(
-    document: Document, history: History, staged: Path, path: Path, options: Verify, progress: Progress | None
+def verify_result(
+    document: Document, state: ModelState, staged: Path, path: Path, options: Verify, progress: Progress | None
 ) -> VerifyReport:
     """Raises VerificationError unless it passes. `staged` is the document on disk, on its way to `path`."""
-    if options.inputs is None and not options.input_shapes:  # noise is not what it was rounded for
-        options = replace(options, inputs=history.calibration)
-    came_whole = document.checkpoint or (document.came_as_a_folder and options.inputs is None)
-    if document.llm and (came_whole or is_text(options.inputs)):
+    if options.inputs is None and not options.input_shapes:  # noise is not what it was quantized for
+        options = replace(options, inputs=state.calibration)
+    llm, is_converted = llm_folder_of(document), isinstance(document.source, ConvertedSource)
+    if llm and (is_converted or is_text(options.inputs) or (llm.is_named_as_a_folder and options.inputs is None)):
         # Only the files that change are staged, and the engine needs them all.
-        with as_it_came(document) as original, written_out(document) as result:
-            expected = INTEGER_KL if history.expected_error > FLOAT16_ERROR else EXACT_KL
+        before = as_stored(document.source) if is_converted else nullcontext(runnable_of(llm.model_path))
+        with before as original, written_out(document) as result:
+            expected = INTEGER_KL if state.expected_error > FLOAT16_ERROR else EXACT_KL
             report = compare_on_text(original, result, options, progress, expected)
     else:
-        report = _compare(document, history, Runnable.of(staged, f"the new {path}"), options, progress)
+        report = _compare(document, state, Runnable.of(staged, f"the new {path}"), options, progress)
     if not report.ok:
-        where = f"; they first part at {report.culprit}" if report.culprit else ""
-        where += "; the inputs were made up, so try real ones with --inputs" if report.made_up_inputs else ""
+        where = f"; the difference starts at {report.culprit}" if report.culprit else ""
+        where += (
+            f"; the inputs were made up, so try real ones with {option('Verify.inputs')}"
+            if report.made_up_inputs
+            else ""
+        )
         there = f"on {report.runtime}, " if report.runtime else ""
         name, how = _worst(report)
         raise VerificationError(
@@ -46,29 +49,22 @@ def approve(
     return report
 
 
-def as_it_came(document: Document) -> AbstractContextManager[Runnable]:
-    """An LLM folder, whatever has been done to it since."""
-    if document.checkpoint:
-        return written_out(import_checkpoint(document.checkpoint, NEWEST, may_tie=False))
-    assert document.path is not None
-    return nullcontext(runnable_of(load_document(document.path, ignore_fingerprint=True)))
-
-
 def _compare(
-    document: Document, history: History, result: Runnable, options: Verify, progress: Progress | None
+    document: Document, state: ModelState, result: Runnable, options: Verify, progress: Progress | None
 ) -> VerifyReport:
-    if (built_in := history.built_in) is not None:
+    if (built_in := state.built_in) is not None:
         options = replace(options, mean=built_in.mean, std=built_in.std, bgr=built_in.bgr)
-    shapes = fixed_shapes(options.input_shapes) if document.original else options.input_shapes
-    with as_stored(document) as original:
+    is_converted = isinstance(document.source, ConvertedSource)
+    shapes = fixed_shapes(options.input_shapes) if is_converted else options.input_shapes
+    with as_stored(document.source) as original:
         return compare(
             original,
             result,
-            replace(options, input_shapes={**history.input_shapes, **shapes}),
+            replace(options, input_shapes={**state.input_shapes, **shapes}),
             progress,
-            expected_error=history.expected_error,
-            pooled=history.is_pooled,
-            old_names=history.old_names,
+            expected_error=state.expected_error,
+            pooled=state.is_pooled,
+            old_names=state.old_names,
         )
 
 

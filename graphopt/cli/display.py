@@ -10,8 +10,6 @@ from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from typing import Any, TextIO
 
-import click
-
 from graphopt.errors import FileError
 from graphopt.storage.stream import Progress
 
@@ -28,7 +26,7 @@ def printable(text: str) -> str:
 def _print(text: str, stream: TextIO) -> None:
     encoding = stream.encoding or "utf-8"
     try:
-        click.echo(text.encode(encoding, "backslashreplace").decode(encoding), stream)
+        print(text.encode(encoding, "backslashreplace").decode(encoding), file=stream, flush=True)
     except OSError as error:
         # Nothing more can get through, and Python would complain of that as it exits.
         os.dup2(os.open(os.devnull, os.O_WRONLY), stream.fileno())
@@ -41,15 +39,22 @@ def say(text: str = "", *, error: bool = False) -> None:
     _print(printable(text), sys.stderr if error else sys.stdout)
 
 
-def say_json(report: Any) -> None:
-    """A report, or a dictionary that may hold some. A command prints one object, so a second is dropped."""
-    command = click.get_current_context().meta
-    # JSON has no NaN or infinity, so they become null.
+def say_text(text: str) -> None:
+    """Several lines, which hold nothing from a model that is not escaped already."""
+    _print(text, sys.stdout)
+
+
+def say_some(lines: Sequence[str], verbose: bool, limit: int = 15) -> None:
+    for line in lines if verbose else lines[:limit]:
+        say(line)
+    if len(lines) > limit and not verbose:
+        say(f"... {len(lines):,} in all; --verbose shows them.")
+
+
+def as_json(report: Any) -> str:
+    """A report, or a dictionary that may hold some. JSON has no NaN or infinity, so they become null."""
     plain = json.loads(json.dumps(report, default=dataclasses.asdict), parse_constant=lambda _: None)
-    text = json.dumps(plain, indent=2)
-    if not command.get("has_said_json"):
-        command["has_said_json"] = True
-        _print(text, sys.stdout)
+    return json.dumps(plain, indent=2)
 
 
 def say_table(rows: Sequence[Sequence[str]], align: str, indent: str = "  ") -> None:
@@ -61,17 +66,6 @@ def say_table(rows: Sequence[Sequence[str]], align: str, indent: str = "  ") -> 
             indent
             + "  ".join(f"{cell:{side}{width}}" for cell, side, width in zip(row, align, widths, strict=True)).rstrip()
         )
-
-
-def size(nbytes: int) -> str:
-    for unit, factor in (("GB", 10**9), ("MB", 10**6), ("kB", 10**3)):
-        if nbytes >= factor:
-            return f"{nbytes / factor:.1f} {unit}"
-    return f"{nbytes} B"
-
-
-def count(number: int, noun: str) -> str:
-    return f"{number:,} {noun}{'' if number == 1 else 's'}"
 
 
 def shape(dims: Sequence[int]) -> str:

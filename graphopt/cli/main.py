@@ -2,108 +2,161 @@
 
 import gc
 import importlib
+import inspect
 import os
 import signal
 import sys
-from collections.abc import Iterator
-from contextlib import contextmanager, suppress
-from typing import Any, NoReturn
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
+from typing import NoReturn
 
-import click
-
-from graphopt.cli.display import say, say_json
-from graphopt.errors import GraphoptError, VerificationError
+from graphopt.cli import flags
+from graphopt.cli.command import Call, Command, UsageError
+from graphopt.cli.display import as_json, progress_bar, say, say_table, say_text
+from graphopt.errors import GraphoptError, VerificationError, options_as_flags
+from graphopt.runtime.options import Verify
 from graphopt.storage.scratch import clear_abandoned_folders
 
-# Each command, and the module that defines it. Only the one that is run gets imported.
-_COMMANDS = {
-    "externalize": "storing",
-    "inline": "storing",
-    "weights": "weights",
-    "inspect": "examining",
-    "optimize": "rewriting",
-    "cut": "rewriting",
-    "quantize": "quantizing",
-    "check": "examining",
-    "diff": "examining",
-    "verify": "examining",
-    "profile": "profiling",
-    "convert": "converting",
+# Each is defined in the module of its name, and only the one that is run gets imported.
+COMMANDS = {
+    "externalize": "Move a model's weights into a weight file",
+    "inline": "Bring them back into the model",
+    "convert": "Convert an ONNX model or a language model to MNN",
+    "optimize": "Fuse and simplify a model's graph",
+    "quantize": "Store a model's weights in fewer bits",
+    "cut": "Extract a part of a model",
+    "inspect": "Show a model's inputs, outputs, ops and sizes",
+    "check": "Look for what would crash MNN or make it answer wrongly",
+    "diff": "Compare two models' ops and weights",
+    "verify": "Run two models and compare their outputs",
+    "profile": "Measure each layer's size, time, range and error",
+    "weights list": "Show the tensors of a model or a file of weights",
+    "weights export": "Write them in another format",
+    "weights import": "Put new tensors into a model",
 }
+_OVERVIEW = """usage: graphopt COMMAND [OPTIONS]
+
+Move, check and rewrite the weights and graphs of MNN models.
+
+Examples:
+  graphopt externalize model.mnn
+  graphopt convert model.onnx -o model.mnn --bits 8
+  graphopt quantize --help
+
+Commands:"""
 
 
-class _Group(click.Group):
-    def list_commands(self, ctx: click.Context) -> list[str]:
-        return list(_COMMANDS)
-
-    def get_command(self, ctx: click.Context, cmd_name: str) -> click.Command | None:
-        module = _COMMANDS.get(cmd_name)
-        return getattr(importlib.import_module(f"graphopt.cli.{module}"), cmd_name) if module else None
-
-    def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:
-        # Parsing may fail before it comes to the flag.
-        ctx.meta["wants_json"] = "--json" in (args[: args.index("--")] if "--" in args else args)
-        with _reporting_failure(ctx):
-            return super().parse_args(ctx, args)
-
-    def invoke(self, ctx: click.Context) -> Any:
-        with _reporting_failure(ctx):
-            clear_abandoned_folders()
-            return super().invoke(ctx)
-
-
-@contextmanager
-def _reporting_failure(ctx: click.Context) -> Iterator[None]:
-    def say_as_json(kind: str, message: str, code: int, report: object = None) -> None:
-        if ctx.meta["wants_json"]:
-            error = {"type": kind, "message": message, "exit_code": code}
-            with suppress(GraphoptError):  # standard error has it too
-                say_json({"ok": False, "error": error, "verification": report})
-
-    def fail(kind: str, message: str, code: int, report: object = None) -> NoReturn:
-        say(f"graphopt: {message}", error=True)
-        say_as_json(kind, message, code, report)
-        sys.exit(code)
-
-    try:
-        yield
-    except VerificationError as error:
-        fail(type(error).__name__, str(error), 1, error.report)
-    except GraphoptError as error:
-        fail(type(error).__name__, str(error), 2)
-    except KeyboardInterrupt:
-        fail("Interrupted", "interrupted", 128 + signal.SIGINT)
-    except _Signalled as signalled:
-        say_as_json("Interrupted", f"stopped by {signal.Signals(signalled.code - 128).name}", signalled.code)
-        raise
-    except click.ClickException as error:
-        say_as_json("UsageError", error.format_message(), error.exit_code)
-        raise
-    except click.exceptions.Exit:  # after --help
-        raise
-    except Exception as error:
-        say_as_json("UnexpectedError", f"{type(error).__name__}: {error}", 2)
-        raise
+def command_named(name: str) -> Command:
+    module, _, action = name.partition(" ")
+    command: Command = getattr(importlib.import_module(f"graphopt.cli.commands.{module}"), action.upper() or "COMMAND")
+    return command
 
 
 class _Signalled(SystemExit):
     code: int
 
 
+class _Invocation:
+    """One command line, and whatever has been printed for it."""
+
+    def __init__(self, words: Sequence[str]) -> None:
+        self._words = list(words)
+        self._options = self._words[: self._words.index("--")] if "--" in words else self._words
+        self._owes_json = "--json" in self._options  # known here, since parsing may fail before it comes to the flag
+        self._name = next((name for name in COMMANDS if name.split() == self._words[: len(name.split())]), None)
+
+    def exit_code(self) -> int:
+        try:
+            return self._run_command(self._name) if self._name else self._run_overview()
+        except UsageError as error:
+            hint = f"Try `graphopt {self._name + ' ' if self._name else ''}--help`."
+            return self._fail("UsageError", str(error), 2, hint=hint)
+        except VerificationError as error:
+            return self._fail(type(error).__name__, str(error), 1, error.report)
+        except GraphoptError as error:
+            return self._fail(type(error).__name__, str(error), 2)
+        except KeyboardInterrupt:
+            return self._fail("Interrupted", "interrupted", 128 + signal.SIGINT)
+        except _Signalled as signalled:
+            self._say_failure("Interrupted", f"stopped by {signal.Signals(signalled.code - 128).name}", signalled.code)
+            return signalled.code
+        except Exception as error:
+            self._say_failure("UnexpectedError", f"{type(error).__name__}: {error}", 2)
+            raise
+
+    def _run_overview(self) -> int:
+        words = self._words[1:] if self._words[:1] == ["weights"] else self._words
+        if words[:1] == ["--version"]:
+            from importlib.metadata import version
+
+            say(f"graphopt, version {version('graphopt')}")
+            return 0
+        if words and words[0] not in ("-h", "--help"):
+            raise UsageError(f"there is no command {' '.join(self._words[: len(self._words) - len(words) + 1])!r}")
+        say_text(_OVERVIEW)
+        say_table(list(COMMANDS.items()), "<<")
+        return 0 if words else 2
+
+    def _run_command(self, name: str) -> int:
+        command = command_named(name)
+        known = flags.flags_of(command)
+        if {"-h", "--help"} & set(self._options):
+            say_text(flags.parser_of(name, command, known).format_help().rstrip())
+            return 0
+        for switch in command.shortcuts.keys() & set(self._options):
+            command.shortcuts[switch]()
+            return 0
+        with options_as_flags(flags.spellings(known)):
+            keywords = flags.parse(name, command, known, self._words[len(name.split()) :])
+            flags.refuse_a_folder_as_output(keywords)
+            self._owes_json, verbose = keywords.pop("json", False), keywords.pop("verbose", False)
+            report = _call(command, keywords)
+            if self._owes_json:
+                self._say_json(report)
+            else:
+                command.show(report, Call(keywords, verbose))
+        return int(command.is_negative(report))
+
+    def _fail(self, kind: str, message: str, code: int, report: object = None, hint: str | None = None) -> int:
+        say(f"graphopt: {message}", error=True)
+        if hint:
+            say(hint, error=True)
+        self._say_failure(kind, message, code, report)
+        return code
+
+    def _say_failure(self, kind: str, message: str, code: int, report: object = None) -> None:
+        error = {"type": kind, "message": message, "exit_code": code}
+        with suppress(GraphoptError):  # standard error has it too
+            self._say_json({"ok": False, "error": error, "verification": report})
+
+    def _say_json(self, report: object) -> None:
+        """A command prints one object, so a second is dropped."""
+        if self._owes_json:
+            text, self._owes_json = as_json(report), False
+            say_text(text)
+
+
+def _call(command: Command, keywords: Mapping[str, object]) -> object:
+    clear_abandoned_folders()
+    arguments = dict(keywords)
+    if isinstance(settings := arguments.get("verify"), dict):
+        arguments["verify"] = Verify(**settings)
+    with progress_bar() as progress:
+        if "progress" in inspect.signature(command.function).parameters:
+            arguments["progress"] = progress
+        return (command.run or command.function)(**arguments)
+
+
+def run(words: Sequence[str]) -> int:
+    """Carry out a command line, and return its exit code."""
+    return _Invocation(words).exit_code()
+
+
 def _unwind(number: int, frame: object) -> NoReturn:
     raise _Signalled(128 + number)
 
 
-@click.group(
-    cls=_Group,
-    context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 110},
-)
-@click.version_option(package_name="graphopt")
-def graphopt() -> None:
-    """Move, check and rewrite the weights and graphs of MNN models."""
-
-
-def main() -> None:
+def main() -> NoReturn:
     # A model is a great many small objects that all stay alive, so looking for garbage among them is wasted time.
     gc.set_threshold(200_000)
     # Unwind as for Ctrl-C, so that a cancelled job leaves nothing behind.
@@ -114,7 +167,7 @@ def main() -> None:
         if getattr(sys, stream) is None:  # it was closed
             setattr(sys, stream, open(os.devnull, "w"))  # noqa: SIM115 (for good)
     try:
-        graphopt(prog_name="graphopt")
+        sys.exit(run(sys.argv[1:]))
     except Exception:
         sys.excepthook(*sys.exc_info())
         sys.exit(2)  # Python's own 1 would pass for a verdict

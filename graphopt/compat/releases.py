@@ -1,17 +1,15 @@
 """The first MNN release that gets each form right. docs/devices.md prints this table."""
 
 import math
-import re
 from collections import Counter
 from collections.abc import Callable, Collection, Iterator
 from functools import cached_property
-from typing import Any, NamedTuple, Self
+from typing import Any, NamedTuple
 
 from graphopt.compat.low_memory import Grouping, grouping_of
 from graphopt.compat.padding import states_both_forms
-from graphopt.errors import OptionError, UnsupportedError
+from graphopt.errors import UnsupportedError, option
 from graphopt.external.placement import UNJUDGED
-from graphopt.llm.folder import LlmFolder
 from graphopt.mnn.document import Document
 from graphopt.mnn.encodings import Integers
 from graphopt.mnn.int8 import int8_convolutions
@@ -30,33 +28,9 @@ from graphopt.mnn.tables import (
     UnaryOp,
     UnaryOpOperation,
 )
+from graphopt.mnn.version import NEWEST, OLDEST, Release
 from graphopt.mnn.weights import ANY_CONVOLUTION, CONVOLUTIONS, DECONVOLUTIONS, Weights
 from graphopt.wire.flatbuf.table import has_unknown
-
-
-class Release(NamedTuple):
-    major: int
-    minor: int
-    patch: int
-
-    @classmethod
-    def parse(cls, text: str) -> Self:
-        """As `--min-runtime` takes it."""
-        match = re.fullmatch(r"v?([0-9]{1,3})(?:\.([0-9]{1,3}))?(?:\.([0-9]{1,3}))?", str(text).strip().lower())
-        if match is None:
-            raise OptionError(f"--min-runtime takes an MNN release such as {DEFAULT_FLOOR}, not {text!r}")
-        release = cls(*map(int, match.groups("0")))
-        if release < OLDEST:
-            raise OptionError(f"--min-runtime cannot be {release}: graphopt knows MNN from {OLDEST}")
-        return release
-
-    def __str__(self) -> str:
-        return "{}.{}.{}".format(*self)
-
-
-OLDEST = Release(3, 0, 0)
-DEFAULT_FLOOR = Release(3, 5, 0)
-NEWEST = Release(3, 6, 1)
 
 
 class Site:
@@ -263,21 +237,11 @@ def uses(document: Document) -> Iterator[Use]:
             for form in _BY_TYPE.get(op.type, ()):
                 if form.is_in(op, site):
                     yield Use(form, scope.describe(op), op)
-    if document.llm and (tokenizer := str(document.llm.setting("tokenizer_file"))).endswith(".mtok"):
-        yield Use(PIPELINE_TOKENIZER, tokenizer)
-    if document.llm and (tie := _tie_to_be_written(document.llm)):
-        where = document.llm.tie_path.name
-        yield from (Use(form, where) for form in FORMS if form.is_in_tie and form.is_in_tie(tie))
-
-
-def _tie_to_be_written(llm: LlmFolder) -> dict[str, Any] | None:
-    if llm.embeddings is None:
-        return None
-    stream, scales, stored = llm.embeddings.stream, llm.embeddings.scales, llm.setting("tie_embeddings")
-    tie = (llm.tie() or {}) | llm.embeddings.settings | {"bytes": stream.nbytes, "alpha_size": scales.nbytes}
-    is_half = tie.get("alpha_dtype") in ("fp16", 1)
-    is_short_list = isinstance(stored, list) and len(stored) <= 5  # a new folder's is empty until it is written
-    return tie | {"is_half": is_half, "is_list_of_five": is_short_list and not is_half}
+    for where, features in (document.companions.features() if document.companions else {}).items():
+        if features.get("is_mtok"):
+            yield Use(PIPELINE_TOKENIZER, where)
+        if tie := features.get("tie"):
+            yield from (Use(form, where) for form in FORMS if form.is_in_tie and form.is_in_tie(tie))
 
 
 def oldest_runtime(document: Document) -> tuple[str, str | None]:
@@ -290,5 +254,5 @@ def refuse_newer_forms(document: Document, floor: Release, but_for: Collection[O
     for use in uses(document):
         if use.form.first > floor and use.op not in but_for:
             raise UnsupportedError(
-                f"{document.name} cannot meet --min-runtime {floor}: {use}, needs MNN {use.release}{hint}"
+                f"{document.name} cannot meet {option('min_runtime', str(floor))}: {use}, needs MNN {use.release}{hint}"
             )

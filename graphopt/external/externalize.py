@@ -1,15 +1,13 @@
-"""Choose which records go to the weight file."""
+"""The externalize pass: mark the records that go to the weight file."""
 
 from typing import NamedTuple
 
-from graphopt.errors import LimitError, OptionError, UnsupportedError
-from graphopt.external.placement import NEWER_FIELDS, UNJUDGED, obstacles
-from graphopt.external.stored_form import encode_model
+from graphopt.external.placement import UNJUDGED, obstacles
 from graphopt.mnn.contents import element_count
 from graphopt.mnn.document import Document
-from graphopt.mnn.records import Record, records
+from graphopt.mnn.records import Record
 from graphopt.mnn.tables import Blob, LayerNorm, Scale
-from graphopt.wire.flatbuf.table import MAX_BYTES, Table, has_unknown
+from graphopt.wire.flatbuf.table import Table
 
 # Smaller constants are mostly shapes and scalars, which belong with the graph. MNNConvert draws the same line.
 # A small Scale or LayerNorm gains nothing by moving, and some back ends cannot read an external one.
@@ -23,13 +21,11 @@ class LeftInline(NamedTuple):
     reason: str
 
 
-def mark_external(document: Document, min_elements: int | None = None, keep_choices: bool = False) -> list[LeftInline]:
+def externalize(document: Document, min_elements: int | None = None, keep_choices: bool = False) -> list[LeftInline]:
     """Mark each record that the runtime can load from a weight file, and unmark each that it cannot.
 
     With `keep_choices`, records stay where they were loaded from, if that is safe.
     """
-    if min_elements is not None and min_elements < 0:
-        raise OptionError(f"--min-elements cannot be negative: {min_elements}")
     left = []
     for record, reason in obstacles(document.net):
         was = document.external.get(record.table)
@@ -50,21 +46,3 @@ def _too_small(record: Record, min_elements: int | None) -> str | None:
     if (kind := _SMALL_KINDS.get(type(record.table))) and element_count(record) <= DEFAULT_CONSTANT_ELEMENTS:
         return f"the {kind} has at most {DEFAULT_CONSTANT_ELEMENTS} elements"
     return None
-
-
-def fits_in_one_file(document: Document) -> bool:
-    if sum(record.nbytes for record in records(document.net)) < MAX_BYTES // 2:
-        return True
-    try:
-        encode_model(document.net)
-    except LimitError:
-        return False
-    return True
-
-
-def mark_inline(document: Document) -> None:
-    for record in records(document.net) if document.opaque else ():
-        if record.table in document.opaque:
-            reason = NEWER_FIELDS if has_unknown(record.op) else "MNN 3.6.1 has no inline form for its weights"
-            raise UnsupportedError(f"{document.name}: cannot inline {record}: {reason}")
-    document.external = dict.fromkeys(document.external, False)

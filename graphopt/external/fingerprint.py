@@ -5,27 +5,22 @@ import json
 from contextlib import suppress
 from typing import NamedTuple
 
-from graphopt.errors import FormatError, LimitError, UnsupportedError
+from graphopt.errors import FormatError, LimitError, UnsupportedError, option
+from graphopt.mnn.metadata import FINGERPRINT_KEY as KEY
+from graphopt.mnn.metadata import read_metadata
 from graphopt.mnn.tables import Attribute, Blob, DataType, Extra, ExtraInfo, Net
 from graphopt.storage.journal import is_plain_name
 from graphopt.storage.payload import Memory
 from graphopt.wire.flatbuf.compare import differences
-from graphopt.wire.flatbuf.reader import read
 from graphopt.wire.flatbuf.table import changed, has_unknown, present
 from graphopt.wire.flatbuf.writer import to_bytes
 
-KEY = "graphopt.weights"
 VERSION = 1
 
 
 class Fingerprint(NamedTuple):
     size: int
     xxh3_128: str
-
-
-def read_metadata(net: Net) -> Extra | None:
-    """The nested flatbuffer in `extraInfo`. Raises FormatError or LimitError if that holds something else."""
-    return read(Extra, net.extraInfo.buffer.read()) if net.extraInfo and net.extraInfo.buffer else None
 
 
 def stamped(net: Net, fingerprint: Fingerprint, shared_file: str | None = None) -> ExtraInfo | None:
@@ -81,8 +76,10 @@ def parse(text: str) -> Fingerprint:
         if record["version"] != VERSION:
             raise UnsupportedError(
                 f"its fingerprint has version {record['version']!r}, and this graphopt reads version {VERSION}; "
-                "upgrade, or pass --ignore-fingerprint"
+                f"upgrade graphopt, or pass {option('ignore_fingerprint', True)}"
             )
         if isinstance(record["size"], int) and isinstance(record["xxh3_128"], str):
             return Fingerprint(record["size"], record["xxh3_128"])
-    raise FormatError("its fingerprint is damaged; pass --ignore-fingerprint to use the weight file unchecked")
+    raise FormatError(
+        f"its fingerprint is damaged; pass {option('ignore_fingerprint', True)} to use the weights unchecked"
+    )

@@ -10,7 +10,6 @@ from graphopt.errors import GraphoptError
 from graphopt.external import fingerprint
 from graphopt.external.fingerprint import Fingerprint
 from graphopt.external.weight_files import default_weight_path, weight_path_of
-from graphopt.llm.folder import open_llm_folder
 from graphopt.mnn.model_file import read_net, read_outline
 from graphopt.mnn.records import external_of, records
 from graphopt.mnn.tables import Net
@@ -58,12 +57,9 @@ class StoredModel:
 
 
 def model_objection(path: Path, *, is_loaded: bool = False, becomes_external: bool = False) -> str | None:
-    """For any model but the language model of an LLM folder. `is_loaded` means that the file is the input."""
+    """`is_loaded` means that the file is the input."""
     if not is_loaded and not StoredModel(path).is_model:
         return "it is not an MNN model"
-    with suppress(GraphoptError):  # a broken configuration runs nothing
-        if folder := open_llm_folder(path, Net()):
-            return f"it is the language model of an LLM folder, whose {folder.config_path.name} would no longer fit"
     for link in _links_to(path) if becomes_external else ():
         if not _leads_to(default_weight_path(link), default_weight_path(path)):
             return f"{link} is a link to it, and MNN would not find the weights by that name"
@@ -88,8 +84,9 @@ class WeightFileOwnership:
         # Only a model from another tool can use a file without saying so: a LoRA model, or one that was renamed.
         may_be_borrowed = self._is_llm or not any(model.fingerprint for model in owners)
         for path in self._others_beside(weights):
-            if self._needs(StoredModel(path), weights, may_be_borrowed):
-                return f"{path} needs it"
+            if self._needs(model := StoredModel(path), weights, may_be_borrowed):
+                own = default_weight_path(path)
+                return f"{path} needs it" + ("" if model.weight_path.exists() else f", and should have it as {own}")
         if self._is_llm or any(is_loaded or self._owns(model, weights) for model in owners):
             return None
         return "it does not belong to a model that is being replaced, and may hold the only copy of another's weights"

@@ -3,11 +3,11 @@
 from collections.abc import Mapping
 from typing import NamedTuple
 
-from graphopt.errors import UnsupportedError
+from graphopt.errors import UnsupportedError, naming
 from graphopt.external.offsets import Extent, WeightLayout, plan_weight_file
 from graphopt.mnn.contents import weights_in
 from graphopt.mnn.document import Document
-from graphopt.mnn.records import Record, Segment
+from graphopt.mnn.records import Record, Segment, records
 from graphopt.mnn.scope import scopes
 from graphopt.mnn.tables import Blob, DataType, Net, OpType, Scale, Usage
 from graphopt.storage.payload import Memory, Payload, Zeros
@@ -21,21 +21,30 @@ _HALF_STUB = Memory(b"\0")
 class StoredForm(NamedTuple):
     substitutes: dict[Table, Table]  # tables to write in place of the model's own
     layout: WeightLayout
-    embeddings_offset: int | None
+    has_external_records: bool
+    token_table_offset: int | None
     shared_bytes: int  # what storing equal records once has saved
 
 
-def stored_form(document: Document, external: list[Record], align: int) -> StoredForm:
-    """Lay out the `external` records, and make the tables that point at them. The model is not changed."""
+def stored_form(document: Document, align: int = 1) -> StoredForm:
+    """Lay out the external records, and make the tables that point at them. The model is not changed."""
+    external = external_records(document)
     extents = extents_of(document, external, align)
-    embeddings = document.llm.embeddings if document.llm else None
-    if embeddings:
+    table = document.companions.token_table if document.companions else None
+    if table:
         # Normally this lands inside the output layer's record. The engine reads an offset of 0 as "elsewhere".
-        extents.append(Extent([embeddings.stream, embeddings.scales], min_offset=1))
+        extents.append(Extent([table.stream, table.scales], min_offset=1))
     layout = plan_weight_file(extents)
     shared = sum(piece.nbytes for index in layout.guests if index < len(external) for piece in extents[index].pieces)
     substitutes = pointing_tables(document, external, layout.offsets)
-    return StoredForm(substitutes, layout, layout.offsets[-1] if embeddings else None, shared)
+    return StoredForm(substitutes, layout, bool(external), layout.offsets[-1] if table else None, shared)
+
+
+def external_records(document: Document) -> list[Record]:
+    """Raises UnsupportedError if the model cannot be written at all."""
+    with naming(document.name):
+        _refuse_uncarriable_fields(document.net)
+    return list(filter(document.is_external, records(document.net)))
 
 
 def extents_of(document: Document, external: list[Record], align: int) -> list[Extent]:
@@ -90,7 +99,7 @@ def _emptied(record: Record, offset: int) -> dict[Table, Table]:
     return copies
 
 
-def refuse_uncarriable_fields(net: Net) -> None:
+def _refuse_uncarriable_fields(net: Net) -> None:
     """Raise if the model has a field from a newer MNN that may point at data which we would not copy."""
     if not has_unknown(net):
         return

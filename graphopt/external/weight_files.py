@@ -3,8 +3,9 @@
 import os
 from pathlib import Path
 
-from graphopt.errors import FileError, WeightFileError
+from graphopt.errors import FileError, WeightFileError, option
 from graphopt.external.fingerprint import Fingerprint
+from graphopt.mnn.document import Document, Source
 from graphopt.storage.payload import FileRange, Memory, Payload, Unavailable
 from graphopt.storage.source import SourceFile
 
@@ -19,6 +20,23 @@ def default_weight_path(model: Path) -> Path:
 
 def weight_path_of(model: Path, shared_file: str | None) -> Path:
     return model.with_name(shared_file) if shared_file else default_weight_path(model)
+
+
+class MnnSource(Source):
+    """A model that was loaded from a .mnn file, or from the bytes of one."""
+
+    weights: Path | bytes | None = None  # the default weight file, needed or not
+    fingerprint: Fingerprint | None = None
+    shared_file: str | None = None  # the name of its weight file, if it is one of a set that share it
+
+    @property
+    def mnn_file(self) -> SourceFile | None:
+        return self.model if isinstance(self.model, SourceFile) else None
+
+
+def mnn_source_of(document: Document) -> MnnSource:
+    """An empty one if the model was converted."""
+    return document.source if isinstance(document.source, MnnSource) else MnnSource(document.name)
 
 
 class WeightFiles:
@@ -94,7 +112,7 @@ class WeightFiles:
         if not self._allow_outside_paths and not (self._model and belongs_to(self._model, path)):
             raise WeightFileError(
                 f"{user} reads {external_path}, which is outside the model's folder; "
-                "pass --allow-outside-paths if you trust the model"
+                f"pass {option('allow_outside_paths', True)} if you trust the model"
             )
         return path
 
@@ -117,7 +135,7 @@ def _expect(whole: Payload, fingerprint: Fingerprint) -> None:
     def mismatch(how: str) -> WeightFileError:
         return WeightFileError(
             f"the weight file {name} is not the one that its model was written with: {how}; "
-            "pass --ignore-fingerprint if you changed it on purpose"
+            f"pass {option('ignore_fingerprint', True)} if you changed it on purpose"
         )
 
     if whole.nbytes < fingerprint.size:

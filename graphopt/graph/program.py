@@ -8,11 +8,11 @@ from contextlib import contextmanager
 from functools import cached_property
 from typing import TYPE_CHECKING
 
-from graphopt.compat.releases import DEFAULT_FLOOR
 from graphopt.mnn.document import Document
 from graphopt.mnn.records import segments
 from graphopt.mnn.scope import Scope, scopes, subgraphs_called
 from graphopt.mnn.tables import Blob, IfParam, Op, OpType, WhileParam
+from graphopt.mnn.version import DEFAULT_MIN_RUNTIME
 from graphopt.mnn.weights import Weights
 from graphopt.storage.content import sample
 from graphopt.storage.payload import Payload, same_bytes
@@ -28,7 +28,7 @@ class Program:
         self._document = document
         self.name, self.opaque = document.name, document.opaque
         # What rewrites may do.
-        self.floor = DEFAULT_FLOOR  # none brings in a form that this release lacks
+        self.floor = DEFAULT_MIN_RUNTIME  # none brings in a form that this release lacks
         self.approximate = False  # whether float16 weights may be rounded again
         self.revision = 0  # grows whenever ops may have come or gone
         self._graphs: list[Graph] = []

@@ -5,15 +5,17 @@ from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
 from itertools import chain
+from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 from graphopt.errors import OptionError, RunError
-from graphopt.external.externalize import mark_external
-from graphopt.external.reader import load_document
-from graphopt.external.writer import save_document
-from graphopt.llm.folder import CONFIG, LLM_CONFIG, MODEL
+from graphopt.external.externalize import externalize
+from graphopt.external.stored_form import stored_form
+from graphopt.external.writer import Objections
+from graphopt.llm.folder import CONFIG, LLM_CONFIG, MODEL, llm_folder_around
+from graphopt.llm.output import LlmOutput
 from graphopt.llm.prompts import OPENINGS, QUESTIONS
 from graphopt.llm.texts import Text
 from graphopt.mnn.document import Document
@@ -21,6 +23,8 @@ from graphopt.mnn.values import Array
 from graphopt.runtime.process import Runtime
 from graphopt.runtime.runnable import Runnable
 from graphopt.runtime.target import Target
+from graphopt.storage.atomic_write import atomic_write
+from graphopt.storage.overwrite import OverwritePolicy
 from graphopt.storage.scratch import scratch_folder
 from graphopt.storage.stream import Progress
 
@@ -29,22 +33,25 @@ _TOKENS_AT_ONCE = 64  # whose logits are held
 _CHARACTERS_IN_A_WINDOW = 4 * WINDOW
 
 
-def runnable_of(document: Document, name: str | None = None) -> Runnable:
-    """Of a folder as it is on disk."""
-    assert document.llm is not None and document.path is not None
-    files = [path.name for path in document.llm.companions()]
-    model = Runnable.of(document.path, name, net=document.net, weights=document.llm.weight_path)
-    return replace(model, engine="llm", external_paths=files, settings=CONFIG if CONFIG in files else LLM_CONFIG)
+def runnable_of(model: Path, name: str | None = None) -> Runnable:
+    """Of the language model of a folder, as it is on disk."""
+    llm = llm_folder_around(model)
+    assert llm is not None
+    files = [path.name for path in llm.other_files()]
+    runnable = Runnable.of(model, name, weights=llm.weight_path)
+    return replace(runnable, engine="llm", external_paths=files, settings=CONFIG if CONFIG in files else LLM_CONFIG)
 
 
 @contextmanager
 def written_out(document: Document) -> Iterator[Runnable]:
     """The folder as it now stands, for the time being."""
     copy = replace(document, external=dict.fromkeys(document.opaque, True))
-    mark_external(copy)
+    externalize(copy)
     with scratch_folder() as folder:
-        save_document(copy, folder / MODEL)
-        yield runnable_of(load_document(folder / MODEL, ignore_fingerprint=True), document.name)
+        with atomic_write(folder / MODEL, OverwritePolicy()) as write:
+            LlmOutput(copy, folder / MODEL).stage(stored_form(copy), write, Objections(), with_weights=True)
+            write.commit(main_first=True)
+        yield runnable_of(folder / MODEL, document.name)
 
 
 class Engine:

@@ -8,17 +8,19 @@ import os
 import re
 from collections.abc import Iterator
 from contextlib import suppress
-from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
 from graphopt.errors import FormatError, GraphoptError, UnsupportedError, file_errors
 from graphopt.external.weight_files import WeightFiles, belongs_to, default_weight_path
+from graphopt.mnn.document import Companions, Document, TokenTable
+from graphopt.mnn.encodings import FLOAT32, Encoded, Packed
 from graphopt.mnn.records import external_of, records
 from graphopt.mnn.tables import Net
+from graphopt.mnn.weights import Weights
 from graphopt.storage.journal import recover
 from graphopt.storage.overwrite import whole_file
-from graphopt.storage.payload import Memory, Payload
+from graphopt.storage.payload import Memory, Payload, same_bytes
 
 MODEL = "llm.mnn"  # unless the configuration gives it another name
 CONFIG = "config.json"
@@ -34,7 +36,7 @@ _DEFAULT_FILES = (
 )
 # The engine's mmap cache, on the CPU and on GPUs. No name says which model it was made from.
 _CACHE_FILES = ("*.static", "*.metal.weight", "*.opencl.weight")
-_CACHE_NAME = re.compile(r"(\d_){4}(\d+|sync)\.(static|metal\.weight|opencl\.weight)")
+_CACHE_NAME = r"(\d_){4}(\d+|sync)\.(static|metal\.weight|opencl\.weight)"
 # MNN's own programs set `tmp_path` to this.
 _USUAL_TMP_PATH = "tmp"
 
@@ -42,23 +44,42 @@ Configs = dict[str, dict[str, Any]]
 """By file name. A later one overrides an earlier one."""
 
 
-@dataclass(frozen=True)
-class Embeddings:
-    """The token table, which the engine reads from the weight file by absolute offsets, bypassing the model."""
+class LlmFolder(Companions):
+    def __init__(self, model_path: Path, configs: Configs) -> None:
+        self.model_path, self.configs = model_path, configs
+        self.is_named_as_a_folder = False  # by the user, and so it is written as one
+        self.table_changes: dict[str, Any] = {}  # to the keys of `tie_embeddings`
+        # Of a folder that is not yet on disk:
+        self.new_files: dict[str, Payload] | None = None  # but for the model and the configurations
+        self.tied_layer: str | None = None  # the one that will be the token table, once its weights are encoded
 
-    stream: Payload
-    scales: Payload
-    settings: dict[str, Any] = field(default_factory=dict)  # keys of `tie_embeddings` that have changed
+    def paths(self) -> list[Path]:
+        return [self.folder / name for name in self.configs]
 
+    def is_token_table(self, weights: Weights) -> bool:
+        if self.tied_layer:
+            return weights.op.name == self.tied_layer
+        if self.token_table is None or weights.encoding == FLOAT32:
+            return False
+        return weights.stream is not None and same_bytes(self.token_table.stream, weights.stream)
 
-@dataclass
-class LlmFolder:
-    model_path: Path
-    configs: Configs
-    embeddings: Embeddings | None = None
-    # Of a folder that is not yet on disk:
-    new_files: dict[str, Payload] | None = None  # but for the model and the configurations
-    tied_layer: str | None = None  # the one that will be the token table, once its weights are encoded
+    def replace_token_table(self, encoded: Encoded) -> None:
+        encoding = encoded.encoding
+        self.token_table, self.table_changes = TokenTable(encoded.stream, encoded.scales), {"quant_bit": encoding.bits}
+        if isinstance(encoding, Packed):
+            scale_type = "fp16" if encoding.half_scales else "fp32"
+            self.table_changes |= {"quant_block": encoding.group, "alpha_dtype": scale_type}
+
+    def features(self) -> dict[str, dict[str, Any]]:
+        found: dict[str, dict[str, Any]] = {self.tokenizer_file: {"is_mtok": self.tokenizer_file.endswith(".mtok")}}
+        if table := self.token_table:
+            sizes, stored = {"bytes": table.stream.nbytes, "alpha_size": table.scales.nbytes}, self.setting(_TIE)
+            tie = (self.tie() or {}) | self.table_changes | sizes
+            tie["is_half"] = tie.get("alpha_dtype") in ("fp16", 1)
+            # A new folder's list is empty until it is written.
+            tie["is_list_of_five"] = isinstance(stored, list) and len(stored) <= 5 and not tie["is_half"]
+            found[self.tie_path.name] = {"tie": tie}
+        return found
 
     @property
     def folder(self) -> Path:
@@ -127,20 +148,20 @@ class LlmFolder:
             raise FormatError(f"`{_TIE}` in {self.tie_path} has impossible offsets: {numbers}")
         return tie
 
-    def bind_embeddings(self, files: WeightFiles) -> None:
+    def bind_token_table(self, files: WeightFiles) -> None:
         if tie := self.tie():
             start, scales, user = tie["weight_offset"], tie["alpha_offset"], f"`{_TIE}` in {self.tie_path.name}"
             stream = files.range(None, start, scales - start, user)
-            self.embeddings = Embeddings(stream, files.range(None, scales, tie.get("alpha_size", 0), user))
+            self.token_table = TokenTable(stream, files.range(None, scales, tie.get("alpha_size", 0), user))
 
     def updated_configs(self, model_name: str, table_offset: int | None, base: Configs | None = None) -> Configs:
         """The configurations, its own or `base`, with the model's new name and the table's new place."""
         changes: dict[str, Any] = {}
         tie = self.setting(_TIE)
-        if self.embeddings and table_offset is not None:
-            stream, scales = self.embeddings.stream, self.embeddings.scales
+        if self.token_table and table_offset is not None:
+            stream, scales = self.token_table.stream, self.token_table.scales
             numbers = table_offset, table_offset + stream.nbytes, scales.nbytes
-            new = dict(zip(_TIE_KEYS, numbers, strict=False)) | self.embeddings.settings
+            new = dict(zip(_TIE_KEYS, numbers, strict=False)) | self.table_changes
             if isinstance(tie, list):
                 # Before MNN 3.6 the list must have five entries, so a sixth is added only for float16.
                 if (dtype := new.pop("alpha_dtype", None)) == "fp16" or (dtype and len(tie) > 5):
@@ -159,7 +180,7 @@ class LlmFolder:
             updated[name] = config | own
         return updated
 
-    def companions(self) -> list[Path]:
+    def other_files(self) -> list[Path]:
         """The other files that the engine opens, which a copy of the folder needs."""
         if self.setting("base_dir"):
             raise UnsupportedError(f"its configuration sets `base_dir`, so a copy would still run {self.model_path}")
@@ -195,7 +216,9 @@ class LlmFolder:
         found = []
         for place in {os.path.realpath(place): place for place in filter(os.path.isdir, places)}.values():
             with suppress(OSError):
-                found += sorted(path for path in place.iterdir() if _CACHE_NAME.fullmatch(path.name) and path.is_file())
+                found += sorted(
+                    path for path in place.iterdir() if re.fullmatch(_CACHE_NAME, path.name) and path.is_file()
+                )
         return found
 
     def _inside(self, name: str) -> Path:
@@ -208,6 +231,15 @@ def _llm_config_name(config: dict[str, Any]) -> str:
     name = config.get("llm_config")
     # The engine appends the name to the folder's, so even an absolute one starts there.
     return Path("./" + name).as_posix() if name and isinstance(name, str) else LLM_CONFIG
+
+
+def llm_folder_of(document: Document) -> LlmFolder | None:
+    return document.companions if isinstance(document.companions, LlmFolder) else None
+
+
+def is_near_llm_folder(model: Path) -> bool:
+    """A quick test. If it is false, the model is in no LLM folder."""
+    return any(os.path.isfile(model.parent / name) for name in (CONFIG, LLM_CONFIG))
 
 
 def llm_folder_around(model: Path) -> LlmFolder | None:

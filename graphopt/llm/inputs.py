@@ -7,6 +7,7 @@ import numpy as np
 
 from graphopt.errors import UnsupportedError
 from graphopt.llm.engine import Engine, written_out
+from graphopt.llm.folder import llm_folder_of
 from graphopt.llm.texts import SELF, read_texts
 from graphopt.mnn.document import Document
 from graphopt.mnn.encodings import Packed
@@ -43,8 +44,9 @@ def fixed_inputs(tokens: int) -> Arrays:
 
 
 def table_of(document: Document) -> Callable[[Sequence[int]], Array]:
-    assert document.llm is not None
-    values, width = _values(document), document.llm.setting("hidden_size")
+    llm = llm_folder_of(document)
+    assert llm is not None
+    values, width = _values(document), llm.setting("hidden_size")
 
     def rows(ids: Sequence[int]) -> Array:
         if max(ids) >= values.size // width:
@@ -55,15 +57,15 @@ def table_of(document: Document) -> Callable[[Sequence[int]], Array]:
 
 
 def _values(document: Document) -> Values:
-    llm = document.llm
+    llm = llm_folder_of(document)
     assert llm is not None
     for weights in map(Weights.of, document.net.oplists or ()):
         if weights and document.is_token_table(weights):
             return weights.values()
     if (tie := llm.table_settings()) is None:
         return stored_values(llm.file(llm.table_file), "bfloat16")
-    if llm.embeddings:
-        stream, scales = llm.embeddings.stream, llm.embeddings.scales
+    if llm.token_table:
+        stream, scales = llm.token_table.stream, llm.token_table.scales
     else:
         data = llm.file(llm.table_file)
         stream, scales = data.slice(0, tie["alpha_offset"]), data.slice(tie["alpha_offset"], tie["alpha_size"])

@@ -5,9 +5,11 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any
 
-from graphopt.errors import FileError, GraphoptError, UnsupportedError
+from graphopt.errors import FileError, GraphoptError, UnsupportedError, naming, option
 from graphopt.external.ownership import StoredModel
 from graphopt.external.stored_form import StoredForm
+from graphopt.external.weight_files import default_weight_path
+from graphopt.external.writer import Objections, Written, stage_model
 from graphopt.llm.folder import (
     CONFIG,
     LLM_CONFIG,
@@ -15,13 +17,14 @@ from graphopt.llm.folder import (
     cache_patterns,
     json_payload,
     llm_folder_around,
+    llm_folder_of,
     read_json,
 )
 from graphopt.mnn.document import Document
 from graphopt.mnn.json_form import to_json
 from graphopt.mnn.records import records
 from graphopt.storage.atomic_write import AtomicWrite
-from graphopt.storage.overwrite import whole_file
+from graphopt.storage.overwrite import OverwritePolicy, whole_file
 from graphopt.storage.payload import Payload, same_bytes
 
 # In llm_config.json: the settings that `convert` put in config.json. Those that differ from them are the user's.
@@ -36,17 +39,13 @@ class LlmOutput:
     """A language model on its way to `path`."""
 
     def __init__(self, document: Document, path: Path) -> None:
-        assert document.llm is not None
-        self._document, self._llm, self._path = document, document.llm, path
+        llm = llm_folder_of(document)
+        assert llm is not None
+        self._document, self._llm, self._path = document, llm, path
         self._in_place = document.is_stored_at(path)
         self._beside_input = document.is_stored_at(path.with_name(self._llm.model_path.name))
         self._existing = _folder_around(path)
-        self.notes: list[str] = []
-
-    @property
-    def finds_its_table_in_the_old_files(self) -> bool:
-        """As an inline model does that stays beside its old weight file."""
-        return self._beside_input and not (self._llm.embeddings and self._llm.embeddings.settings)
+        self._notes: list[str] = []
 
     @cached_property
     def replaces_the_same_model(self) -> bool:
@@ -70,19 +69,37 @@ class LlmOutput:
             return set()
         names = {self._path.name, old.json_path.name, *old.configs, old.tokenizer_file, old.table_file}
         with suppress(GraphoptError):
-            names |= {path.name for path in old.companions()}
+            names |= {path.name for path in old.other_files()}
         return names
 
     def objection(self, path: Path) -> str | None:
         return None if self._in_place or path.name in self._own_files else "it belongs to another model"
 
-    def stage(self, form: StoredForm, write: AtomicWrite) -> list[str]:
-        """Stage all else that the folder needs in order to run, and return those files' paths."""
+    def refuse_early(self, policy: OverwritePolicy) -> None:
+        for name in self._llm.configs if self._llm.new_files is not None else ():
+            policy.check(self._path.with_name(name), self.objection)
+
+    def stage(
+        self, form: StoredForm, write: AtomicWrite, objections: Objections, with_weights: bool
+    ) -> tuple[Written, list[str], list[str]]:
+        """Stage the model and all that the folder needs in order to run. Also returns the other files, and notes."""
+        is_inline = not (with_weights or form.has_external_records)
+        # An inline model that stays beside its old weight file still finds its token table there.
+        needs_own_files = not (is_inline and self._beside_input and not self._llm.table_changes)
+        with naming(self._document.name):
+            others = self._stage_other_files(form, write) if needs_own_files else []
+        if is_inline and needs_own_files:
+            weights = default_weight_path(self._path)
+            self._notes.append(f"{weights} holds no weights of the model, but MNN's LLM engine needs it")
+        written = stage_model(self._document, form, self._path, write, objections, with_weights=needs_own_files)
+        return written, [*others, *self._stage_json_form(form, write)], self._notes
+
+    def _stage_other_files(self, form: StoredForm, write: AtomicWrite) -> list[str]:
         llm, name = self._llm, self._path.name
-        if llm.tied_layer and llm.new_files is not None and not llm.embeddings:
+        if llm.tied_layer and llm.new_files is not None and not llm.token_table:
             raise UnsupportedError(f"'{llm.tied_layer}' is its token table too, and so cannot stay float32")
         if self._beside_input and not self._in_place:
-            if llm.configs != llm.updated_configs(llm.model_path.name, form.embeddings_offset):
+            if llm.configs != llm.updated_configs(llm.model_path.name, form.token_table_offset):
                 raise UnsupportedError(
                     f"it and {name} would need different offsets in the one {llm.tie_path.name}; "
                     "work in place, or write to another folder"
@@ -103,21 +120,21 @@ class LlmOutput:
     def _companions(self) -> dict[str, Payload]:
         if self._llm.new_files is not None:
             return dict(self._llm.new_files)
-        return {} if self._in_place else {path.name: whole_file(path) for path in self._llm.companions()}
+        return {} if self._in_place else {path.name: whole_file(path) for path in self._llm.other_files()}
 
     def _configs(self, form: StoredForm) -> dict[str, Payload]:
         """Those that differ from the ones that would otherwise be there."""
         llm, old = self._llm, self._existing
         # In place, start from the files as they are now: the user may have edited them since the model was loaded.
         base = old.configs if old and self._in_place and old.configs.keys() == llm.configs.keys() else llm.configs
-        configs = llm.updated_configs(self._path.name, form.embeddings_offset, base)
+        configs = llm.updated_configs(self._path.name, form.token_table_offset, base)
         if llm.new_files is not None:
             defaults = {key: value for key, value in configs[CONFIG].items() if key not in _FILE_KEYS}
             configs[LLM_CONFIG] |= {DEFAULTS: defaults}
         if old and self.replaces_the_same_model and not self._in_place and CONFIG in configs:
             settings = self._settings_of_the_user(old)
             if kept := [key for key, value in settings.items() if configs[CONFIG].get(key) != value]:
-                self.notes.append(f"these settings were kept from the {CONFIG} that was there: {', '.join(kept)}")
+                self._notes.append(f"these settings were kept from the {CONFIG} that was there: {', '.join(kept)}")
             configs[CONFIG] |= settings
         files = {}
         for name, config in configs.items():
@@ -130,11 +147,11 @@ class LlmOutput:
     def _settings_of_the_user(self, old: LlmFolder) -> dict[str, Any]:
         defaults = old.setting(DEFAULTS)
         if not isinstance(defaults, dict):
-            defaults = _unrecorded_defaults(self._document.checkpoint)
+            defaults = {} if self._llm.new_files is None else _unrecorded_defaults(self._llm.folder)
         settings = old.configs.get(CONFIG, {}).items()
         return {key: value for key, value in settings if key not in _FILE_KEYS and (key, value) not in defaults.items()}
 
-    def stage_json_form(self, form: StoredForm, write: AtomicWrite) -> list[str]:
+    def _stage_json_form(self, form: StoredForm, write: AtomicWrite) -> list[str]:
         """Write `llm.mnn.json` anew, or remove it if it cannot hold the model."""
         document, target = self._document, self._path.with_name(self._path.name + ".json")
         if target.is_file() or (self._llm.json_path.is_file() and not self._beside_input):
@@ -149,13 +166,11 @@ class LlmOutput:
     def _note_unused_config(self, files: dict[str, Payload]) -> None:
         used, unused = self._llm.config_path.name, self._path.with_name(LLM_CONFIG)
         if used in files and used != LLM_CONFIG and unused.is_file():
-            self.notes.append(f"{unused} was left as it is, since {CONFIG} names {used}; start from {CONFIG}")
+            self._notes.append(f"{unused} was left as it is, since {CONFIG} names {used}; start from {CONFIG}")
 
 
-def _unrecorded_defaults(checkpoint: Path | None) -> dict[str, Any]:
+def _unrecorded_defaults(checkpoint: Path) -> dict[str, Any]:
     """A folder from graphopt 0.1 has no record. Its sampling settings were copied from the checkpoint."""
-    if checkpoint is None:
-        return {}
     generation = checkpoint / "generation_config.json"
     return {"sampler_type": "mixed", **(read_json(generation) if generation.is_file() else {})}
 
@@ -163,6 +178,14 @@ def _unrecorded_defaults(checkpoint: Path | None) -> dict[str, Any]:
 def _folder_around(path: Path) -> LlmFolder | None:
     with suppress(GraphoptError):  # a broken configuration has run nothing
         return llm_folder_around(path)
+    return None
+
+
+def language_model_objection(path: Path) -> str | None:
+    """To replacing the model at `path` by one that comes without a configuration."""
+    folder = _folder_around(path)
+    if folder and folder.names_the_model:
+        return f"it is another language model, which belongs with this folder's {folder.config_path.name}"
     return None
 
 
@@ -178,7 +201,7 @@ def remove_stale_caches(llm: LlmFolder | None, path: Path, write: AtomicWrite, f
     if outside and not force:
         raise FileError(
             f"cannot write {path}: {harm}, {cache_patterns(outside)}. That is outside the model's folder, "
-            "so delete it yourself, or pass --force to have it deleted"
+            f"so delete it yourself, or pass {option('force', True)} to have it deleted"
         )
     for file in files:
         write.remove_cache(file)

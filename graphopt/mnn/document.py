@@ -1,46 +1,80 @@
-"""A model in memory, with what is known of the files that it came from."""
+"""A model in memory, with where it came from and what must be saved along with it."""
 
 import copy
-from collections.abc import Callable, Sequence
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from pathlib import Path
+from typing import Any, NamedTuple
 
-from graphopt.external.fingerprint import Fingerprint
-from graphopt.llm.folder import LlmFolder
-from graphopt.mnn.encodings import FLOAT32
-from graphopt.mnn.interface import Interface
+from graphopt.mnn.encodings import Encoded
 from graphopt.mnn.records import Record
 from graphopt.mnn.tables import Net
 from graphopt.mnn.weights import Weights
 from graphopt.storage.overwrite import is_same_name
-from graphopt.storage.payload import Payload, same_bytes
+from graphopt.storage.payload import Payload
 from graphopt.storage.source import SourceFile
 from graphopt.storage.spill import Spill
 from graphopt.wire.flatbuf.table import Table
 
 
-@dataclass(frozen=True)
-class Original:
-    """An ONNX model, which onnxruntime can run as the reference for a converted one."""
+class Source:
+    """Where a model came from. A subclass knows more: how it was stored, or how to run it as a reference."""
 
-    stored: SourceFile | bytes | None  # None if it was given as a ModelProto
-    on_disk: Callable[[Callable[[], Path]], Path]  # a file that onnxruntime will open, given a maker of folders
-    interface: Callable[[], Interface]
-    weight_sources: list[SourceFile]
-    # Of a quantised model: the same for the one that has its weights, but does not round its activations.
-    unrounded: Callable[[Callable[[], Path]], Path] | None = None
-
-    @property
-    def name(self) -> str:
-        return str(self.stored.path) if isinstance(self.stored, SourceFile) else "the model"
+    def __init__(
+        self, name: str, model: SourceFile | bytes | None = None, weight_files: list[SourceFile] | None = None
+    ):
+        self.name = name  # for messages
+        self.model = model
+        self.weight_files = [] if weight_files is None else weight_files
+        self.notes: Sequence[str] = ()  # for the report
 
     @property
-    def sources(self) -> list[SourceFile]:
-        return [self.stored, *self.weight_sources] if isinstance(self.stored, SourceFile) else []
+    def files(self) -> list[SourceFile]:
+        """Those that its weights may still be read from."""
+        return [self.model, *self.weight_files] if isinstance(self.model, SourceFile) else self.weight_files
+
+    @property
+    def model_bytes(self) -> int:
+        return self.model.size if isinstance(self.model, SourceFile) else len(self.model or b"")
+
+    @property
+    def mnn_file(self) -> SourceFile | None:
+        """The .mnn file, if it was loaded from one."""
+        return None
 
 
-@dataclass
+class TokenTable(NamedTuple):
+    """An embedding table that a program reads from the weight file by offset, without going through the model."""
+
+    stream: Payload
+    scales: Payload
+
+
+class Companions(ABC):
+    """Files beside a model that must stay in step with it, such as the configuration of an LLM folder."""
+
+    token_table: TokenTable | None = None
+
+    @abstractmethod
+    def paths(self) -> list[Path]:
+        """The files that were read along with the model."""
+
+    @abstractmethod
+    def is_token_table(self, weights: Weights) -> bool:
+        """Whether these weights serve as the token table too."""
+
+    @abstractmethod
+    def replace_token_table(self, encoded: Encoded) -> None:
+        """Those weights have been encoded anew."""
+
+    @abstractmethod
+    def features(self) -> dict[str, dict[str, Any]]:
+        """By file name, the settings that decide which MNN releases can read it once it is saved."""
+
+
+@dataclass(eq=False, repr=False)
 class Document:
     """`net` is always in inline form: each weight is a payload in its own field, wherever its bytes are.
 
@@ -52,18 +86,8 @@ class Document:
     external: dict[Table, bool] = field(default_factory=dict)
     # External records that we do not understand. Their tables keep `external`, and their bytes are copied whole.
     opaque: dict[Table, Payload] = field(default_factory=dict)
-    llm: LlmFolder | None = None
-
-    # As loaded:
-    stored: SourceFile | bytes | None = None
-    weights: Path | bytes | None = None  # the default weight file, needed or not
-    weight_sources: list[SourceFile] = field(default_factory=list)
-    fingerprint: Fingerprint | None = None
-    shared_file: str | None = None  # the name of its weight file, if it is one of a set that share it
-    original: Original | None = None  # in place of `stored`, if the model was converted
-    checkpoint: Path | None = None  # likewise, if it was converted from a Hugging Face folder
-    came_as_a_folder: bool = False  # and so is written as one
-    notes: Sequence[str] = ()  # of that conversion, for the report
+    source: Source = field(default_factory=lambda: Source("the model"))
+    companions: Companions | None = None
 
     @cached_property
     def spill(self) -> Spill:
@@ -71,34 +95,26 @@ class Document:
         return Spill()
 
     @property
-    def path(self) -> Path | None:
-        return self.stored.path if isinstance(self.stored, SourceFile) else None
-
-    @property
     def name(self) -> str:
-        return self.original.name if self.original else str(self.path or self.checkpoint or "the model")
+        return self.source.name
 
     @property
-    def sources(self) -> list[SourceFile]:
-        model = self.original.stored if self.original else self.stored
-        return [model, *self.weight_sources] if isinstance(model, SourceFile) else self.weight_sources
+    def path(self) -> Path | None:
+        """Of the .mnn file that it was loaded from."""
+        return file.path if (file := self.source.mnn_file) else None
 
     def copy(self) -> "Document":
         """With tables of its own. The bytes of weights are shared, since those never change."""
         net, external, opaque = copy.deepcopy((self.net, self.external, self.opaque))
-        return replace(self, net=net, external=external, opaque=opaque, llm=copy.copy(self.llm))
+        return replace(self, net=net, external=external, opaque=opaque, companions=copy.copy(self.companions))
 
     def is_token_table(self, weights: Weights) -> bool:
-        """Whether the LLM engine also reads these weights as its embeddings."""
-        if self.llm and self.llm.tied_layer:
-            return weights.op.name == self.llm.tied_layer
-        table = self.llm.embeddings if self.llm else None
-        stream = weights.stream if table and weights.encoding != FLOAT32 else None
-        return table is not None and stream is not None and same_bytes(table.stream, stream)
+        return self.companions is not None and self.companions.is_token_table(weights)
 
     def is_stored_at(self, path: Path) -> bool:
         """Whether `path` is the name that the model was loaded by. A link to it is another name."""
-        return isinstance(self.stored, SourceFile) and is_same_name(self.stored.absolute, path)
+        file = self.source.mnn_file
+        return file is not None and is_same_name(file.absolute, path)
 
     def is_external(self, record: Record) -> bool:
         return self.external.get(record.table, False)

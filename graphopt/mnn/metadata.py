@@ -2,14 +2,19 @@
 
 from collections.abc import Mapping
 
-from graphopt.compat.releases import NEWEST
-from graphopt.errors import OptionError
-from graphopt.external.fingerprint import KEY, read_metadata
+from graphopt.errors import OptionError, option
 from graphopt.mnn.tables import Attribute, Extra, ExtraInfo, Net
+from graphopt.mnn.version import NEWEST
 from graphopt.storage.payload import Memory
+from graphopt.wire.flatbuf.reader import read
 from graphopt.wire.flatbuf.writer import to_bytes
 
-FINGERPRINT_KEY = KEY
+FINGERPRINT_KEY = "graphopt.weights"
+
+
+def read_metadata(net: Net) -> Extra | None:
+    """The nested flatbuffer in `extraInfo`. Raises FormatError or LimitError if that holds something else."""
+    return read(Extra, net.extraInfo.buffer.read()) if net.extraInfo and net.extraInfo.buffer else None
 
 
 def metadata_of(net: Net) -> dict[str, str]:
@@ -21,7 +26,9 @@ def label(net: Net, biz_code: str | None, metadata: Mapping[str, str]) -> None:
     """Add to what it says. A model without a version gets that of the format which we write."""
     for key, text in metadata.items():
         if not (key and isinstance(key, str) and isinstance(text, str)) or key == FINGERPRINT_KEY:
-            raise OptionError(f"--metadata takes a text for each key, and no key that is empty or ours: {key!r}")
+            raise OptionError(
+                f"{option('metadata')} cannot take the key {key!r}: it is empty or reserved, or its value is not text"
+            )
     net.bizCode = net.bizCode if biz_code is None else biz_code
     info = net.extraInfo = net.extraInfo or ExtraInfo()
     info.version = info.version or str(NEWEST)

@@ -29,7 +29,7 @@ def cut(
         notes = _cut(graph, inputs, outputs, rename, probe)
         net.outputName = [y.name for y in graph.results]
     program.drop_uncalled_subgraphs()
-    program.document.llm = None  # a part of a language model is not one
+    program.document.companions = None  # a part of a language model is not one
     input_names = [graph.output(op).name for op in graph.scope.input_ops()]
     return CutReport(ops_before, sum(len(scope.ops) for scope in scopes(net)), input_names, list(net.outputName), notes)
 

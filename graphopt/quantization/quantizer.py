@@ -7,13 +7,14 @@ from dataclasses import replace
 from functools import cache
 from itertools import islice
 
-from graphopt.compat.releases import HALF_SCALES, NEWEST, ZERO_POINTS, refuse_newer_forms
+from graphopt.compat.releases import HALF_SCALES, ZERO_POINTS, refuse_newer_forms
 from graphopt.errors import OptionError, UnsupportedError
 from graphopt.graph.program import Program
 from graphopt.mnn.encodings import FLOAT16, FLOAT32, ForInt8, Packed, Writable
 from graphopt.mnn.interface import interface_of
 from graphopt.mnn.scope import scopes
 from graphopt.mnn.tables import OpType, Usage
+from graphopt.mnn.version import NEWEST
 from graphopt.passes.optimize import prepare_for_int8
 from graphopt.passes.reports import QuantizeReport
 from graphopt.quantization.algorithms.gptq import Rounded
@@ -148,7 +149,11 @@ class Quantizer:
         setting, bits = self._request.setting, self._request.embedding_bits
         setting = setting._replace(bits=8) if setting.int8 else setting
         had_half_scales = isinstance(layer.encoding, Packed) and layer.encoding.half_scales
-        if had_half_scales and self.program.document.llm and (self._request.floor or NEWEST) >= HALF_SCALES.first:
+        if (
+            had_half_scales
+            and self.program.document.companions
+            and (self._request.floor or NEWEST) >= HALF_SCALES.first
+        ):
             setting = setting._replace(fp16_scales=True)
         if bits is not None and (layer.is_a_table):
             return setting._replace(bits=None if bits == "keep" else bits)

@@ -2,16 +2,15 @@
 
 import math
 import os
-import re
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from numbers import Integral, Real
 from typing import Literal
 
-from graphopt.compat.releases import Release
 from graphopt.errors import OptionError
 from graphopt.graph.program import Program
 from graphopt.mnn.encodings import Writable
+from graphopt.mnn.version import Release
 from graphopt.quantization.recipe import WIDTHS, Setting
 from graphopt.quantization.search import Goal
 from graphopt.quantization.weights.layers import Layer
@@ -22,22 +21,6 @@ from graphopt.storage.stream import Progress
 Calibrator = Callable[[Program, Rounder, Mapping[Layer, Sequence[Writable]], Progress], Results]
 
 SEARCHED_WIDTHS = (*range(2, 9), 16)
-_UNITS = {"": 1, "k": 10**3, "m": 10**6, "g": 10**9, "ki": 2**10, "mi": 2**20, "gi": 2**30}
-
-
-def size_in_bytes(size: int | str) -> int:
-    match = re.fullmatch(r"(\d[\d_]{0,30}(?:\.\d+)?(?:e\+?\d\d?)?) ?(|[kmg]i?)b?", str(size).strip().lower())
-    if match is None:
-        raise OptionError(f"--max-size: {size!r} is not a size such as 25000000, 25MB or 24MiB")
-    return int(float(match[1].replace("_", "")) * _UNITS[match[2]])
-
-
-def listed_widths(widths: Iterable[int] | str) -> list[int]:
-    if not isinstance(widths, str):
-        return list(widths)
-    if not re.fullmatch(r"[, ]*[0-9]{1,3}([, ]+[0-9]{1,3})*[, ]*", widths):
-        raise OptionError(f"--widths: {widths!r} is not a list of widths such as 4,8")
-    return [int(width) for width in widths.replace(",", " ").split()]
 
 
 @dataclass(frozen=True)

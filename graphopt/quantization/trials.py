@@ -77,7 +77,7 @@ class Trials:
             old = Weights.of(layer.op)
             assert old is not None
             weights = Weights(layer.op, changed(old.table, common=changed(old.common)))
-            put_convolution(replace(self._program.document, llm=None), layer, weights, rounded)
+            put_convolution(replace(self._program.document, companions=None), layer, weights, rounded)
             substitutes[stored_op] = changed(stored_op, main=weights.table)
         path = self.original.path.with_name("{}-{}.mnn".format(*next(iter(results)).place))
         with file_errors("write to", "the temporary folder"):

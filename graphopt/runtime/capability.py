@@ -5,12 +5,11 @@ from typing import NamedTuple
 import numpy as np
 
 from graphopt.errors import RunError
-from graphopt.external.reader import load_document
 from graphopt.mnn import tables as t
+from graphopt.mnn.document import Document
 from graphopt.runtime.process import Runtime
-from graphopt.runtime.runnable import as_stored
+from graphopt.runtime.runnable import snapshot
 from graphopt.runtime.target import Target
-from graphopt.wire.flatbuf.writer import to_bytes
 
 
 class Capability(NamedTuple):
@@ -40,6 +39,6 @@ def _rounds_to_float16(runtime: Runtime, target: Target) -> bool:
         t.Op(type=t.OpType.BinaryOp, main=t.BinaryOp(), inputIndexes=[0, 0], outputIndexes=[1]),
     ]
     x = np.full((1, 8, 2, 2), 1 + 2**-13, np.float32)  # float16 has no number between 1 and 1 + 2**-10
-    with as_stored(load_document(to_bytes(t.Net(oplists=ops, tensorName=["x", "y"])))) as doubling:
+    with snapshot(Document(t.Net(oplists=ops, tensorName=["x", "y"]))) as doubling:
         runtime.load(doubling.on(target))
         return bool((runtime.run({"x": x})["y"] == 2).all())

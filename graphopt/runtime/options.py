@@ -1,17 +1,30 @@
-"""How to run two models against each other."""
+"""The options that say what to run a model on, and where."""
 
 from __future__ import annotations
 
 import os
-from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass, field
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
-from graphopt.errors import OptionError
-from graphopt.runtime.preprocessing import Numbers, Preprocessing, checked_fit
-from graphopt.runtime.target import Target
+from graphopt.errors import OptionError, option
+from graphopt.options import (
+    FLAG,
+    NUMBER,
+    PATH,
+    SAMPLES,
+    SHAPES,
+    TEXT,
+    Kind,
+    Options,
+    PathLike,
+    Shapes,
+    declare,
+    option_group,
+    several,
+)
+from graphopt.runtime.target import BACKENDS, PRECISIONS, Target
 
 if TYPE_CHECKING:
+    from graphopt.runtime.preprocessing import Numbers, Preprocessing
     from graphopt.runtime.samples import Samples
 
 # The relative L2 errors that verification accepts by default. docs/checking.md gives the reasons.
@@ -20,52 +33,83 @@ FLOAT16_ERROR = 2e-2  # weights are stored in float16
 FLOAT16_ARITHMETIC_ERROR = 5e-2
 INTEGER_ERROR = 1e-1
 
+FITS = "stretch", "crop", "letterbox"
 
-@dataclass(frozen=True, kw_only=True)
-class Verify:
-    """The settings of a comparison on the runtime."""
 
-    inputs: Samples | None = None
-    """An .npz keyed by input name, a picture, a folder of either, or mappings of arrays. By default, seeded noise."""
-    input_shapes: Mapping[str, Sequence[int]] = field(default_factory=dict)
-    """The shapes of seeded inputs, by name."""
-    tolerance: float | None = None
-    """The largest relative L2 error of any output on any sample. By default 0.001, or more after a lossy rewrite."""
-    low_memory: bool = False
-    """Run in MNN's low-memory mode, which computes on quantised weights directly."""
-    python: str | os.PathLike[str] | None = None
-    """A program that acts as `python` and has NumPy and MNN. The second model runs under it."""
-    precision: str = "high"
-    """The second model's: "high" is float32, "low" is float16, and "normal" is the back end's default."""
-    backend: str = "cpu"
-    """The second model's back end."""
-    timeout: float | None = None
-    """The seconds that a model may take to load, or to run one sample."""
-    mean: Numbers = None
-    """For pictures: the model wants (pixel - mean) / std, with pixels from 0 to 255."""
-    std: Numbers = None
-    bgr: bool = False
-    """The model wants blue first. `mean` and `std` are in its order."""
-    fit: str | None = None
-    """How a picture gets to the model's size: "stretch", the default, "crop" or "letterbox"."""
+def _numbers(value: Any) -> Any:
+    return value if isinstance(value, str) else several(float)(value)
 
-    def __post_init__(self) -> None:
-        if self.tolerance is not None and not 0 <= self.tolerance < float("inf"):
-            raise OptionError(f"--tolerance must be a number from 0 up, not {self.tolerance}")
+
+_PER_CHANNEL = Kind("one number, or one for each channel", _numbers, str, "R,G,B")
+
+
+@option_group("Images as samples")
+class ImageOptions(Options):
+    mean: Numbers = declare(_PER_CHANNEL, "Subtract this from pixels of 0 to 255. One number serves all channels.")
+    std: Numbers = declare(_PER_CHANNEL, "Then divide by this.")
+    bgr: bool = declare(FLAG, "The model wants blue first. The mean and std are in its order.", default=False)
+    fit: str | None = declare(TEXT, "How an image gets to the model's size. The default is stretch.", choices=FITS)
+
+    @property
+    def preprocessing(self) -> Preprocessing:
+        from graphopt.runtime.preprocessing import Preprocessing
+
+        return Preprocessing.of(self.mean, self.std, self.bgr)
+
+    def validate(self) -> None:
+        if self.mean is not None or self.std is not None:
+            _ = self.preprocessing
+
+
+@option_group("Where to run")
+class TargetOptions(Options):
+    python: PathLike | None = declare(
+        PATH, "Run the model with this program, which acts as `python` and has NumPy and MNN.", metavar="PROGRAM"
+    )
+    precision: str = declare(
+        TEXT,
+        "high is float32, and the default. low is float16. normal is the back end's own choice.",
+        default="high",
+        choices=tuple(PRECISIONS),
+    )
+    backend: str = declare(TEXT, "The back end to run on. The default is cpu.", default="cpu", choices=tuple(BACKENDS))
+    low_memory: bool = declare(FLAG, "Use MNN's low-memory mode, which computes on quantized weights.", default=False)
+    timeout: float | None = declare(
+        NUMBER,
+        "The time for one load or one run. The default is a minute if the model has a loop, or else an hour.",
+        metavar="SECONDS",
+    )
+
+    @property
+    def target(self) -> Target:
+        python = None if self.python is None else os.fspath(self.python)
+        return Target(python, self.precision, self.backend, self.low_memory, timeout=self.timeout)
+
+    def validate(self) -> None:
         if self.python == "":
-            raise OptionError("--python is empty; name a program")
-        target_of(self)
-        preprocessing_of(self)
-        checked_fit(self.fit)
-        if isinstance(self.inputs, Iterator):  # samples are gone through more than once
-            object.__setattr__(self, "inputs", list(self.inputs))
+            raise OptionError(f"{option('python')} is empty; name a program")
+        if self.timeout is not None and not 0 < self.timeout <= 1e6:
+            raise OptionError(f"{option('timeout')} must be above 0 and at most a million seconds, not {self.timeout}")
 
 
-def target_of(settings: Verify) -> Target:
-    python = None if settings.python is None else os.fspath(settings.python)
-    precision, backend = settings.precision.lower(), settings.backend.lower()
-    return Target(python, precision, backend, settings.low_memory, timeout=settings.timeout)
+@option_group("The model")
+class ShapeOptions(Options):
+    input_shapes: Shapes = declare(SHAPES, "The shape of an input.", default={}, flag="--input-shape")
 
 
-def preprocessing_of(settings: Verify) -> Preprocessing:
-    return Preprocessing.of(settings.mean, settings.std, settings.bgr)
+@option_group("Verification")
+class Verify(ImageOptions, TargetOptions, ShapeOptions):
+    """The settings of a comparison on the runtime. The reference always runs here, in float32."""
+
+    inputs: Samples | None = declare(
+        SAMPLES, "Samples to run on: an .npz, .npy or image file, or a folder of them. By default they are made up."
+    )
+    tolerance: float | None = declare(
+        NUMBER, "The relative L2 error to accept. The default is 0.001, or more after a lossy step.", metavar="T"
+    )
+
+    def validate(self) -> None:
+        ImageOptions.validate(self)
+        TargetOptions.validate(self)
+        if self.tolerance is not None and not 0 <= self.tolerance < float("inf"):
+            raise OptionError(f"{option('tolerance')} must be 0 or more, not {self.tolerance}")

@@ -14,7 +14,6 @@ if TYPE_CHECKING:
     from graphopt.mnn.interface import Port
     from graphopt.mnn.values import Array
 
-FITS = "stretch", "crop", "letterbox"
 _CHANNELS = 1, 3, 4
 _USUAL_SCALES = (
     "--std 255 for 0 to 1; --mean 127.5 --std 127.5 for -1 to 1; "
@@ -106,9 +105,3 @@ class Preprocessing:
 
         values = (pixels[..., self.order(picture.channels)] - np.array(self.mean)) / np.array(self.std)
         return np.ascontiguousarray(np.moveaxis(values, -1, -3) if picture.channels_first else values, np.float32)
-
-
-def checked_fit(fit: str | None) -> str:
-    if (fit or FITS[0]) not in FITS:
-        raise OptionError(f"--fit must be one of {', '.join(FITS)}, not {fit!r}")
-    return fit or FITS[0]

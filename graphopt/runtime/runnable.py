@@ -1,17 +1,17 @@
 """A model on disk, with all that it takes to run it."""
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import ExitStack, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any, Self
 
-from graphopt.errors import RunError, file_errors, naming
-from graphopt.external.externalize import mark_external
+from graphopt.errors import RunError, file_errors
+from graphopt.external.externalize import externalize
 from graphopt.external.fingerprint import shared_file_of
-from graphopt.external.weight_files import weight_path_of
-from graphopt.external.writer import save_document
-from graphopt.mnn.document import Document, Original
+from graphopt.external.weight_files import MnnSource, weight_path_of
+from graphopt.external.writer import write_copy
+from graphopt.mnn.document import Document, Source
 from graphopt.mnn.interface import Port, interface_of
 from graphopt.mnn.model_file import read_net
 from graphopt.mnn.records import external_of, records
@@ -36,7 +36,7 @@ class Runnable:
     weights: Path | None = None
     external_paths: Sequence[str] = ()  # the files that single ops name
     settings: str | None = None  # for the LLM engine, the file of its folder that it starts from
-    unrounded: Path | None = None  # as in `Original`
+    unrounded: Path | None = None  # of a quantized ONNX model: one with its weights that does not round activations
     prepare: Mapping[str, Callable[[Any], Any]] = field(default_factory=dict)  # what to do to an input's samples first
     target: Target = field(default_factory=Target)
 
@@ -69,44 +69,51 @@ class Runnable:
         return replace(self, target=target)
 
 
-@contextmanager
-def as_stored(model: Document | Original) -> Iterator[Runnable]:
-    """The model as its files hold it, whatever has been done to it since. Bytes get a file for the time being."""
-    for source in model.sources:
-        if not source.is_at(source.path):
-            raise RunError(f"{source.path} has been replaced since it was loaded, so it cannot be run")
-        source.check_digest()
-    model = model.original if isinstance(model, Document) and model.original else model
-    with ExitStack() as stack:
+class ConvertedSource(Source):
+    """A model of another format. `reference` makes it ready to run, to judge the conversion by."""
 
-        def new_folder() -> Path:
-            return stack.enter_context(scratch_folder())
+    def __init__(
+        self,
+        name: str,
+        model: SourceFile | bytes | None,
+        weight_files: list[SourceFile],
+        reference: Callable[[], AbstractContextManager[Runnable]],
+    ) -> None:
+        super().__init__(name, model, weight_files)
+        self.reference = reference
+
+
+@contextmanager
+def as_stored(source: Source) -> Iterator[Runnable]:
+    """The model as its files hold it, whatever has been done to it since. Bytes get a file for the time being."""
+    for file in source.files:
+        if not file.is_at(file.path):
+            raise RunError(f"{file.path} has been replaced since it was loaded, so it cannot be run")
+        file.check_digest()
+    with ExitStack() as stack:
 
         def on_disk(content: SourceFile | Path | bytes) -> Path:
             if not isinstance(content, bytes):
                 return (content if isinstance(content, Path) else content.path).absolute()
-            path = new_folder() / "content"
+            path = stack.enter_context(scratch_folder()) / "content"
             with file_errors("write to", "the temporary folder"):
                 path.write_bytes(content)
             return path
 
-        if isinstance(model, Original):
-            with naming(model.name):
-                interface = model.interface()
-            unrounded = model.unrounded and model.unrounded(new_folder)
-            yield Runnable(model.name, model.on_disk(new_folder), *interface, engine="onnx", unrounded=unrounded)
+        if isinstance(source, ConvertedSource):
+            yield stack.enter_context(source.reference())
         else:
-            assert model.stored is not None
-            weights = None if model.weights is None else on_disk(model.weights)
-            yield Runnable.of(on_disk(model.stored), model.name, weights=weights)
+            assert isinstance(source, MnnSource) and source.model is not None
+            weights = None if source.weights is None else on_disk(source.weights)
+            yield Runnable.of(on_disk(source.model), source.name, weights=weights)
 
 
 @contextmanager
 def snapshot(document: Document, *, external: bool = True) -> Iterator[Runnable]:
     """The model as it now stands, written out for the time being."""
-    copy = replace(document, external=dict.fromkeys(document.opaque, True), llm=None)
+    copy = replace(document, external=dict.fromkeys(document.opaque, True), companions=None)
     if external:
-        mark_external(copy)
+        externalize(copy)
     with scratch_folder() as folder:
-        save_document(copy, folder / "model.mnn")
+        write_copy(copy, folder / "model.mnn")
         yield Runnable.of(folder / "model.mnn", document.name, net=document.net)

@@ -14,7 +14,7 @@ from numpy.typing import ArrayLike, NDArray
 from graphopt.errors import FormatError, OptionError, file_errors, path_of
 from graphopt.mnn.interface import Port
 from graphopt.runtime.images import PictureReader, Pictures
-from graphopt.runtime.preprocessing import Preprocessing, checked_fit
+from graphopt.runtime.preprocessing import Preprocessing
 from graphopt.runtime.process import Arrays
 from graphopt.runtime.sample_files import SampleFiles, sample_files
 
@@ -99,7 +99,7 @@ def with_pictures(
 ) -> Samples:
     """The samples with these settings, if they are pictures that have none yet."""
     if isinstance(samples, str | os.PathLike) and are_pictures(samples):
-        return Pictures(samples, preprocessing, checked_fit(fit), input_shapes)
+        return Pictures(samples, preprocessing, fit or "stretch", input_shapes)
     if (preprocessing or fit) and not isinstance(samples, Pictures):
         if isinstance(samples, str | os.PathLike):
             _usable_files(Path(samples))  # a folder with no samples at all is the fault to tell

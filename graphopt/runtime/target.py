@@ -2,8 +2,6 @@
 
 from dataclasses import dataclass
 
-from graphopt.errors import OptionError
-
 # MNN's number for each back end, and its mode. On a GPU the mode takes the place of the thread count: 1 skips the
 # tuning of kernels, and 64 and 128 ask OpenCL for buffers and for images.
 BACKENDS = {
@@ -28,14 +26,6 @@ class Target:
     low_memory: bool = False
     threads: int = 1
     timeout: float | None = None  # seconds for each load and each run
-
-    def __post_init__(self) -> None:
-        if self.precision not in PRECISIONS:
-            raise OptionError(f"--precision must be one of {', '.join(PRECISIONS)}, not {self.precision!r}")
-        if self.backend not in BACKENDS:
-            raise OptionError(f"--backend must be one of {', '.join(BACKENDS)}, not {self.backend!r}")
-        if self.timeout is not None and not 0 < self.timeout <= 1e6:
-            raise OptionError(f"--timeout must be above 0 and at most a million seconds, not {self.timeout}")
 
     @property
     def is_here(self) -> bool:

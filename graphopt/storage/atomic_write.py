@@ -13,7 +13,6 @@ import xxhash
 from graphopt.errors import FileError, file_errors
 from graphopt.storage import journal
 from graphopt.storage.journal import Entry
-from graphopt.storage.journal import is_plain_name as is_plain_name
 from graphopt.storage.lock import locked_folder
 from graphopt.storage.overwrite import Objection, OverwritePolicy, no_objection
 from graphopt.storage.payload import Payload

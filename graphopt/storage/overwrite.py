@@ -6,7 +6,7 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from graphopt.errors import FileError, file_errors
+from graphopt.errors import FileError, file_errors, option
 from graphopt.storage.payload import FileRange, same_bytes
 from graphopt.storage.source import SourceFile
 
@@ -32,7 +32,7 @@ class OverwritePolicy:
         with file_errors("write", target):
             reason = self._hard_refusal(target)
             if not reason and not self.force and (reason := _soft_refusal(target, objection, replacement)):
-                reason += ". Choose another output, or pass --force to replace it"
+                reason += f". Choose another output, or pass {option('force', True)} to replace it"
         if reason:
             raise FileError(f"cannot write {target}: {reason}")
 

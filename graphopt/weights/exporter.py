@@ -38,9 +38,6 @@ class Export:
     force: bool
 
     def __post_init__(self) -> None:
-        for option, allowed in (("format", FORMATS), ("layout", LAYOUTS), ("dtype", DTYPES)):
-            if getattr(self, option) not in (*allowed, None):
-                raise OptionError(f"--{option} must be one of {', '.join(allowed)}, not {getattr(self, option)!r}")
         if self.layout == "nhwc" and self.format in ("vec4", "neon"):
             raise OptionError(f"{self.format} has a layout of its own, so --layout does not apply")
         if (self.format == "neon" and self.dtype not in (None, "float32")) or (self.format, self.dtype) == (

@@ -2,12 +2,12 @@
 
 import os
 from pathlib import Path
-from typing import Unpack
 
 from graphopt.errors import FormatError, OptionError, file_errors, naming, path_of
-from graphopt.external.reader import Loader, LoadOptions, Source, load_document
+from graphopt.files.load import LoadOptions, load_document
 from graphopt.llm.folder import model_in
 from graphopt.mnn.model_file import Unrecognised, is_onnx
+from graphopt.options import PathOrBytes
 from graphopt.storage.journal import recover
 from graphopt.storage.payload import FileRange
 from graphopt.storage.source import SourceFile
@@ -24,29 +24,28 @@ _SIGNATURES = [
 ]
 
 
-def open_source(source: Source, **options: Unpack[LoadOptions]) -> TensorSet:
+def open_source(source: PathOrBytes, options: LoadOptions) -> TensorSet:
     """Find the tensors. Their values are not read until they are needed."""
     if isinstance(source, bytes | bytearray | memoryview) and is_onnx(source):
         with naming("the model"):
             return onnx.read(bytes(source), allow_outside_paths=False)
     if not isinstance(source, str | os.PathLike) or Path(source).suffix.lower() == ".mnn":
-        return mnn.read(load_document(source, **options))
-    Loader(**options)  # refuses a keyword that it does not know
+        return mnn.read(load_document(source, options))
     path = path_of(source, "the path of the source")
     if model_in(path) != path:
-        return mnn.read(load_document(path, **options))
+        return mnn.read(load_document(path, options))
     with naming(path), file_errors("read", path):
         if path.name == raw.MANIFEST and path.is_file():
             path = path.parent
         elif path.is_file() and (path.suffix in (".pdmodel", ".json") or path.name == "__model__"):
             path = paddle.parameters_beside(path)
-        result = raw.read(path) if path.is_dir() else _read_file(path, **options)
-    if options.get("weights") is not None and not result.document:
+        result = raw.read(path) if path.is_dir() else _read_file(path, options)
+    if options.weights is not None and not result.document:
         raise OptionError(f"--weights names the weight file of an MNN model, and {path} is not one")
     return result
 
 
-def _read_file(path: Path, **options: Unpack[LoadOptions]) -> TensorSet:
+def _read_file(path: Path, options: LoadOptions) -> TensorSet:
     recover(path)
     file = SourceFile(path)
     head = FileRange(file, 0, min(file.size, 64)).read()
@@ -59,7 +58,7 @@ def _read_file(path: Path, **options: Unpack[LoadOptions]) -> TensorSet:
         case "safetensors":
             return safetensors.read(file)
         case "onnx":
-            return onnx.read(file, allow_outside_paths=options.get("allow_outside_paths", False))
+            return onnx.read(file, allow_outside_paths=options.allow_outside_paths)
         case "paddle" if path.suffix != ".weight":
             return paddle.read(file)
         case "npz":
@@ -71,6 +70,6 @@ def _read_file(path: Path, **options: Unpack[LoadOptions]) -> TensorSet:
 
             return convnet.read(file)
     try:
-        return mnn.read(load_document(path, **options))
+        return mnn.read(load_document(path, options))
     except Unrecognised as error:
         raise FormatError("it is in none of the formats that graphopt reads, or is cut short or damaged") from error

@@ -70,8 +70,8 @@ class TensorSet:
 
     def needed_paths(self) -> list[Path]:
         paths = [file.path for file in self.files]
-        if self.document and (llm := self.document.llm):
-            paths += [llm.folder / name for name in llm.configs]
+        if self.document and self.document.companions:
+            paths += self.document.companions.paths()
         return paths
 
 

@@ -137,7 +137,7 @@ def test_the_simulation_rounds_as_numpy_does(clips, run, tmp_path):
         [*(random.standard_normal(995) * 10 ** random.uniform(-10, 6, 995)), 0, np.inf, -np.inf, np.nan, 7e4]
     )
     model = graphopt.from_onnx(parsed("(float[1000] x) => (y) { y = Neg(x) }"))
-    model._program = in_float16(model._program, Arithmetic(clips, loses_digits=True))
+    model._state.program = in_float16(model._state.program, Arithmetic(clips, loses_digits=True))
     model.save(tmp_path / "m.mnn")
     with np.errstate(over="ignore"):
         expected = -(x.clip(-65504, 65504) if clips else x).astype("float16").astype("float32")

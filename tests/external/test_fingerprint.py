@@ -4,8 +4,8 @@ import pytest
 import xxhash
 
 import graphopt
-from graphopt.external.fingerprint import read_metadata
 from graphopt.mnn import tables as t
+from graphopt.mnn.metadata import read_metadata
 from graphopt.storage.payload import Memory
 from graphopt.wire.flatbuf.writer import to_bytes
 from tests.support.mnn import assert_identical, field_differences, stored_net

@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 
 import graphopt
-from graphopt.api.model import document_of
+from graphopt.api.state import document_of
 from graphopt.mnn.encodings import Integers, encoding_of
 from graphopt.mnn.weights import Weights
 from graphopt.quantization.weights.reencode import reencode

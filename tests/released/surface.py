@@ -9,15 +9,13 @@ import inspect
 import json
 import shutil
 import tempfile
-import typing
 from pathlib import Path
 
-import click
-from click.testing import CliRunner
-
 import graphopt
-from graphopt.cli.main import graphopt as command
+from graphopt.cli.flags import flags_of, parser_of
+from graphopt.cli.main import COMMANDS, command_named
 from graphopt.mnn import tables
+from tests.support.command import run_command
 
 FIXTURES = Path(__file__).resolve().parents[2] / "fixtures"
 # The other methods of these two are our own.
@@ -46,10 +44,7 @@ _COMMANDS = [
 def _arguments(function):
     """`name` can be passed by keyword, `name@0` by position, and `name!` must be passed."""
     for position, parameter in enumerate(inspect.signature(function).parameters.values()):
-        if parameter.kind is parameter.VAR_KEYWORD:
-            annotation = eval(parameter.annotation, function.__globals__) if "Unpack" in parameter.annotation else None
-            yield from typing.get_args(annotation)[0].__annotations__ if annotation else ()
-        elif parameter.kind is not parameter.VAR_POSITIONAL and parameter.name != "self":
+        if parameter.name != "self" and parameter.kind not in (parameter.VAR_POSITIONAL, parameter.VAR_KEYWORD):
             yield parameter.name
             if parameter.kind is parameter.POSITIONAL_OR_KEYWORD:
                 yield f"{parameter.name}@{position}"
@@ -80,18 +75,15 @@ def _library():
     )
 
 
-def _flags(group, path):
-    context = click.Context(group)
-    for name in group.list_commands(context):
-        if isinstance(found := group.get_command(context, name), click.Group):
-            yield from _flags(found, f"{path} {name}")
-            continue
-        words = []
-        for parameter in found.params:
-            flags = [*parameter.opts, *parameter.secondary_opts]
-            words += [*flags, *(f"{flag}!" for flag in flags if parameter.required)]
-            words += [f"{flags[-1]}={choice}" for choice in getattr(parameter.type, "choices", ())]
-        yield f"{path} {name}", words
+def _flags():
+    for name in COMMANDS:
+        command, words = command_named(name), []
+        for action in parser_of(name, command, flags_of(command))._actions:
+            flags = action.option_strings or [action.dest]
+            words += [*flags, *(f"{flag}!" for flag in flags if action.required and action.nargs != "*")]
+            if (action.metavar or "").startswith("{"):
+                words += [f"{flags[-1]}={choice}" for choice in action.metavar.strip("{}").split(",")]
+        yield f"graphopt {name}", words
 
 
 def _keys(value, path=""):
@@ -105,17 +97,16 @@ def _keys(value, path=""):
 
 
 def _json():
-    runner = CliRunner()
     with tempfile.TemporaryDirectory() as folder, contextlib.chdir(folder):
         for name in ("digits.mnn", "digits.onnx"):
             shutil.copy(FIXTURES / name, folder)
         for line in _COMMANDS:
-            result = runner.invoke(command, [*line.split(), "--json"], catch_exceptions=False)
+            result = run_command(*line.split(), "--json")
             yield f"{line.partition('.')[0].rpartition(' ')[0]} --json", list(_keys(json.loads(result.stdout)))
 
 
 def surface():
-    return {name: set(words) for name, words in (*_library(), *_flags(command, "graphopt"), *_json())}
+    return {name: set(words) for name, words in (*_library(), *_flags(), *_json())}
 
 
 if __name__ == "__main__":

@@ -6,8 +6,8 @@ import subprocess
 import sys
 
 import graphopt
-from graphopt.external.reader import load_document
 from graphopt.llm.engine import Engine, runnable_of
+from graphopt.llm.folder import model_in
 from graphopt.mnn.json_form import to_json
 from graphopt.runtime.process import Runtime
 from graphopt.runtime.target import Target
@@ -82,7 +82,7 @@ def greedy_answer(folder, ids=None, **changes):
 @contextlib.contextmanager
 def engine_of(folder, **target):
     with Runtime() as runtime:
-        yield Engine(runtime, runnable_of(load_document(folder)), Target(**target))
+        yield Engine(runtime, runnable_of(model_in(folder)), Target(**target))
 
 
 def edit_json(path, **changes):

@@ -1,6 +1,6 @@
 """Load a model without stopping at its faults, and put it through every check."""
 
-from typing import Literal, Unpack
+from typing import Literal
 
 from graphopt.analysis.check.devices import device_findings, release_findings
 from graphopt.analysis.check.findings import error
@@ -15,17 +15,20 @@ from graphopt.analysis.check.storage import (
 )
 from graphopt.analysis.check.weights import weight_findings
 from graphopt.analysis.reports import CheckReport, Finding
-from graphopt.compat.releases import Release, oldest_runtime
+from graphopt.compat.releases import oldest_runtime
 from graphopt.errors import GraphoptError, WeightFileError
-from graphopt.external.reader import Loader, LoadOptions, Source
+from graphopt.external.weight_files import mnn_source_of
+from graphopt.files.load import Loader, LoadOptions
 from graphopt.mnn.document import Document
 from graphopt.mnn.records import Record, external_of
+from graphopt.mnn.version import Release
+from graphopt.options import PathOrBytes
 from graphopt.wire.flatbuf.table import Table
 
 
 class _TolerantLoader(Loader):
-    def __init__(self, **options: Unpack[LoadOptions]) -> None:
-        super().__init__(**options)
+    def __init__(self, options: LoadOptions) -> None:
+        super().__init__(options)
         self.findings: list[Finding] = []
         self.externals: dict[Table, list[int]] = {}  # of the records in the default weight file
         self.weights_failed = False
@@ -44,13 +47,13 @@ class _TolerantLoader(Loader):
             self.externals[record.table] = external_of(record.table) or []
 
 
-def check_model(source: Source | Document, floor: Release | None, **options: Unpack[LoadOptions]) -> CheckReport:
-    loader = _TolerantLoader(**options)
+def check_model(source: PathOrBytes | Document, floor: Release | None, options: LoadOptions) -> CheckReport:
+    loader = _TolerantLoader(options)
     if isinstance(source, Document):
         loader.judge_structure(source.net)
     document = source if isinstance(source, Document) else loader.load(source)
     try:
-        for file in document.weight_sources:
+        for file in document.source.weight_files:
             file.check_digest()
     except WeightFileError as fault:
         loader.on_fault(fault)
@@ -67,9 +70,9 @@ def check_model(source: Source | Document, floor: Release | None, **options: Unp
         findings += [*device_findings(document), *float16_findings(document)]  # these take the model to be sound
         findings += engine_findings(document)
     fingerprint: Literal["matches", "differs", "none", "unchecked"] = "none"
-    if options.get("ignore_fingerprint"):
+    if options.ignore_fingerprint:
         fingerprint = "unchecked"
-    elif document.fingerprint and any(document.external.values()):
+    elif mnn_source_of(document).fingerprint and any(document.external.values()):
         fingerprint = "differs" if loader.weights_failed else "matches"
     findings = sorted(dict.fromkeys(findings), key=lambda finding: finding.severity)
     is_sound = all(finding.severity != "error" for finding in findings)

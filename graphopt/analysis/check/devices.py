@@ -13,13 +13,14 @@ from graphopt.compat import shapes as quirks
 from graphopt.compat.clip_bounds import survives_printing
 from graphopt.compat.low_memory import Grouping, breaks_dot_product_cores, grouping_of
 from graphopt.compat.padding import explicit_pads, gpus_miss, stated_pads, states_both_forms
-from graphopt.compat.releases import DEFAULT_FLOOR, Release, Site, Use, uses, with_integers
+from graphopt.compat.releases import Site, Use, uses, with_integers
 from graphopt.graph.facts import Facts, input_facts
 from graphopt.graph.inference import UNKNOWN, Context, Fact
 from graphopt.mnn import tables as t
 from graphopt.mnn.document import Document
 from graphopt.mnn.scope import READ_ONLY_SHAPES, Scope, scopes
 from graphopt.mnn.tables import Op, OpType
+from graphopt.mnn.version import DEFAULT_MIN_RUNTIME, Release
 from graphopt.mnn.weights import CONVOLUTIONS, DECONVOLUTIONS, DEPTHWISE
 
 
@@ -388,7 +389,7 @@ def release_findings(document: Document, floor: Release | None) -> Iterator[Find
     """A form that `floor` lacks is an error. Without one, a form that the default floor lacks is a warning."""
     newer: defaultdict[str, list[Use]] = defaultdict(list)
     for use in uses(document):
-        if use.form.first > (floor or DEFAULT_FLOOR):
+        if use.form.first > (floor or DEFAULT_MIN_RUNTIME):
             newer[use.form.what].append(use)
     for what, found in newer.items():
         need = f"MNN {found[0].release} is needed for {what}; an older one {found[0].form.before}"

@@ -6,11 +6,11 @@ from dataclasses import replace
 from graphopt.analysis.check.findings import error, warning
 from graphopt.analysis.reports import Finding
 from graphopt.errors import GraphoptError
-from graphopt.external.fingerprint import read_metadata
 from graphopt.external.placement import UNJUDGED
 from graphopt.graph.program import Program
 from graphopt.mnn import tables
 from graphopt.mnn.document import Document
+from graphopt.mnn.metadata import read_metadata
 from graphopt.mnn.scope import Scope, scopes
 from graphopt.mnn.structure import early_reads, structural_faults
 from graphopt.mnn.tables import Net, Op, OpType

@@ -8,7 +8,7 @@ from graphopt.analysis.reports import Finding
 from graphopt.compat.releases import Site
 from graphopt.errors import GraphoptError
 from graphopt.llm import tokenizer_file as tokenizer
-from graphopt.llm.folder import LlmFolder
+from graphopt.llm.folder import LlmFolder, llm_folder_of
 from graphopt.mnn.document import Document
 from graphopt.mnn.encodings import Packed, Writable
 from graphopt.mnn.interface import interface_of
@@ -20,7 +20,7 @@ _INPUTS = {"input_ids", "attention_mask", "position_ids"}
 
 
 def engine_findings(document: Document) -> Iterator[Finding]:
-    llm, site, interface = document.llm, Site(Scope(document.net)), interface_of(document.net)
+    llm, site, interface = llm_folder_of(document), Site(Scope(document.net)), interface_of(document.net)
     ports = {port.name: port for port in interface.inputs}
     has_attention = any(op.type == OpType.Attention for op in site.scope.ops)
     if llm is None or not (has_attention or _INPUTS & ports.keys()):
@@ -90,9 +90,9 @@ def _table_findings(
     document: Document, llm: LlmFolder, layers: list[Weights], rows: int | None, width: int
 ) -> Iterator[Finding]:
     tie = llm.table_settings()
-    if llm.embeddings and tie:
+    if llm.token_table and tie:
         layer = next(filter(document.is_token_table, layers), None)
-        yield from _tie_findings(tie | llm.embeddings.settings, layer) if layer else ()
+        yield from _tie_findings(tie | llm.table_changes, layer) if layer else ()
     elif not (llm.tied_layer or llm.tie()):
         try:
             size = llm.file(llm.table_file).nbytes

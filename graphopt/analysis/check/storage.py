@@ -8,8 +8,8 @@ from graphopt.analysis.check.findings import error, warning
 from graphopt.analysis.reports import Finding
 from graphopt.external.binding import ignores_external_path
 from graphopt.external.placement import UNJUDGED, obstacles
-from graphopt.external.weight_files import default_weight_path
-from graphopt.llm.folder import CONFIG, LlmFolder, cache_patterns
+from graphopt.external.weight_files import default_weight_path, mnn_source_of
+from graphopt.llm.folder import CONFIG, LlmFolder, cache_patterns, llm_folder_of
 from graphopt.mnn.document import Document
 from graphopt.mnn.encodings import FLOAT32, encoding_of
 from graphopt.mnn.records import Record, external_of, records, size_of
@@ -58,12 +58,12 @@ def placement_findings(document: Document) -> Iterator[Finding]:
             f"the Core ML, NNAPI and QNN back ends cannot read an external Scale or LayerNorm, such as {norms[0]} "
             f"({len(norms):,} in all); give those back ends an inline model",
         )
-    if external and any(source.size > _MAX_32_BIT_OFFSET for source in document.weight_sources):
+    if external and any(source.size > _MAX_32_BIT_OFFSET for source in document.source.weight_files):
         yield warning("32-bit", "its weight file is over 2 GiB, which a 32-bit build of MNN cannot read to the end")
 
 
 def llm_findings(document: Document, externals: dict[Table, list[int]]) -> Iterator[Finding]:
-    llm = document.llm
+    llm = llm_folder_of(document)
     if llm is None:
         return
     if not llm.weight_path.is_file():
@@ -71,12 +71,12 @@ def llm_findings(document: Document, externals: dict[Table, list[int]]) -> Itera
     if llm.named_config_path != llm.config_path:
         yield error("llm-folder", f"{CONFIG} names {llm.named_config_path} as its `llm_config`, which is missing")
     yield from _cache_findings(llm)
-    if not llm.embeddings or not (tie := llm.tie()):
+    if not llm.token_table or not (tie := llm.tie()):
         return
     if tie.get("quant_bit") not in (4, 8, 16):
         yield error("llm-folder", f"the LLM engine cannot read an embedding table of {tie.get('quant_bit')} bits")
     start, scales = tie["weight_offset"], tie["alpha_offset"]
-    end = scales + llm.embeddings.scales.nbytes
+    end = scales + llm.token_table.scales.nbytes
     touched = {table: at for table, at in externals.items() if at[0] < end and start < sum(at)}
     if touched and not any(_table_range(table, at) == (start, scales, end) for table, at in touched.items()):
         yield error(
@@ -99,7 +99,7 @@ def _table_range(table: Table, external: list[int]) -> tuple[int, int, int] | No
 
 
 def shared_file_findings(document: Document) -> Iterator[Finding]:
-    if name := document.shared_file:
+    if name := mnn_source_of(document).shared_file:
         own = document.path and default_weight_path(document.path)
         otherwise = f"reads {own}, and answers wrongly" if own and own.exists() else "finds no weights"
         yield warning(

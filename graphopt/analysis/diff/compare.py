@@ -78,7 +78,7 @@ class Comparison(NamedTuple):
 
 def diff_documents(a: Document, b: Document) -> Comparison:
     """The order of ops, tensor numbers and metadata do not count."""
-    for source in (*a.sources, *b.sources):
+    for source in (*a.source.files, *b.source.files):
         source.check_digest()
     general = [
         _model_difference(field, getattr(a.net, field), getattr(b.net, field))

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from graphopt.errors import OptionError, path_of
-from graphopt.external.reader import PathLike
+from graphopt.options import PathLike
 from graphopt.storage.atomic_write import atomic_write
 from graphopt.storage.overwrite import OverwritePolicy, head_of
 from graphopt.storage.payload import Memory
@@ -29,11 +29,11 @@ def page_at(path: PathLike | None, force: bool = False) -> Iterator[Callable[[Pa
     with atomic_write(target, policy) as write:
         policy.check(target, _objection)
 
-        def write(page: Page) -> None:
+        def write_page(page: Page) -> None:
             write.write(target.name, [Memory(_html(page).encode())], _objection)
             write.commit(main_first=True)
 
-        yield write
+        yield write_page
 
 
 def _objection(path: Path) -> str | None:

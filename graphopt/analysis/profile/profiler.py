@@ -20,7 +20,7 @@ from graphopt.quantization.search import Goal
 from graphopt.quantization.weights.layers import find_layers
 from graphopt.runtime.capability import examine
 from graphopt.runtime.multiply_adds import multiply_adds
-from graphopt.runtime.options import Verify, target_of
+from graphopt.runtime.options import Verify
 from graphopt.runtime.process import Arrays, Runtime
 from graphopt.runtime.ranges import Range, computed_tensors, inner_peak, ranges_of
 from graphopt.runtime.runnable import snapshot
@@ -44,7 +44,7 @@ def profile(program: Program, setting: Setting, options: Verify, progress: Progr
         few = list(samples[:: -(-len(samples) // _SAMPLES_FOR_ERRORS)])
         request = Request(setting, None, (), None, few if setting.int8 else None, Goal(None, None, external=True))
         quantizer = Quantizer(program.copy(), request, progress)
-    runtime, times = _times(program, first, target_of(options), notes)
+    runtime, times = _times(program, first, options.target, notes)
     graph = program.graphs[0]
     with snapshot(program.document) as model:
         ranges = ranges_of(model, computed_tensors(graph), samples, progress)

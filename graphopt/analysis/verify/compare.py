@@ -20,7 +20,7 @@ from graphopt.analysis.verify.ties import in_the_references_order
 from graphopt.errors import OptionError, RunError, TimeLimitError
 from graphopt.runtime.capability import examine
 from graphopt.runtime.metrics import Distance, noise_floor
-from graphopt.runtime.options import EXACT_ERROR, FLOAT16_ARITHMETIC_ERROR, INTEGER_ERROR, Verify, target_of
+from graphopt.runtime.options import EXACT_ERROR, FLOAT16_ARITHMETIC_ERROR, INTEGER_ERROR, Verify
 from graphopt.runtime.process import Arrays
 from graphopt.runtime.runnable import Runnable
 from graphopt.runtime.samples import SampleSet
@@ -67,7 +67,7 @@ def compare(
             on_worst_sample=on_worst_sample,
         )
         return replace(report, notes=[*report.notes, _AGAINST_FLOAT.format(reference.name, rounding)])
-    target = target_of(options)
+    target = options.target
     if candidate.is_onnx and not target.is_here:
         raise OptionError(f"--python, --precision and --backend are for MNN, and {candidate.name} is an ONNX model")
     # Low-memory mode rounds activations, each processor in its own way, so only here do two models round alike.

@@ -6,7 +6,7 @@ from functools import partial
 
 from graphopt.errors import OptionError, RunError
 from graphopt.mnn.interface import Port
-from graphopt.runtime.options import Verify, preprocessing_of
+from graphopt.runtime.options import Verify
 from graphopt.runtime.preprocessing import Picture
 from graphopt.runtime.runnable import Runnable
 from graphopt.runtime.samples import SampleSet, seeded_sample, with_pictures
@@ -15,7 +15,7 @@ from graphopt.runtime.samples import SampleSet, seeded_sample, with_pictures
 def matched(reference: Runnable, candidate: Runnable, options: Verify) -> tuple[Runnable, Verify]:
     """The reference with the candidate's inputs, and the options that are left for the samples."""
     theirs, ports, prepare = {port.name: port for port in candidate.inputs}, [], dict(reference.prepare)
-    shapes, preprocessing = dict(options.input_shapes), preprocessing_of(options)
+    shapes, preprocessing = dict(options.input_shapes), options.preprocessing
     for port in reference.inputs:
         other = theirs.get(port.name, port)
         if (port.dtype, other.dtype) == ("float32", "uint8") and other.dims and len(other.dims) == 4:
@@ -34,7 +34,7 @@ def matched(reference: Runnable, candidate: Runnable, options: Verify) -> tuple[
 
 
 def samples_for(ports: Sequence[Port], options: Verify) -> SampleSet:
-    preprocessing = preprocessing_of(options)
+    preprocessing = options.preprocessing
     if options.inputs is not None:
         return SampleSet(with_pictures(options.inputs, preprocessing, options.fit, options.input_shapes), ports)
     if preprocessing or options.fit:

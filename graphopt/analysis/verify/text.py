@@ -15,7 +15,7 @@ from graphopt.llm.texts import SELF, is_text, read_texts
 from graphopt.mnn.values import Array
 from graphopt.runtime.capability import examine
 from graphopt.runtime.metrics import Distance, log_softmax
-from graphopt.runtime.options import Verify, target_of
+from graphopt.runtime.options import Verify
 from graphopt.runtime.process import Runtime
 from graphopt.runtime.runnable import Runnable
 from graphopt.runtime.target import Target
@@ -33,7 +33,7 @@ def compare_on_text(
     if options.inputs is not None and not is_text(options.inputs):
         raise OptionError("LLM folders are compared on text; give --inputs a text file, a .jsonl file or a folder")
     texts = None if options.inputs in (None, SELF) else read_texts(Path(str(options.inputs)))
-    target, distance, losses, notes = target_of(options), Distance("logits"), np.zeros(2), []
+    target, distance, losses, notes = options.target, Distance("logits"), np.zeros(2), []
     with Runtime() as here, Runtime() as there, ThreadPoolExecutor(1) as pool, np.errstate(all="ignore"):
         capability = None if target.is_here else examine(there, target)
         if options.low_memory or (capability and capability.is_float16):

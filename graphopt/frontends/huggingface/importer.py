@@ -1,21 +1,26 @@
 """A checkpoint as the document of an LLM folder that is yet to be written."""
 
+from contextlib import AbstractContextManager
+from functools import partial
 from pathlib import Path
 from typing import Any
 
-from graphopt.compat.releases import HALF_SCALES, NEWEST, PIPELINE_TOKENIZER, Release
+from graphopt.compat.releases import HALF_SCALES, PIPELINE_TOKENIZER
 from graphopt.errors import OptionError, UnsupportedError, naming
 from graphopt.frontends.huggingface.checkpoint import TABLE, Checkpoint
 from graphopt.frontends.huggingface.decoder import HEAD, FusedDecoder, PlainDecoder
 from graphopt.frontends.huggingface.sampler import sampler_of
 from graphopt.graph.program import Program
+from graphopt.llm.engine import written_out
 from graphopt.llm.folder import CONFIG, LLM_CONFIG, MODEL, LlmFolder
 from graphopt.mnn import tables as t
 from graphopt.mnn.document import Document
 from graphopt.mnn.encodings import FLOAT16, Packed
 from graphopt.mnn.metadata import label
 from graphopt.mnn.values import stored_values
+from graphopt.mnn.version import NEWEST, Release
 from graphopt.quantization.algorithms.nearest import encode
+from graphopt.runtime.runnable import ConvertedSource, Runnable
 from graphopt.storage.payload import Computed, Memory, Payload
 
 # `dynamic_option` 2 rounds activations block by block, which cuts the loss of an 8-bit folder tenfold.
@@ -40,7 +45,8 @@ def import_checkpoint(
     checkpoint = Checkpoint(folder)
     model, tokenizer = checkpoint.architecture, Tokenizer(checkpoint)
     net = t.Net(oplists=[], tensorName=[], outputName=["logits", "hidden_states"], sourceType=t.NetSource.ONNX)
-    document = Document(net, {net: True}, weight_sources=checkpoint.files, checkpoint=folder)
+    source = ConvertedSource(str(folder), None, checkpoint.files, partial(float_folder, folder))
+    document = Document(net, {net: True}, source=source)
     program, style = Program(document), FusedDecoder if floor >= NEWEST else PlainDecoder
     with program.rewriting() as (graph,), style(graph, checkpoint) as decoder:
         decoder.write()
@@ -65,10 +71,16 @@ def import_checkpoint(
         with naming(folder / settings):
             sampler = sampler_of(generation)
         refuse_disagreement(tokenizer)
-    document.notes = [*checkpoint.notes, *tokenizer.notes]
+    source.notes = [*checkpoint.notes, *tokenizer.notes]
     configs = {CONFIG: {**config, **_RUNNING, **sampler}, LLM_CONFIG: own}
-    document.llm = LlmFolder(folder / MODEL, configs, new_files=files, tied_layer=HEAD if is_tied else None)
+    llm = document.companions = LlmFolder(folder / MODEL, configs)
+    llm.is_named_as_a_folder, llm.new_files, llm.tied_layer = True, files, HEAD if is_tied else None
     return program.document
+
+
+def float_folder(checkpoint: Path) -> AbstractContextManager[Runnable]:
+    """The checkpoint converted without loss, for the time being, as a reference to run."""
+    return written_out(import_checkpoint(checkpoint, NEWEST, may_tie=False))
 
 
 def _add_table(

@@ -6,7 +6,6 @@ from contextlib import suppress
 import numpy as np
 import onnx
 
-from graphopt.compat.releases import Release
 from graphopt.errors import FormatError, OptionError, Refusal
 from graphopt.frontends.common.assembly import Assembly
 from graphopt.frontends.common.refusals import last_sound_tensors, not_convertible
@@ -37,6 +36,7 @@ from graphopt.mnn import tables as t
 from graphopt.mnn.document import Document
 from graphopt.mnn.metadata import FINGERPRINT_KEY, label
 from graphopt.mnn.tables import DataType, OpType
+from graphopt.mnn.version import Release
 from graphopt.passes.simplify.constants import hold_input
 
 Shapes = Mapping[str, Sequence[int]]
@@ -45,7 +45,7 @@ Shapes = Mapping[str, Sequence[int]]
 def import_onnx(model: OnnxModel, input_shapes: Shapes, floor: Release) -> Document:
     model.check_opset()
     net = t.Net(oplists=[], tensorName=[], sourceType=t.NetSource.ONNX)
-    program = Program(Document(net, original=model.as_original(), weight_sources=model.file.data_files))
+    program = Program(Document(net, source=model.as_source()))
     program.floor, conversion = floor, Conversion(model, program)
     floating = unrounded(model) if is_quantised(model.proto) else None
     with Assembly(program.graphs[0], conversion.names.unique) as assembly, np.errstate(all="ignore"):
@@ -53,7 +53,7 @@ def import_onnx(model: OnnxModel, input_shapes: Shapes, floor: Release) -> Docum
     net.subgraphs = conversion.subgraphs or None
     program.drop_uncalled_subgraphs()
     if floating:
-        program.document.notes = requantise(program, conversion.quantisations, floating.grids)
+        program.document.source.notes = requantise(program, conversion.quantisations, floating.grids)
     if model.has_float16:
         store_halves(program.document)
     own = {entry.key: entry.value for entry in model.proto.metadata_props}

@@ -7,12 +7,13 @@ from dataclasses import replace
 import onnx
 
 from graphopt.analysis.inspect import InputInfo, InspectReport, OnnxInfo, RecordInfo, weight_fields
-from graphopt.compat.releases import DEFAULT_FLOOR, oldest_runtime
+from graphopt.compat.releases import oldest_runtime
 from graphopt.errors import UnsupportedError, WeightFileError
 from graphopt.frontends.common.refusals import NotConvertible
 from graphopt.frontends.onnx.importer import import_onnx
 from graphopt.frontends.onnx.model import OnnxModel, fed_inputs, graphs_in, lengths_in, opsets_of, type_name
 from graphopt.frontends.onnx.reader import ELEMENT_TYPES, is_in_another_file
+from graphopt.mnn.version import DEFAULT_MIN_RUNTIME
 from graphopt.storage.elements import ITEMSIZES
 
 
@@ -42,7 +43,7 @@ def inspect_onnx(model: OnnxModel) -> InspectReport:
         **weight_fields(tensors),
     )
     try:
-        release, reason = oldest_runtime(import_onnx(model, {}, DEFAULT_FLOOR))
+        release, reason = oldest_runtime(import_onnx(model, {}, DEFAULT_MIN_RUNTIME))
     except NotConvertible as error:
         return replace(report, onnx=replace(info, converts=False, refusals=list(error.reasons), advice=error.advice))
     except (UnsupportedError, WeightFileError) as error:

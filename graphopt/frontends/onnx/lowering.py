@@ -10,7 +10,6 @@ from dataclasses import dataclass, field, replace
 import onnx
 from onnx import TensorProto
 
-from graphopt.compat.releases import Release
 from graphopt.errors import FormatError, PassError, Refusal
 from graphopt.frontends.common.assembly import Assembly, Names
 from graphopt.frontends.common.refusals import Refused
@@ -31,6 +30,7 @@ from graphopt.graph.program import Program
 from graphopt.graph.tensor import Tensor
 from graphopt.mnn.scope import Scope
 from graphopt.mnn.tables import OpType, SubGraphProto
+from graphopt.mnn.version import Release
 
 _CALL_SUBGRAPHS = {"If", "Loop", "Scan"}
 # Than ONNX's inference, which would copy their large attributes, and rejects the STFT that PyTorch exports.

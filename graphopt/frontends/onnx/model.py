@@ -4,7 +4,9 @@ import copy
 import math
 import os
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager
 from difflib import get_close_matches
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -13,17 +15,18 @@ import onnx
 from google.protobuf.message import DecodeError  # type: ignore[import-untyped, unused-ignore]
 from onnx import TensorProto
 
-from graphopt.errors import FormatError, OptionError, Refusal, RunError, UnsupportedError, file_errors, path_of
-from graphopt.external.reader import Source
+from graphopt.errors import FormatError, OptionError, Refusal, RunError, UnsupportedError, file_errors, naming, path_of
 from graphopt.frontends.onnx.reader import OnnxFile, StoredTensor
-from graphopt.mnn.document import Original
 from graphopt.mnn.interface import Interface, Operation, Port, describe
+from graphopt.options import PathOrBytes
+from graphopt.runtime.runnable import ConvertedSource, Runnable
 from graphopt.storage.payload import Computed, Memory
+from graphopt.storage.scratch import scratch_folder
 from graphopt.storage.source import SourceFile
 from graphopt.storage.stream import write_payloads
 from graphopt.wire.protobuf import Message
 
-OnnxSource = Source | onnx.ModelProto
+OnnxSource = PathOrBytes | onnx.ModelProto
 
 OLDEST_OPSET = 7
 FLOAT_TYPES = {TensorProto.FLOAT, TensorProto.FLOAT16, TensorProto.BFLOAT16, TensorProto.DOUBLE}
@@ -162,15 +165,25 @@ class OnnxModel:
         levels = (upper.view(np.int8) if proto.data_type == TensorProto.INT4 else upper) >> 4
         return StoredTensor("int8", tuple(proto.dims), Memory(levels.tobytes()))
 
-    def as_original(self) -> Original:
-        """As something to run, the reference for its conversion."""
+    def as_source(self) -> ConvertedSource:
+        file = self.file.source
+        name = str(file.path) if isinstance(file, SourceFile) else "the model"
+        return ConvertedSource(name, file, self.file.data_files, partial(self._reference, name))
+
+    @contextmanager
+    def _reference(self, name: str) -> Iterator[Runnable]:
+        """The model, ready for onnxruntime."""
         from graphopt.frontends.onnx.quantized.dequantize import is_quantised, unrounded  # which needs this module
 
-        def without_rounding(new_folder: Callable[[], Path]) -> Path:
-            return self._on_disk(new_folder, unrounded(self).proto)
+        with ExitStack() as stack:
 
-        other = without_rounding if is_quantised(self.proto) else None
-        return Original(self.file.source, self._on_disk, self._interface, self.file.data_files, other)
+            def new_folder() -> Path:
+                return stack.enter_context(scratch_folder())
+
+            with naming(name):
+                interface = self._interface()
+            exact = self._on_disk(new_folder, unrounded(self).proto) if is_quantised(self.proto) else None
+            yield Runnable(name, self._on_disk(new_folder), *interface, engine="onnx", unrounded=exact)
 
     def _on_disk(self, new_folder: Callable[[], Path], rewritten: onnx.ModelProto | None = None) -> Path:
         """onnxruntime follows no path or link out of a model's folder, so then it gets a copy with its data."""

@@ -6,13 +6,13 @@ from typing import Any, NamedTuple, Protocol, TypeVar
 
 import onnx
 
-from graphopt.compat.releases import Release
 from graphopt.errors import Refusal
 from graphopt.frontends.onnx.quantized.levels import Quantisation
 from graphopt.graph.inference import Fact
 from graphopt.graph.ops.builder import constant
 from graphopt.graph.tensor import Tensor
 from graphopt.mnn.tables import SubGraphProto
+from graphopt.mnn.version import Release
 
 
 class Reach(NamedTuple):

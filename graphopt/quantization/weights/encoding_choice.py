@@ -4,9 +4,10 @@ import math
 from typing import NamedTuple
 
 from graphopt.compat.low_memory import Grouping, block_unit, breaks_dot_product_cores
-from graphopt.compat.releases import BLOCKS_ON_A_KERNEL, ODD_CHANNELS, Release
+from graphopt.compat.releases import BLOCKS_ON_A_KERNEL, ODD_CHANNELS
 from graphopt.mnn.encodings import FLOAT16, FLOATS, Packed, Writable
 from graphopt.mnn.tables import OpType
+from graphopt.mnn.version import Release
 from graphopt.quantization.recipe import Setting
 from graphopt.quantization.weights.layers import Layer
 

@@ -3,21 +3,16 @@
 import numpy as np
 
 from graphopt.errors import UnsupportedError
-from graphopt.llm.folder import Embeddings
 from graphopt.mnn.document import Document
-from graphopt.mnn.encodings import FLOAT32, Encoded, Integers, Packed, SparseFloat, Writable
+from graphopt.mnn.encodings import FLOAT32, Encoded, Integers, SparseFloat, Writable
 from graphopt.mnn.values import Array, array_values
 from graphopt.mnn.weights import Weights
 from graphopt.quantization.algorithms.nearest import encode, refuse_unfit
 
 
 def put(document: Document, weights: Weights, encoded: Encoded) -> None:
-    encoding = encoded.encoding
-    if document.llm and encoding != FLOAT32 and document.is_token_table(weights):
-        settings: dict[str, int | str] = {"quant_bit": encoding.bits}
-        if isinstance(encoding, Packed):
-            settings |= {"quant_block": encoding.group, "alpha_dtype": "fp16" if encoding.half_scales else "fp32"}
-        document.llm.embeddings = Embeddings(encoded.stream, encoded.scales, settings)
+    if document.companions and encoded.encoding != FLOAT32 and document.is_token_table(weights):
+        document.companions.replace_token_table(encoded)
     weights.replace(encoded)
 
 

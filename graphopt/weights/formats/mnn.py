@@ -18,7 +18,7 @@ def read(document: Document) -> TensorSet:
         owners |= {name: Scope(document.net).op_name(op) for name in names[:5] if name}
     layers = _layers(slots, tensors)
     return TensorSet(
-        document.name, "mnn", tensors, layers, document.sources, owners, left_out=left_out, document=document
+        document.name, "mnn", tensors, layers, document.source.files, owners, left_out=left_out, document=document
     )
 
 

@@ -9,12 +9,13 @@ from typing import NamedTuple, Self
 import numpy as np
 
 from graphopt.compat.low_memory import Grouping, breaks_dot_product_cores
-from graphopt.compat.releases import BLOCKS_ON_A_KERNEL, ODD_CHANNELS, Release
+from graphopt.compat.releases import BLOCKS_ON_A_KERNEL, ODD_CHANNELS
 from graphopt.graph.program import Program
 from graphopt.mnn.encodings import Encoded, Packed
 from graphopt.mnn.encodings.grid import Grid
 from graphopt.mnn.tables import OpType
 from graphopt.mnn.values import Array
+from graphopt.mnn.version import Release
 from graphopt.quantization.algorithms.gptq import Rounded
 from graphopt.quantization.weights.layers import Layer, find_layers, put_weights
 

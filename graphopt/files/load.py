@@ -3,7 +3,6 @@
 import os
 from contextlib import nullcontext, suppress
 from pathlib import Path
-from typing import TypedDict, Unpack
 
 from graphopt.errors import (
     FileError,
@@ -17,42 +16,37 @@ from graphopt.errors import (
 )
 from graphopt.external import fingerprint
 from graphopt.external.binding import bind, is_opaque, locate
-from graphopt.external.weight_files import WeightFiles, default_weight_path
-from graphopt.llm.folder import LLM_CONFIG, is_checkpoint, model_in, open_llm_folder
+from graphopt.external.weight_files import MnnSource, WeightFiles, weight_path_of
+from graphopt.llm.folder import LLM_CONFIG, LlmFolder, is_checkpoint, llm_folder_of, model_in, open_llm_folder
 from graphopt.mnn.document import Document
 from graphopt.mnn.model_file import read_net
 from graphopt.mnn.records import Record, external_of, records
 from graphopt.mnn.scope import scopes
 from graphopt.mnn.structure import structural_faults
 from graphopt.mnn.tables import Net
+from graphopt.options import FLAG, Kind, Options, PathOrBytes, declare, instance_of, option_group
 from graphopt.storage.journal import recover, unfinished_writes
 from graphopt.storage.source import SourceFile
 
-PathLike = str | os.PathLike[str]
-Source = PathLike | bytes | bytearray | memoryview
-
 _ATTEMPTS = 10
+_PATH_OR_BYTES = Kind("a path or bytes", instance_of(str, os.PathLike, bytes, bytearray, memoryview), str, "FILE")
 
 
-class LoadOptions(TypedDict, total=False):
-    """The keyword arguments of everything that loads a model."""
-
-    weights: Source | None
-    """The weight file, or its bytes, if it is not MODEL.weight."""
-    ignore_fingerprint: bool
-    """Accept a weight file that has been changed since the model was written."""
-    allow_outside_paths: bool
-    """Follow an `externalPath` that leaves the model's folder."""
+@option_group("Reading the model")
+class LoadOptions(Options):
+    weights: PathOrBytes | None = declare(_PATH_OR_BYTES, "The weight file to read, if it is not MODEL.weight.")
+    ignore_fingerprint: bool = declare(FLAG, "Accept a weight file that was changed on purpose.", default=False)
+    allow_outside_paths: bool = declare(
+        FLAG, "Follow a path in the model that leaves the model's folder.", default=False
+    )
 
 
 class Loader:
     """`check` overrides the two hooks, to see each record as it is stored and to carry on past faults."""
 
-    def __init__(self, *, open_weights: bool = True, **options: Unpack[LoadOptions]) -> None:
-        if strangers := options.keys() - LoadOptions.__annotations__.keys():
-            raise TypeError(f"unexpected keyword argument {min(strangers)!r}")
+    def __init__(self, options: LoadOptions | None = None, *, open_weights: bool = True) -> None:
+        self._options = options or LoadOptions()
         self._open_weights = open_weights
-        self._options = options
 
     def on_fault(self, fault: GraphoptError) -> None:
         raise fault
@@ -60,7 +54,7 @@ class Loader:
     def before_binding(self, record: Record) -> None:
         pass
 
-    def load(self, source: Source) -> Document:
+    def load(self, source: PathOrBytes) -> Document:
         if isinstance(source, bytes | bytearray | memoryview):
             with naming("the model"):
                 return self._load(bytes(source))
@@ -86,8 +80,9 @@ class Loader:
                     if _undisturbed([file]):
                         raise
                 else:
-                    if _undisturbed(document.sources):
-                        document.came_as_a_folder = path != given
+                    if _undisturbed(document.source.files):
+                        if llm := llm_folder_of(document):
+                            llm.is_named_as_a_folder = path != given
                         return document
         raise FileError(f"{path} keeps changing while it is being read")
 
@@ -99,41 +94,43 @@ class Loader:
                 self.on_fault(UnsupportedError("a tensor description refers to the weight file, which MNN never reads"))
 
     def _load(self, stored: SourceFile | bytes) -> Document:
-        document = Document(read_net(stored), stored=stored)
+        path = stored.path if isinstance(stored, SourceFile) else None
+        source = MnnSource(str(path or "the model"), stored)
+        document = Document(read_net(stored), source=source)
         self.judge_structure(document.net)
-        document.shared_file = fingerprint.shared_file_of(document.net)
-        text = fingerprint.take_fingerprint(document.net)
-        if text is not None and not self._options.get("ignore_fingerprint"):
+        self._take_fingerprint(document.net, source)
+        # The model file alone can be described whatever state its folder is in.
+        with nullcontext() if self._open_weights else suppress(GraphoptError):
+            document.companions = open_llm_folder(path, document.net) if path else None
+        llm = llm_folder_of(document)
+        source.weights = self._default_weights(path, source.shared_file, llm if self._open_weights else None)
+        files = WeightFiles(
+            path,
+            source.weights,
+            source.fingerprint,
+            allow_outside_paths=self._options.allow_outside_paths,
+            unopened=not self._open_weights,
+        )
+        source.weight_files = files.sources
+        self._bind_all(document, files)
+        return document
+
+    def _take_fingerprint(self, net: Net, source: MnnSource) -> None:
+        source.shared_file = fingerprint.shared_file_of(net)
+        text = fingerprint.take_fingerprint(net)
+        if text is not None and not self._options.ignore_fingerprint:
             try:
-                document.fingerprint = fingerprint.parse(text)
+                source.fingerprint = fingerprint.parse(text)
             except GraphoptError as error:
                 if self._open_weights:
                     self.on_fault(error)
 
-        path = document.path
-        if path:
-            # The model file alone can be described whatever state its folder is in.
-            with nullcontext() if self._open_weights else suppress(GraphoptError):
-                document.llm = open_llm_folder(path, document.net)
-        given = self._options.get("weights")
-        if given is not None:
-            document.weights = bytes(given) if isinstance(given, bytes | bytearray | memoryview) else Path(given)
-        elif path and document.shared_file:
-            document.weights = path.with_name(document.shared_file)
-        elif path:
-            document.weights = (
-                document.llm.weight_path if document.llm and self._open_weights else default_weight_path(path)
-            )
-        files = WeightFiles(
-            path,
-            document.weights,
-            document.fingerprint,
-            allow_outside_paths=self._options.get("allow_outside_paths", False),
-            unopened=not self._open_weights,
-        )
-        document.weight_sources = files.sources
-        self._bind_all(document, files)
-        return document
+    def _default_weights(self, path: Path | None, shared: str | None, llm: LlmFolder | None) -> Path | bytes | None:
+        if (given := self._options.weights) is not None:
+            return bytes(given) if isinstance(given, bytes | bytearray | memoryview) else Path(given)
+        if path is None:
+            return None
+        return llm.weight_path if llm and not shared else weight_path_of(path, shared)
 
     def _bind_all(self, document: Document, files: WeightFiles) -> None:
         external = []
@@ -151,9 +148,9 @@ class Loader:
                     self.on_fault(error)
         for record in external:
             record.op.externalPath = None
-        if document.llm:
+        if llm := llm_folder_of(document):
             try:
-                document.llm.bind_embeddings(files)
+                llm.bind_token_table(files)
             except GraphoptError as error:
                 if self._open_weights:
                     self.on_fault(error)
@@ -163,5 +160,5 @@ def _undisturbed(sources: list[SourceFile]) -> bool:
     return not unfinished_writes(sources[0].path) and all(source.is_at(source.path) for source in sources)
 
 
-def load_document(source: Source, **options: Unpack[LoadOptions]) -> Document:
-    return Loader(**options).load(source)
+def load_document(source: PathOrBytes, options: LoadOptions | None = None) -> Document:
+    return Loader(options).load(source)

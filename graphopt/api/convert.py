@@ -1,0 +1,186 @@
+"""Turn an ONNX model into an MNN one, and a checkpoint into an LLM folder."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Mapping
+from dataclasses import replace
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from graphopt.api.cut import CutOptions, cut_state
+from graphopt.api.model import Model
+from graphopt.api.optimize import OptimizeOptions, optimize_state, take_pixels
+from graphopt.api.options import CalibrationOptions, ModelOptions, SaveOptions, names_of
+from graphopt.api.quantize import quantize_and_save
+from graphopt.api.reports import SaveReport
+from graphopt.api.save import refuse_early, save
+from graphopt.api.signature import public
+from graphopt.api.state import ModelState, fixed_shapes, state_of
+from graphopt.compat.releases import HALF_SCALES
+from graphopt.errors import OptionError, naming, option, path_of
+from graphopt.files.load import LoadOptions
+from graphopt.llm.folder import is_checkpoint
+from graphopt.mnn.metadata import label
+from graphopt.mnn.version import DEFAULT_MIN_RUNTIME, NEWEST
+from graphopt.options import FLAG, TENSORS, TEXT, Options, PathLike, PathOrBytes, declare, option_group, pairs
+from graphopt.quantization.options import QuantizeOptions
+from graphopt.storage.atomic_write import refuse_unwritable
+from graphopt.storage.stream import Progress
+
+if TYPE_CHECKING:
+    from onnx import ModelProto
+
+_LLM_BITS, _LLM_BLOCK = 4, 64
+
+
+@option_group("Conversion")
+class ConvertOptions(Options):
+    outputs: tuple[str, ...] = declare(TENSORS, "Convert only what these tensors need.", default=())
+    optimize: bool = declare(
+        FLAG,
+        "Optimize the result, which is the default.",
+        default=True,
+        off_flag="--no-optimize",
+        off_help="Write the ops without optimizing them.",
+    )
+    biz_code: str | None = declare(TEXT, "The model's bizCode. The default is graphopt.")
+    metadata: Mapping[str, str] = declare(
+        pairs("KEY=VALUE", lambda text, sign: text.split(sign, 1)), "Add to the model's metadata.", default={}
+    )
+
+
+@public(options=ConvertOptions.pick("outputs"), target=ModelOptions, loading=LoadOptions.pick("allow_outside_paths"))
+def from_onnx(
+    model: PathOrBytes | ModelProto, *, options: ConvertOptions, target: ModelOptions, loading: LoadOptions
+) -> Model:
+    """Convert an ONNX model to plain MNN ops, without optimizing them. Its weights stay in the ONNX files.
+
+    `input_shapes` replaces the shapes that the inputs declare; -1 makes a dimension dynamic.
+
+    Args:
+        model: A path, bytes or an `onnx.ModelProto`.
+
+    Returns:
+        A Model.
+
+    Raises:
+        FormatError: The model is damaged, or is not valid ONNX.
+        UnsupportedError: Some nodes cannot be converted faithfully. The message names them all.
+    """
+    return Model(_from_onnx(model, options, target, loading))
+
+
+def _from_onnx(
+    model: PathOrBytes | ModelProto, options: ConvertOptions, target: ModelOptions, loading: LoadOptions
+) -> ModelState:
+    from graphopt.frontends.onnx.importer import import_onnx
+    from graphopt.frontends.onnx.model import OnnxModel, name_of
+
+    with naming(name_of(model)):
+        source = OnnxModel(model, allow_outside_paths=loading.allow_outside_paths)
+        if options.outputs:
+            source.keep_only(list(options.outputs))
+        state = ModelState(import_onnx(source, target.input_shapes, target.min_runtime or DEFAULT_MIN_RUNTIME))
+    state.input_shapes = fixed_shapes(target.input_shapes)
+    state.require_runtime(target.min_runtime)
+    return state
+
+
+@public(
+    options=ConvertOptions,
+    target=ModelOptions,
+    passes=OptimizeOptions.pick("approximate", "fp16_safe", "image_input", "alpha"),
+    quantization=QuantizeOptions,
+    samples=CalibrationOptions,
+    saving=SaveOptions,
+    loading=LoadOptions.pick("allow_outside_paths"),
+)
+def convert(
+    model: PathOrBytes | ModelProto | Model,
+    output: PathLike,
+    *,
+    options: ConvertOptions,
+    target: ModelOptions,
+    passes: OptimizeOptions,
+    quantization: QuantizeOptions,
+    samples: CalibrationOptions,
+    saving: SaveOptions,
+    loading: LoadOptions,
+    progress: Progress | None = None,
+) -> SaveReport:
+    """Convert a model, optimize it, quantize it if asked, and save it. By default it is one file, if it fits in one.
+
+    `input_shapes` replaces the shapes that the inputs declare; -1 makes a dimension dynamic.
+
+    Args:
+        model: An ONNX model, as a path, bytes or an `onnx.ModelProto`; or a Model, which takes only the later steps.
+            The path of a Hugging Face checkpoint gives an LLM folder, by default at 4 bits in blocks of 64.
+        output: Where to write the model, or the folder.
+        progress: Called with a label, the work done and the total.
+
+    Returns:
+        A SaveReport, with the reports of the steps in its fields `optimize` and `quantize`.
+
+    Raises:
+        FormatError: The model is damaged.
+        UnsupportedError: It cannot be converted faithfully. The message says why.
+        FileError: A file cannot be read, or may not be replaced.
+        VerificationError: The result differs too much from the original.
+    """
+    if needing := {
+        name: True for name in ("approximate", "fp16_safe") if getattr(passes, name) and not options.optimize
+    }:
+        raise OptionError(f"{names_of(needing)} cannot be used with {option('optimize', False)}")
+    if isinstance(model, str | os.PathLike) and is_checkpoint(model):
+        for_onnx = passes.given() | replace(samples, calibration=None).given()
+        for_onnx |= replace(target, min_runtime=None).given() | ({"outputs": True} if options.outputs else {})
+        if for_onnx:
+            raise OptionError(
+                f"{model} is the checkpoint of a language model, which does not take {names_of(for_onnx)}"
+            )
+        state, quantization = _from_checkpoint(Path(model), quantization, target)
+        refuse_early(state, output, saving)
+        label(state.document.net, options.biz_code, options.metadata)
+        return quantize_and_save(state, output, quantization, samples, target, saving, progress)
+
+    refuse_unwritable(path_of(output, "the output"))
+    state = state_of(model) if isinstance(model, Model) else _from_onnx(model, options, target, loading)
+    if isinstance(model, Model) and options.outputs:
+        cut_state(state, CutOptions(outputs=options.outputs))
+    refuse_early(state, output, saving)
+    label(state.document.net, options.biz_code, options.metadata)
+    shapes, samples = take_pixels(state, passes, samples, fixed_shapes(target.input_shapes))
+    no_samples, report = CalibrationOptions(), None
+    if options.optimize:
+        steps = OptimizeOptions(approximate=passes.approximate, fp16_safe=passes.fp16_safe)
+        measured_on = samples if passes.fp16_safe else no_samples
+        report = optimize_state(state, steps, replace(target, input_shapes=shapes), measured_on, progress)
+    if passes.fp16_safe and not quantization.given().keys() - {"fp16", "fp32"}:
+        samples = no_samples  # they were for that step alone
+    if quantization.given() or samples.given():
+        saved = quantize_and_save(state, output, quantization, samples, ModelOptions(), saving, progress)
+    else:
+        saved = save(state, output, saving, progress)
+    return replace(saved, optimize=report)
+
+
+def _from_checkpoint(
+    folder: Path, options: QuantizeOptions, target: ModelOptions
+) -> tuple[ModelState, QuantizeOptions]:
+    """Also returns the options, with the defaults for a language model filled in."""
+    from graphopt.frontends.huggingface.importer import import_checkpoint
+
+    release = target.min_runtime or NEWEST
+    if not (options.fp16 or options.fp32):
+        options = replace(
+            options,
+            bits=_LLM_BITS if options.bits is None else options.bits,
+            block=_LLM_BLOCK if options.block is None else options.block,
+            fp16_scales=options.fp16_scales or release >= HALF_SCALES.first,
+        )
+    may_tie = not options.fp32 and options.embedding_bits not in (32, "keep")
+    table_bits = None if options.embedding_bits == 32 else options.embedding_bits
+    state = ModelState(import_checkpoint(folder, release, may_tie, table_bits, is_for_use=True))
+    state.require_runtime(target.min_runtime)
+    return state, options

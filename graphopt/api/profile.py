@@ -1,0 +1,62 @@
+"""Measure each layer of a model."""
+
+from __future__ import annotations
+
+from dataclasses import replace
+
+from graphopt.analysis.html.contents import profile_page
+from graphopt.analysis.html.writer import page_at
+from graphopt.analysis.profile import profiler
+from graphopt.analysis.profile.report import ProfileReport
+from graphopt.api.options import PageOptions
+from graphopt.api.signature import public
+from graphopt.api.state import ModelSource, state_of
+from graphopt.files.load import LoadOptions
+from graphopt.llm.inputs import arrays_of
+from graphopt.llm.texts import is_text
+from graphopt.quantization.options import QuantizeOptions
+from graphopt.quantization.recipe import Setting
+from graphopt.runtime.options import Verify
+from graphopt.storage.stream import Progress
+
+
+@public(
+    trial=QuantizeOptions.pick("bits", "block", "symmetric", "int8"),
+    settings=Verify.without("tolerance"),
+    page=PageOptions,
+    loading=LoadOptions,
+)
+def profile(
+    model: ModelSource,
+    *,
+    trial: QuantizeOptions,
+    settings: Verify,
+    page: PageOptions,
+    loading: LoadOptions,
+    progress: Progress | None = None,
+) -> ProfileReport:
+    """Measure each layer's size, time and range of values.
+
+    With `bits` or `int8`, also measure how far quantizing that layer alone moves the outputs. Times are those of the
+    runtime that `python`, `precision` and `backend` name. All else is measured here in float32.
+
+    Args:
+        model: A path, bytes or a Model.
+        progress: Called with a label, the work done and the total.
+
+    Returns:
+        A ProfileReport.
+
+    Raises:
+        OptionError: The samples do not fit the model.
+        RunError: The model cannot be run.
+    """
+    with page_at(page.html, page.force) as write:
+        program, given = state_of(model, loading).program, settings.given()
+        if program.document.companions and is_text(settings.inputs):
+            settings = replace(settings, inputs=arrays_of(program.document, str(settings.inputs)))
+        setting = Setting(trial.bits, trial.block or 0, trial.symmetric, int8=trial.int8)
+        report = profiler.profile(program, setting, settings, progress)
+        if write:
+            write(profile_page(report, given))
+    return report

@@ -1,0 +1,167 @@
+"""Store a model's weights in fewer bits, or in more."""
+
+from __future__ import annotations
+
+import os
+import re
+from contextlib import ExitStack
+from dataclasses import replace
+from functools import partial
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from graphopt.api.options import CalibrationOptions, ModelOptions, SaveOptions
+from graphopt.api.reports import SaveReport
+from graphopt.api.save import refuse_early, save
+from graphopt.api.signature import public
+from graphopt.api.state import ModelSource, ModelState, state_of
+from graphopt.errors import OptionError, option, path_of
+from graphopt.files.load import LoadOptions
+from graphopt.options import PathLike
+from graphopt.quantization.options import QuantizeOptions
+from graphopt.storage.atomic_write import atomic_write
+from graphopt.storage.journal import recover
+from graphopt.storage.overwrite import OverwritePolicy, head_of
+from graphopt.storage.payload import Memory
+from graphopt.storage.stream import Progress
+
+if TYPE_CHECKING:
+    from graphopt.passes.reports import QuantizeReport
+
+_MAX_RECIPE_BYTES = 16 << 20
+_SAVED_RECIPE_LINE = r'|\[\[rule]]|layers = \[|    ".*",|]|(version|bits|block|symmetric|fp16_scales|int8|skip) = \w+'
+
+
+@public(
+    "bits",
+    options=QuantizeOptions,
+    samples=CalibrationOptions,
+    target=ModelOptions,
+    saving=SaveOptions,
+    loading=LoadOptions,
+)
+def quantize(
+    model: ModelSource,
+    output: PathLike,
+    *,
+    options: QuantizeOptions,
+    samples: CalibrationOptions,
+    target: ModelOptions,
+    saving: SaveOptions,
+    loading: LoadOptions,
+    progress: Progress | None = None,
+) -> SaveReport:
+    """Encode a model's weights anew, and save it. Any encoding can be turned into any other.
+
+    Give one of `bits`, `int8`, `fp16`, `fp32`, `max_error`, `max_size` and `recipe`.
+
+    Args:
+        model: A path, bytes or a Model.
+        output: Where to write the result.
+        progress: Called with a label, the work done and the total.
+
+    Returns:
+        A SaveReport, with a QuantizeReport in its field `quantize`.
+
+    Raises:
+        OptionError: The options do not go together, or the samples do not fit the model.
+        UnsupportedError: A target for the error, the size or the MNN release cannot be met.
+        FileError: A file cannot be read, or may not be replaced.
+        VerificationError: The result differs too much from the input.
+    """
+    state = state_of(model, loading)
+    refuse_early(state, output, saving)
+    return quantize_and_save(state, output, options, samples, target, saving, progress)
+
+
+def quantize_and_save(
+    state: ModelState,
+    output: PathLike,
+    options: QuantizeOptions,
+    samples: CalibrationOptions,
+    target: ModelOptions,
+    saving: SaveOptions,
+    progress: Progress | None,
+) -> SaveReport:
+    if options.max_size is not None and (saving.align != 1 or saving.min_elements is not None):
+        raise OptionError(f"{option('max_size')} cannot be used with {option('align')} or {option('min_elements')}")
+    recipe = _recipe_path(options.save_recipe, output)
+    with ExitStack() as stack:
+        if recipe:  # its place is taken before minutes of work
+            policy = OverwritePolicy(force=saving.force)
+            write = stack.enter_context(atomic_write(recipe, policy))
+            policy.check(recipe, _recipe_objection)
+        report = quantize_state(state, options, samples, target, saving.external, progress)
+        if recipe:
+            write.write(recipe.name, [Memory(report.recipe.encode())], _recipe_objection)
+        saved = save(state, output, saving, progress, write.follow if recipe else None)
+    return replace(saved, quantize=report)
+
+
+def _recipe_path(given: PathLike | None, output: PathLike) -> Path | None:
+    if given is None:
+        return None
+    if Path(given).suffix.lower() != ".toml":
+        raise OptionError(f"{option('save_recipe')} takes a file name that ends in .toml")
+    if os.path.realpath(given).lower() == os.path.realpath(output).lower():
+        raise OptionError(f"{option('save_recipe')} names the same file as the output")
+    return Path(given)
+
+
+def _recipe_objection(path: Path) -> str | None:
+    """One that the user wrote, or added comments to, could not be made again."""
+    lines = head_of(path, _MAX_RECIPE_BYTES).decode("utf-8-sig", "replace").splitlines()
+    is_saved = lines and lines[0].startswith("version = ") and all(re.fullmatch(_SAVED_RECIPE_LINE, x) for x in lines)
+    return None if is_saved else "it is not a recipe that graphopt saved"
+
+
+def quantize_state(
+    state: ModelState,
+    options: QuantizeOptions,
+    samples: CalibrationOptions,
+    target: ModelOptions,
+    external: bool | None,
+    progress: Progress | None,
+) -> QuantizeReport:
+    """`external` says how the model will be saved, which a search for a size must know."""
+    from graphopt.analysis.check.devices import ENCODING_HAZARDS, warnings_of
+    from graphopt.llm.texts import is_text
+    from graphopt.quantization.quantizer import Quantizer
+    from graphopt.quantization.recipe import Setting
+    from graphopt.quantization.request import Request
+    from graphopt.quantization.search import Goal
+
+    widths = [bits for bits in (options.bits, 16 * options.fp16 or None, 32 * options.fp32 or None) if bits is not None]
+    if len(widths) > 1:
+        raise OptionError(f"give only one of {option('bits')}, {option('fp16')} and {option('fp32')}")
+    calibrator = None
+    if state.document.companions and is_text(samples.calibration):
+        from graphopt.llm.calibration import round_for_text
+
+        calibrator = partial(round_for_text, str(samples.calibration))
+    calibration = state.take_samples(samples, target.input_shapes)
+    state.require_runtime(target.min_runtime)
+    if options.recipe is not None:
+        recover(path_of(options.recipe, "the recipe"))
+    bits = widths[0] if widths else None
+    setting = Setting(bits, options.block or 0, options.symmetric, options.fp16_scales, options.int8)
+    goal = Goal(options.max_error, options.max_size, state.is_external(external))
+    request = Request(
+        setting,
+        options.embedding_bits,
+        options.skip,
+        options.recipe,
+        calibration,
+        goal,
+        options.widths,
+        state.min_runtime,
+        calibrator,
+    )
+    quantizer = Quantizer(state.program, request, progress)
+    report, expected_error = quantizer.run()
+    state.program = quantizer.program
+    state.expect_error(expected_error, is_pooled=request.searches)
+    if not state.is_cut:
+        state.input_shapes = {**state.input_shapes, **target.input_shapes}
+    state.refuse_newer_features()
+    return replace(report, notes=[*report.notes, *warnings_of(state.document, ENCODING_HAZARDS)])

@@ -1,0 +1,135 @@
+"""Run a model, and get its outputs."""
+
+from __future__ import annotations
+
+from contextlib import AbstractContextManager, ExitStack
+from typing import TYPE_CHECKING, Self
+
+from graphopt.api.signature import public
+from graphopt.api.state import HasState, ModelSource, document_of
+from graphopt.errors import OptionError, RunError, naming, option
+from graphopt.files.load import LoadOptions
+from graphopt.mnn.model_file import is_onnx
+from graphopt.runtime.capability import examine
+from graphopt.runtime.options import ImageOptions, TargetOptions
+from graphopt.runtime.process import Runtime
+from graphopt.runtime.runnable import Runnable, as_stored, snapshot
+from graphopt.runtime.samples import SampleSet, with_pictures
+
+if TYPE_CHECKING:
+    from graphopt.runtime.process import Arrays
+    from graphopt.runtime.samples import Samples
+
+
+def runnable_of(model: ModelSource, loading: LoadOptions) -> AbstractContextManager[Runnable]:
+    """Any model that the public functions take, on disk for the time being."""
+    if isinstance(model, HasState):
+        return snapshot(document_of(model, loading))
+    if not is_onnx(model):
+        return as_stored(document_of(model, loading).source)
+    from graphopt.frontends.onnx.model import OnnxModel, name_of
+
+    with naming(name_of(model)):
+        return as_stored(OnnxModel(model, allow_outside_paths=loading.allow_outside_paths).as_source())
+
+
+class Runner:
+    """A model that is loaded once, in a child process, and can be run many times. Close it, or use `with`.
+
+    Attributes:
+        inputs: The names of the model's inputs.
+        outputs: The names of its outputs.
+    """
+
+    @public(target=TargetOptions, images=ImageOptions, loading=LoadOptions)
+    def __init__(
+        self, model: ModelSource, *, target: TargetOptions, images: ImageOptions, loading: LoadOptions
+    ) -> None:
+        """Load a model.
+
+        Args:
+            model: A path, bytes or a Model. An ONNX model runs on onnxruntime.
+
+        Returns:
+            The Runner.
+
+        Raises:
+            RunError: The runtime is missing, cannot load the model, or would ignore the precision or the back end.
+        """
+        self._images, self._is_loaded = images, False
+        with ExitStack() as stack:
+            self._model = stack.enter_context(runnable_of(model, loading)).on(target.target)
+            self._runtime: Runtime | None = stack.enter_context(Runtime())
+            if self._model.is_onnx and not target.target.is_here:
+                names = f"{option('python')}, {option('precision')} and {option('backend')}"
+                raise OptionError(f"{names} are for MNN, and {self._model.name} is an ONNX model")
+            if not target.target.is_here:
+                examine(self._runtime, target.target)
+            self._load(self._runtime)
+            self._resources = stack.pop_all()
+        self.inputs = [port.name for port in self._model.inputs]
+        self.outputs = list(self._model.outputs)
+
+    def _load(self, runtime: Runtime) -> None:
+        if not self._is_loaded:
+            runtime.load(self._model)
+            self._is_loaded = True
+
+    def run(self, inputs: Samples) -> Arrays:
+        """Run the model on one sample.
+
+        Args:
+            inputs: Arrays by input name; for a model of one input, its array; or the path of one sample.
+
+        Returns:
+            The outputs by name, as NumPy arrays. One that MNN holds as NC4HW4 comes in NCHW order.
+
+        Raises:
+            OptionError: The inputs do not fit the model.
+            RunError: The runtime failed or crashed. The Runner can still be used.
+        """
+        if self._runtime is None:
+            raise RunError(f"the Runner of {self._model.name} is closed")
+        samples = SampleSet(with_pictures(inputs, self._images.preprocessing, self._images.fit, {}), self._model.inputs)
+        if len(samples) != 1:
+            raise OptionError(
+                f"`inputs` holds {len(samples):,} samples; run one at a time, each as an array or a mapping"
+            )
+        (sample,) = samples
+        self._load(self._runtime)
+        self._is_loaded = False  # a failure may end the child process, and the model with it
+        outputs = dict(self._runtime.run(sample))
+        self._is_loaded = True
+        return outputs
+
+    def close(self) -> None:
+        """End the child process, and remove any temporary files."""
+        self._runtime = None
+        self._resources.close()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()
+
+
+@public(target=TargetOptions, images=ImageOptions, loading=LoadOptions)
+def run(
+    model: ModelSource, inputs: Samples, *, target: TargetOptions, images: ImageOptions, loading: LoadOptions
+) -> Arrays:
+    """Run a model once. To run it often, use a `Runner`, which loads it only once.
+
+    Args:
+        model: A path, bytes or a Model. An ONNX model runs on onnxruntime.
+        inputs: Arrays by input name; for a model of one input, its array; or the path of one sample.
+
+    Returns:
+        The outputs by name, as NumPy arrays. One that MNN holds as NC4HW4 comes in NCHW order.
+
+    Raises:
+        OptionError: The inputs do not fit the model.
+        RunError: The runtime is missing or failed, or would ignore the precision or the back end.
+    """
+    with Runner(model, **target.given(), **images.given(), **loading.given()) as runner:
+        return runner.run(inputs)

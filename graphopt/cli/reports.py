@@ -1,0 +1,188 @@
+"""The parts of a report that several commands print: the outcome, then what needs attention, then what to try next."""
+
+from __future__ import annotations
+
+import shlex
+from collections import defaultdict
+from collections.abc import Iterable
+from typing import TYPE_CHECKING
+
+from graphopt.api.reports import Files, SaveReport
+from graphopt.cli.command import Call
+from graphopt.cli.display import figure, say, say_some, say_table, shape
+from graphopt.text import count, size, some, some_names
+
+if TYPE_CHECKING:
+    from graphopt.analysis.inspect import InspectReport
+    from graphopt.analysis.reports import CheckReport, VerifyReport
+    from graphopt.passes.reports import OptimizeReport, QuantizeReport
+
+_WORTH_A_LINE = 0.01  # of the model's bytes, for weights that were not moved or not quantized
+_MAX_OUTPUTS = 10
+
+
+def show_saved(report: SaveReport, call: Call) -> None:
+    before, after = report.before, report.after
+    files = [(after.model, after.model_bytes), (after.weights, after.weight_bytes)]
+    wrote = " and ".join(f"{name} ({size(nbytes)})" for name, nbytes in files if name)
+    say(f"Wrote {wrote}. The input was {size(_total(before))}.")
+    if report.other_files:
+        say(f"Also wrote {some(report.other_files, 8)}.")
+    if report.removed_files:
+        say(f"Removed {some(report.removed_files, 5)}.")
+    if report.optimize:
+        _say_optimized(report.optimize, call.verbose)
+    if part := report.cut:
+        ends = f"from {some(part.inputs, 5) or 'no input'} to {some(part.outputs, 5)}"
+        say(f"Kept {part.ops_after:,} of {part.ops_before:,} ops, {ends}.")
+    if report.quantize:
+        _say_quantized(report.quantize, call.verbose)
+    _say_placement(report, call.verbose)
+    say_min_runtime(report)
+    if report.verification and call.verbose:
+        say_comparison(report.verification, verbose=True)
+    elif report.verification:
+        _say_verified(report.verification)
+    steps = report.optimize, report.cut, report.quantize, report, None if call.verbose else report.verification
+    say_notes((note for step in steps if step for note in step.notes), call.verbose)
+    if advice := _next_step(report):
+        say(f"Next: {advice}")
+
+
+def _total(files: Files) -> int:
+    return files.model_bytes + files.weight_bytes
+
+
+def _next_step(report: SaveReport) -> str | None:
+    before, after = report.before, report.after
+    is_lossy = report.quantize is not None or (report.optimize is not None and report.optimize.lossy)
+    if is_lossy and not report.verification and before.model and before.model != after.model:
+        command = shlex.join(["graphopt", "verify", before.model, str(after.model), "--inputs", "SAMPLES"])
+        return f"see how far the answers moved, with `{command}`."
+    if after.weights and not before.weights:
+        return "ship both files in one folder. MNN finds the weight file by its name."
+    return None
+
+
+def _say_placement(report: SaveReport, verbose: bool) -> None:
+    if report.external_records:
+        total = count(report.external_records + report.inline_records, "op")
+        shared = f" Storing equal weights once saved {size(report.shared_bytes)}." if report.shared_bytes else ""
+        say(f"The weights of {report.external_records:,} of {total} are in the weight file.{shared}")
+    for kept in report.kept_inline:
+        if verbose or kept.bytes > _WORTH_A_LINE * _total(report.after):
+            say(f"Kept inline, {size(kept.bytes)} in {some_names(kept.ops, 1)}: {kept.reason}.")
+
+
+def _say_optimized(report: OptimizeReport, verbose: bool) -> None:
+    if not report.changes:
+        say(f"No pass found anything to change in its {count(report.ops_before, 'op')}.")
+        return
+    say(f"Optimized from {count(report.ops_before, 'op')} to {report.ops_after:,}.")
+    if verbose:
+        before, after = report.op_counts_before, report.op_counts_after
+        changed = [name for name in before | after if before.get(name) != after.get(name)]
+        rows = [(name, f"{before.get(name, 0):,}", f"{after.get(name, 0):,}") for name in changed]
+        say_table([("op", "before", "after"), *rows], "<>>")
+        say()
+        say_table([("pass", "changes"), *((name, f"{number:,}") for name, number in report.changes.items())], "<>")
+
+
+def _say_quantized(report: QuantizeReport, verbose: bool) -> None:
+    before, after = sum(report.bytes_before.values()), sum(report.bytes_after.values())
+    encodings = ", ".join(dict.fromkeys(layer.encoding_after for layer in report.layers))
+    changed = f"Encoded {count(len(report.layers), 'layer')} as {encodings}" if report.layers else "No layer changed"
+    say(f"{changed}. The weights went from {size(before)} to {size(after)}.")
+    if int8 := report.int8:
+        say(
+            f"In int8: {int8.convolutions:,} of {count(int8.all_convolutions, 'convolution')} and "
+            f"{int8.multiply_add_share:.1%} of the multiply-adds, with {count(int8.casts, 'cast')}."
+        )
+    if report.output_error is not None:
+        say(f"The output error is {report.output_error:.3g} on {count(report.held_out_samples, 'held-out sample')}.")
+    if verbose:
+        _say_layers(report)
+    elif report.layers:
+        worst = max(report.layers, key=lambda layer: layer.error)
+        say(f"The weights of '{worst.name}' changed most, by {worst.error:.2%}. --verbose lists every layer.")
+        if adjusted := [layer.name for layer in report.layers if layer.note]:
+            say(
+                f"{count(len(adjusted), 'layer')} needed another setting than was asked for: {some_names(adjusted, 1)}."
+            )
+    by_reason = defaultdict(list)
+    for layer in report.left_alone:
+        by_reason[layer.reason].append(layer)
+    for reason, layers in by_reason.items():
+        if (nbytes := sum(layer.bytes for layer in layers)) > _WORTH_A_LINE * after or verbose:
+            say(f"Left alone, {size(nbytes)} in {some_names((layer.name for layer in layers), 1)}: {reason}.")
+
+
+def _say_layers(report: QuantizeReport) -> None:
+    rows = [("encoding", "block", "size", "error", "layer")]
+    for layer in report.layers:
+        name = layer.name + (f" ({layer.note})" if layer.note else "")
+        rows.append(
+            (layer.encoding_after, str(layer.block or "-"), size(layer.bytes_after), f"{layer.error:.2%}", name)
+        )
+    say_table(rows, "<>>><")
+    say()
+    before, after = report.bytes_before, report.bytes_after
+    totals = [(name, size(before.get(name, 0)), size(after.get(name, 0))) for name in before | after]
+    say_table([("weights", "before", "after"), *totals], "<>>")
+
+
+def say_notes(notes: Iterable[str], verbose: bool) -> None:
+    say_some([f"Note: {note}." for note in dict.fromkeys(notes)], verbose, limit=8)
+
+
+def say_min_runtime(report: SaveReport | InspectReport | CheckReport) -> None:
+    release, reason = report.min_runtime, report.min_runtime_reason
+    needs = f"an MNN after {release[1:]}" if release.startswith(">") else f"MNN {release} or later"
+    say(f"Needs {needs}, for {reason}." if reason else f"Runs on {needs}.")
+
+
+def _say_verified(report: VerifyReport) -> None:
+    """In a line, after a write: it has passed."""
+    measure = "KL divergence" if report.perplexity else "relative L2 error"
+    figures = [output.kl_divergence if report.perplexity else output.worst_relative_l2 for output in report.outputs]
+    figures = [output.relative_l2 for output in report.outputs] if report.pooled else figures
+    worst = figure(max((each for each in figures if each is not None), default=None))
+    samples = count(report.samples, "made-up sample" if report.made_up_inputs else "sample")
+    say(f"Verified on {samples}: the {measure} is {worst}, within the tolerance of {report.tolerance:g}.")
+    if report.runtime:
+        say(f"Run on {report.runtime}, against float32 here.")
+
+
+def say_comparison(report: VerifyReport, verbose: bool) -> None:
+    together = ", over all samples together" if report.pooled else ""
+    say(f"{'Within' if report.ok else 'Outside'} the tolerance of {report.tolerance:g}{together}.")
+    inputs = some((f"{name} {shape(dims)}" for name, dims in report.input_shapes.items()), 4)
+    say(f"Compared on {count(report.samples, 'sample')}: {inputs}")
+    if report.made_up_inputs:
+        say(f"The inputs were made up, of {report.made_up_inputs}; --inputs takes real ones.")
+    if report.runtime:
+        say(f"Run on {report.runtime}, against float32 here.")
+    worst_first = sorted(report.outputs, key=lambda output: (output.ok, -(output.worst_relative_l2 or 0)))
+    shown = report.outputs if verbose or len(report.outputs) <= _MAX_OUTPUTS else worst_first[:_MAX_OUTPUTS]
+    rows: list[tuple[str, ...]] = [("output", "relative L2", "worst sample", "max error", "cosine", "top-1", "KL", "")]
+    rows += [
+        (
+            output.name,
+            *map(figure, (output.relative_l2, output.worst_relative_l2, output.max_error)),
+            figure(output.cosine, ".6f"),
+            figure(output.top1_agreement, ".1%"),
+            figure(output.kl_divergence),
+            output.problem or ("ok" if output.ok else "differs"),
+        )
+        for output in shown
+    ]
+    say_table(rows, "<>>>>>><")
+    if len(shown) < len(report.outputs):
+        say(f"  These are the worst of {len(report.outputs):,} outputs; --verbose shows all.")
+    if report.perplexity:
+        say(f"The perplexity is {' against '.join(figure(each, '.4g') for each in reversed(report.perplexity))}.")
+    say_notes(report.notes, verbose)
+    if not report.ok and report.samples > 1 and report.worst_sample:
+        say(f"They differ most on {report.worst_sample}.")
+    if report.culprit:
+        say(f"The difference starts at {report.culprit}.")
