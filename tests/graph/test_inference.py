@@ -169,12 +169,12 @@ def test_on_the_ops_that_the_importer_writes(op, tmp_path):
 def test_every_op_that_we_write_has_a_rule():
     sources = [
         path
-        for folder in ("onnx_import", "graph/build", "passes")
+        for folder in ("frontends/onnx", "frontends/common", "graph/ops", "passes", "quantization")
         for path in (ROOT / "graphopt" / folder).rglob("*.py")
     ]
     named = {name for path in sources for name in re.findall(r"OpType\.(\w+)", path.read_text("utf-8"))}
-    # An Input is declared, and an Extra only stands in for a node that was refused.
-    assert named - {kind.name for kind in INFERENCES} == {"Input", "Extra"}
+    # An Input is declared, an Extra only stands in for a node that was refused, and a MoE is only looked for.
+    assert named - {kind.name for kind in INFERENCES} == {"Input", "Extra", "MoE"}
 
 
 @pytest.mark.parametrize("op", ["GatherND", "ScatterElements", "TopK", "LSTM", "If"])

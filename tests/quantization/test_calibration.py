@@ -83,9 +83,11 @@ def test_the_windows_are_those_that_the_runtime_convolves(options, kind, run, tm
 
 def test_inputs_that_never_vary(run, tmp_path):
     b = Builder()
-    b.conv(b.input(1, 32, 4, 4), 32, 32, kernel=1, name="y")
+    b.conv(b.unary("ABS", b.input(1, 32, 4, 4)), 32, 32, kernel=1, name="y")
     model = graphopt.load(b.write(tmp_path / "m.mnn"))
-    model.quantize(6, calibration={"x": np.zeros((1, 32, 4, 4))})
+    with pytest.raises(graphopt.OptionError, match="never vary"):
+        model.quantize(6, calibration={"x": np.zeros((1, 32, 4, 4))})
+    model.quantize(6, calibration=[{"x": np.full((1, 32, 4, 4), sign)} for sign in (1, -1)])  # the layer sees only ones
     model.save(tmp_path / "q.mnn")
     assert relative_error(run(tmp_path / "m.mnn", b.sample)["y"], run(tmp_path / "q.mnn", b.sample)["y"]) < 0.04
 

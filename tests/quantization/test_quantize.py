@@ -345,7 +345,7 @@ def test_the_command(digits, cli, tmp_path):
 
 
 def test_a_failed_run_keeps_the_recipe_and_no_model_replaces_it(digits, cli, tmp_path):
-    (recipe := tmp_path / "r.toml").write_text(text := '[[rule]]\nlayers = "*"\nbits = 2\n')
+    (recipe := tmp_path / "r.toml").write_text(text := 'version = 1\n\n[[rule]]\nbits = 2\nlayers = [\n    "*",\n]\n')
     flags = ["--recipe", recipe, "--save-recipe", recipe]
     assert cli("quantize", digits, "-o", tmp_path / "q.mnn", *flags, "--verify").exit_code == 1
     assert cli("quantize", digits, "-o", recipe, *flags).exit_code == 2

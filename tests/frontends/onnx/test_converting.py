@@ -217,9 +217,9 @@ def test_memory_does_not_grow_with_the_weights(tmp_path):
     (tmp_path / "m.onnx").write_bytes(model.SerializeToString())
     script = "import graphopt; graphopt.convert('m.onnx', 'm.mnn'); print(open('/proc/self/status').read())"
     status = subprocess.run([sys.executable, "-c", script], cwd=tmp_path, capture_output=True, text=True, check=True)
-    assert (tmp_path / "m.mnn.weight").stat().st_size >= nbytes
+    assert (tmp_path / "m.mnn").stat().st_size >= nbytes
     assert int(status.stdout.partition("VmHWM:")[2].split()[0]) * 1024 < nbytes * 0.6
-    (tmp_path / "m.mnn.weight").unlink()
+    (tmp_path / "m.mnn").unlink()
 
 
 def test_a_matrix_is_transposed_in_bands(monkeypatch):
