@@ -92,7 +92,7 @@ def operator_cases(corpus, folder, runs):
                     judge(runtime, case, form, path, optimize) for case, path in zip(all_cases(), paths, strict=True)
                 )
                 counts = Counter(verdict.partition(":")[0] for verdict in said if verdict)
-                row(form if optimize else f"{form}, not optimised", *(counts[verdict] for verdict in verdicts))
+                row(form if optimize else f"{form}, not optimized", *(counts[verdict] for verdict in verdicts))
 
 
 if __name__ == "__main__":

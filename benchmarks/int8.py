@@ -1,4 +1,4 @@
-"""`quantize --int8`, beside MNN's quantiser. Both calibrate on the same pictures, and are measured on others."""
+"""`quantize --int8`, beside MNN's quantizer. Both calibrate on the same pictures, and are measured on others."""
 
 import json
 import subprocess
@@ -13,7 +13,7 @@ from quantize import run_with_children
 
 import graphopt
 
-# MNN's own `mnnquant` script contacts its maker's servers. This is the quantiser without it.
+# MNN's own `mnnquant` script contacts its maker's servers. This is the quantizer without it.
 MNNQUANT = [sys.executable, "-c", "import sys, _tools; _tools.mnnquant(sys.argv)"]
 
 

@@ -70,7 +70,7 @@ def shape_arithmetic(corpus, folder, runs):
 
 
 def cost(corpus, folder, runs):
-    heading("Optimising", "MNNConvert `--optimizeLevel 2`", "graphopt")
+    heading("Optimizing", "MNNConvert `--optimizeLevel 2`", "graphopt")
     model = corpus / "distilgpt2.mnn"
     commands = {
         "peer": [*MNNCONVERT, "-f", "MNN", "--modelFile", model, "--MNNModel", "out", "--optimizeLevel", 2],

@@ -2,7 +2,7 @@
 
     python examples/waifu2x.py model-kipper in.png out.png
 
-Needs MNN and pillow. docs/weights.md says where the weights are published, and walks through the steps.
+Needs MNN and pillow. docs/reference/weights.md says where the weights are published, and walks through the steps.
 """
 
 import argparse

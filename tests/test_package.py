@@ -30,7 +30,7 @@ def test_the_main_job_imports_nothing_slow(tmp_path):
 
 
 def test_every_public_name_is_documented():
-    manual = (ROOT / "docs" / "library.md").read_text("utf-8")
+    manual = (ROOT / "docs" / "reference" / "library.md").read_text("utf-8")
     assert [name for name in graphopt.__all__ if name not in manual] == []
 
 

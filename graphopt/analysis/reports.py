@@ -7,7 +7,7 @@ from typing import Literal
 @dataclass(frozen=True)
 class Finding:
     severity: Literal["error", "warning"]
-    code: str  # stable, for scripts; docs/checking.md lists them
+    code: str  # stable, for scripts; docs/reference/checking.md lists them
     message: str
 
 

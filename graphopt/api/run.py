@@ -14,7 +14,7 @@ from graphopt.runtime.capability import examine
 from graphopt.runtime.options import ImageOptions, TargetOptions
 from graphopt.runtime.process import Runtime
 from graphopt.runtime.runnable import Runnable, as_stored, snapshot
-from graphopt.runtime.samples import SampleSet, with_pictures
+from graphopt.runtime.samples import SampleSet, with_images
 
 if TYPE_CHECKING:
     from graphopt.runtime.process import Arrays
@@ -90,7 +90,7 @@ class Runner:
         """
         if self._runtime is None:
             raise RunError(f"the Runner of {self._model.name} is closed")
-        samples = SampleSet(with_pictures(inputs, self._images.preprocessing, self._images.fit, {}), self._model.inputs)
+        samples = SampleSet(with_images(inputs, self._images.preprocessing, self._images.fit, {}), self._model.inputs)
         if len(samples) != 1:
             raise OptionError(
                 f"`inputs` holds {len(samples):,} samples; run one at a time, each as an array or a mapping"

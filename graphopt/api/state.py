@@ -70,10 +70,10 @@ class ModelState:
                     f"name some with {option('calibration')}"
                 )
             return None
-        from graphopt.runtime.samples import with_pictures
+        from graphopt.runtime.samples import with_images
 
         shapes = {**self.input_shapes, **input_shapes}
-        samples = with_pictures(options.calibration, options.preprocessing, options.fit, shapes)
+        samples = with_images(options.calibration, options.preprocessing, options.fit, shapes)
         if not self.is_cut:
             self.calibration = samples
         return samples

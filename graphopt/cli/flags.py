@@ -186,14 +186,14 @@ def _share_image_settings(keywords: dict[str, Any], settings: dict[str, Any]) ->
     given = {name: keywords.pop(name) for name in ImageOptions.DECLARED if name in keywords}
     if not given:
         return
-    from graphopt.runtime.samples import are_pictures
+    from graphopt.runtime.samples import are_images
 
     calibration, inputs = keywords.get("calibration"), settings.get("inputs")
-    own = dict(given) if calibration and (inputs is None or are_pictures(calibration)) else {}
+    own = dict(given) if calibration and (inputs is None or are_images(calibration)) else {}
     if keywords.get("image_input"):
         own |= {name: value for name, value in given.items() if name != "fit"}
     keywords |= own
-    settings |= {name: value for name, value in given.items() if name not in own or are_pictures(inputs)}
+    settings |= {name: value for name, value in given.items() if name not in own or are_images(inputs)}
 
 
 def refuse_a_folder_as_output(keywords: dict[str, Any]) -> None:

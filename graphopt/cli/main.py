@@ -159,7 +159,7 @@ def _unwind(number: int, frame: object) -> NoReturn:
 def main() -> NoReturn:
     # A model is a great many small objects that all stay alive, so looking for garbage among them is wasted time.
     gc.set_threshold(200_000)
-    # Unwind as for Ctrl-C, so that a cancelled job leaves nothing behind.
+    # Unwind as for Ctrl-C, so that a canceled job leaves nothing behind.
     for name in ("SIGTERM", "SIGHUP"):
         if hasattr(signal, name) and signal.getsignal(getattr(signal, name)) != signal.SIG_IGN:  # as under nohup
             signal.signal(getattr(signal, name), _unwind)

@@ -1,4 +1,4 @@
-"""The first MNN release that gets each form right. docs/devices.md prints this table."""
+"""The first MNN release that gets each form right. docs/reference/devices.md prints this table."""
 
 import math
 from collections import Counter

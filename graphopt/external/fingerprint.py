@@ -1,4 +1,4 @@
-"""The weight file's size and hash, kept in the model's metadata. docs/fingerprint.md defines the format."""
+"""The weight file's size and hash, kept in the model's metadata. docs/reference/fingerprint.md defines the format."""
 
 import bisect
 import json

@@ -1,7 +1,7 @@
 """Which records the runtime loads correctly from a weight file.
 
 The op's type decides, not its parameter table: Dilation2D has a convolution's table, and crashes when external.
-docs/external-weights.md lists the cases, and the tests run each one.
+docs/reference/external-weights.md lists the cases, and the tests run each one.
 """
 
 import math

@@ -52,9 +52,9 @@ def stage_model(
 def _pointing_model(document: Document, form: StoredForm, digest: str) -> tuple[list[Payload], bool]:
     """The model's bytes, and whether they could take the fingerprint."""
     net = document.net
-    if info := stamped(net, Fingerprint(form.layout.size, digest)):
-        form.substitutes[net] = changed(net, extraInfo=info)
-    return encode_model(net, form.substitutes), info is not None
+    if (info := stamped(net, Fingerprint(form.layout.size, digest))) is None:
+        return encode_model(net, form.substitutes), False
+    return encode_model(net, form.substitutes | {net: changed(net, extraInfo=info)}), True
 
 
 def write_copy(document: Document, path: Path) -> None:

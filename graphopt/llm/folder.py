@@ -1,6 +1,6 @@
 """LLM folders: the files beside an exported language model that depend on where its weights lie.
 
-docs/llm-folders.md says what the engine reads, and why each refusal here is needed.
+docs/reference/llm-folders.md says what the engine reads, and why each refusal here is needed.
 """
 
 import json

@@ -11,7 +11,7 @@ from graphopt.llm.folder import llm_folder_of
 from graphopt.llm.texts import SELF, read_texts
 from graphopt.mnn.document import Document
 from graphopt.mnn.encodings import Packed
-from graphopt.mnn.encodings.levels import dequantised, packed_levels
+from graphopt.mnn.encodings.levels import dequantized, packed_levels
 from graphopt.mnn.interface import interface_of
 from graphopt.mnn.values import Array, Values, stored_values
 from graphopt.mnn.weights import Weights
@@ -74,4 +74,4 @@ def _values(document: Document) -> Values:
     count, block = stream.nbytes * 8 // tie["quant_bit"], tie["quant_block"] or llm.setting("hidden_size")
     numbers = stored_values(scales, "float16" if tie.get("alpha_dtype") in ("fp16", 1) else "float32")
     levels = packed_levels(stream, count, Packed(tie["quant_bit"], block).table)
-    return dequantised(levels, numbers, numbers.size == count // block, 0)
+    return dequantized(levels, numbers, numbers.size == count // block, 0)

@@ -8,7 +8,7 @@ from typing import NamedTuple
 from graphopt.errors import FormatError
 
 MAGIC, PIPELINE = 430, 4
-# What follows the tag of each kind of normaliser and pre-tokeniser: "s" is a string, "B" a byte and "*" a list of more.
+# What follows the tag of each kind of normalizer and pre-tokenizer: "s" is a string, "B" a byte and "*" a list of more.
 NORMALISERS = {0: "", 2: "s", 3: "ss", 4: "*", 8: "BB"}
 PRE_TOKENISERS = {0: "", 1: "B", 2: "B", 3: "sB", 4: "sBB", 5: "", 6: "*"}
 

@@ -19,11 +19,11 @@ _SIGNATURES = [
     (0, b"GGUF", "a GGUF model"),
     (8, b'{"', "a safetensors file"),
 ]
-# Touching one page maps its neighbours, so we hand pages back each time we have passed over this many bytes.
+# Touching one page maps its neighbors, so we hand pages back each time we have passed over this many bytes.
 _RELEASE_EVERY = 4 << 20
 
 
-class Unrecognised(FormatError):
+class Unrecognized(FormatError):
     """The file does not read as a model, nor is it anything else that we know."""
 
 
@@ -68,15 +68,15 @@ def _decode(buffer: bytes | mmap.mmap, bulk: BulkMaker | None, name: str) -> Net
         if net.oplists is None or net.tensorName is None:
             raise FormatError("it has no list of " + ("ops" if net.oplists is None else "tensor names"))
     except GraphoptError as error:
-        if kind := recognise(buffer[:512], name):
+        if kind := recognize(buffer[:512], name):
             raise FormatError(f"not an MNN model: it is {kind}") from None
         if isinstance(error, FormatError):
-            raise Unrecognised(f"not an MNN model, or one that is cut short or damaged: {error}") from None
+            raise Unrecognized(f"not an MNN model, or one that is cut short or damaged: {error}") from None
         raise
     return net
 
 
-def recognise(head: bytes, name: str) -> str | None:
+def recognize(head: bytes, name: str) -> str | None:
     text = head.removeprefix(b"\xef\xbb\xbf").lstrip().lower()
     if name.endswith(".weight"):
         return f"a weight file; name the model, {name.removesuffix('.weight')}"

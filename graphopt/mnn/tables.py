@@ -379,7 +379,7 @@ class FusedActivation(OpenEnum):
 
 
 class ModeFormat(OpenEnum):
-    """Whose quantisation conventions an op follows."""
+    """Whose quantization conventions an op follows."""
 
     TENSORFLOW = 0
     TFLITE = 1
@@ -1133,7 +1133,7 @@ class Scale(Table):
 
 
 class BatchNorm(Table):
-    """Batch or instance normalisation with stored statistics."""
+    """Batch or instance normalization with stored statistics."""
 
     channels: int = 0
     slopeData: Payload | None = None
@@ -1146,7 +1146,7 @@ class BatchNorm(Table):
 
 
 class LayerNorm(Table):
-    """Layer or RMS normalisation. Inline, `gamma` counts only together with `beta`."""
+    """Layer or RMS normalization. Inline, `gamma` counts only together with `beta`."""
 
     axis: builtins.list[int] | None = None
     epsilon: float = 0.0
@@ -1158,7 +1158,7 @@ class LayerNorm(Table):
 
 
 class GroupNorm(Table):
-    """Normalisation over groups of channels. The CPU backend lacks it."""
+    """Normalization over groups of channels. The CPU backend lacks it."""
 
     axis: int = 0
     epsilon: float = 0.0
@@ -1170,7 +1170,7 @@ class GroupNorm(Table):
 
 
 class LRN(Table):
-    """Local response normalisation."""
+    """Local response normalization."""
 
     regionType: int = 0
     localSize: int = 0
@@ -1180,7 +1180,7 @@ class LRN(Table):
 
 
 class Normalize(Table):
-    """L2 normalisation with a learnt scale."""
+    """L2 normalization with a learnt scale."""
 
     acrossSpatial: int = 0
     channelShared: int = 0
@@ -1212,7 +1212,7 @@ class QuantizeV2(Table):
 
 
 class QuantizeMaxMin(Table):
-    """The range of a tensor, for quantising it."""
+    """The range of a tensor, for quantizing it."""
 
     T: DataType = DataType.DT_INVALID
 
@@ -1698,7 +1698,7 @@ class NonMaxSuppressionV2(Table):
 
 
 class ImageProcessParam(Table):
-    """Colour conversion, warping and normalisation in one op."""
+    """Color conversion, warping and normalization in one op."""
 
     filterType: FilterType = FilterType.NEAREST
     sourceFormat: ImageFormatType = ImageFormatType.RGBA

@@ -11,7 +11,7 @@ from graphopt.graph.program import Program
 from graphopt.mnn.interface import interface_of
 from graphopt.mnn.tables import MNN_DATA_FORMAT as Layout
 from graphopt.mnn.tables import CastParam, DataType, Input, OpType, Reshape
-from graphopt.runtime.preprocessing import Picture, Preprocessing
+from graphopt.runtime.preprocessing import ImageInput, Preprocessing
 
 
 def take_pixels(
@@ -22,11 +22,11 @@ def take_pixels(
     if name not in ports:
         raise OptionError(f"--image-input names '{name}', but the model's inputs are {', '.join(map(repr, ports))}")
     port = ports[name]
-    picture = Picture.of(port, None if port.dims else shape)
+    picture = ImageInput.of(port, None if port.dims else shape)
     if port.dtype != "float32" or not picture.leading:
         raise OptionError(f"--image-input needs a batch of float pictures, and '{name}' is {port.dtype} {port.dims}")
     if alpha and picture.channels == 1:
-        raise OptionError(f"--alpha is for colour, and '{name}' has one channel")
+        raise OptionError(f"--alpha is for color, and '{name}' has one channel")
     preprocessing.require_scale(name)
     order, dims = preprocessing.order(picture.channels), picture.pixel_dims(alpha)
 
@@ -47,10 +47,10 @@ def take_pixels(
         axis = 1 if picture.channels_first else 3
         x = permute(x, [0, 3, 1, 2]) if picture.channels_first else x
         x = x if order == list(range(dims[-1])) else gather(x, integers(order), axis)
-        # The shift stays an op of its own unless the optimiser can fold it, which it never does into padding.
+        # The shift stays an op of its own unless the optimizer can fold it, which it never does into padding.
         mean, std = (np.array(numbers, np.float32) for numbers in (preprocessing.mean, preprocessing.std))
         x = (x - along(constant(mean), axis, 4)) * along(constant(1 / std), axis, 4)
         if port.layout == "NHWC":  # whatever its axes mean, they must stay in this order
             x = permute(x, [0, 3, 1, 2])
         build.replace(old.producer, convert(x, Layout[port.layout]))
-    return None if shape is None else Picture.of(port, shape).pixel_dims(alpha)
+    return None if shape is None else ImageInput.of(port, shape).pixel_dims(alpha)

@@ -91,7 +91,7 @@ def optimize(
 ) -> OptimizeReport:
     net = program.document.net
     if net.usage == Usage.INFERENCE_STATIC:
-        raise UnsupportedError(f"{program.name} is a static model, already lowered; optimise the model it came from")
+        raise UnsupportedError(f"{program.name} is a static model, already lowered; optimize the model it came from")
     input_shapes = {name: [operator.index(size) for size in shape] for name, shape in input_shapes.items()}
     if input_shapes:
         refuse_unknown_inputs(input_shapes, interface_of(net).inputs)
@@ -149,11 +149,11 @@ def op_counts(net: Net) -> Counter[str]:
 
 
 def _settle(graph: Graph, passes: Sequence[GraphPass]) -> Counter[str]:
-    # Reshapes and conversions cancel around GELU while it is one op, and no longer once it is spelt out.
+    # Reshapes and conversions cancel around GELU while it is one op, and no longer once it is decomposed.
     last = gelu.speed_up_gelu
     changes = _repeat_until_idle(graph, [step for step in passes if step is not last])
-    if last in passes and (spelt_out := _repeat_until_idle(graph, [last])):
-        changes += spelt_out + _repeat_until_idle(graph, passes)
+    if last in passes and (spelled_out := _repeat_until_idle(graph, [last])):
+        changes += spelled_out + _repeat_until_idle(graph, passes)
     # A shield that was removed, only to be put back now, is no change.
     ops = graph.ops_in_order()
     changes -= Counter({identities.remove_identities.name: shields.shield_copies.run(graph, ops)})

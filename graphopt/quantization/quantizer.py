@@ -49,7 +49,7 @@ _FLOAT16_NOTE = (
 class Quantizer:
     def __init__(self, program: Program, request: Request, progress: Progress | None) -> None:
         if program.document.net.usage == Usage.INFERENCE_STATIC:
-            raise UnsupportedError(f"{program.document.name} is a static model; quantise the model it came from")
+            raise UnsupportedError(f"{program.document.name} is a static model; quantize the model it came from")
         if request.calibrator and any(op.type == OpType.MoE for op in scopes(program.document.net)[0].ops):
             raise UnsupportedError(
                 f"{program.name} has a MoE op, whose experts cannot be calibrated on text; leave out --calibration"
@@ -102,7 +102,7 @@ class Quantizer:
         rules = assign(self._rules, names, others, by_tensor)
         for pattern in request.skip:
             if pattern in self._weightless and pattern not in (*names, *others, *by_tensor):
-                self._remarks.append(f"--skip names '{pattern}', which has no weights to quantise")
+                self._remarks.append(f"--skip names '{pattern}', which has no weights to quantize")
                 continue
             rules |= assign([RecipeRule("--skip", [pattern], {"bits": None, "int8": False})], names, others, by_tensor)
         obstacles = cache(lambda: obstacles_in(self.program.graphs[0]))
@@ -185,7 +185,7 @@ class Quantizer:
         return report, INTEGER_ERROR if encodings - {FLOAT16, FLOAT32} else FLOAT16_ERROR if FLOAT16 in encodings else 0
 
     def errors_alone(self, samples: Sequence[Arrays]) -> dict[str, float]:
-        """In place of `run`: how far each layer moves the outputs, if only it is quantised."""
+        """In place of `run`: how far each layer moves the outputs, if only it is quantized."""
         wanted = {layer: [encoding] for layer, encoding in self._fixed.items()}
         if self._request.setting.int8:
             with self._calibrated_for_int8(wanted, self._split_samples()[0]) as (layers, results):
@@ -250,7 +250,7 @@ class Quantizer:
             pass
         samples.refuse_one_value()
         held_out = min(max(2, count // 3), _MAX_HELD_OUT) if request.searches else 0
-        # Neighbouring samples tend to be alike, so both parts draw on all that were held out.
+        # Neighboring samples tend to be alike, so both parts draw on all that were held out.
         choosing = list(samples[count - held_out :])
         unseen = choosing[::-3]
         del choosing[::-3]

@@ -1,4 +1,4 @@
-"""Per-layer rules, and their TOML form. docs/quantize.md defines the format."""
+"""Per-layer rules, and their TOML form. docs/reference/quantize.md defines the format."""
 
 import glob
 import json

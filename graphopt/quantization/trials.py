@@ -1,4 +1,4 @@
-"""Run versions of the model that is being quantised."""
+"""Run versions of the model that is being quantized."""
 
 import math
 import queue

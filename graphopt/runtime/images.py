@@ -11,14 +11,14 @@ import numpy as np
 from graphopt.errors import OptionError
 from graphopt.mnn.interface import Port
 from graphopt.mnn.values import Array
-from graphopt.runtime.preprocessing import Picture, Preprocessing
+from graphopt.runtime.preprocessing import ImageInput, Preprocessing
 
 _MOST_PIXELS_UNFITTED = 1 << 22
 _REMEMBERED = 256  # calibration goes through its samples several times
 
 
 @dataclass(frozen=True)
-class Pictures:
+class ImageSamples:
     """A picture or a folder of them, and how they become samples."""
 
     path: str | os.PathLike[str]
@@ -27,14 +27,14 @@ class Pictures:
     input_shapes: Mapping[str, Sequence[int]]
 
 
-class PictureReader:
-    def __init__(self, settings: Pictures, ports: Sequence[Port]) -> None:
+class ImageReader:
+    def __init__(self, settings: ImageSamples, ports: Sequence[Port]) -> None:
         if len(ports) != 1:
             raise OptionError(f"pictures can feed a model of one input, and this has {len(ports)}; give .npz files")
         (self._port,), self._settings = ports, settings
         if self._port.dtype != "float32" and replace(settings.preprocessing, bgr=False):
             raise OptionError(f"the input '{self._port.name}' takes pixels as they are, with no --mean or --std")
-        self._picture = Picture.of(self._port, settings.input_shapes.get(self._port.name))
+        self._picture = ImageInput.of(self._port, settings.input_shapes.get(self._port.name))
         if self._port.dtype == "float32":
             settings.preprocessing.require_scale(self._port.name)
         self._pixels = lru_cache(_REMEMBERED)(self._read)

@@ -27,7 +27,7 @@ if TYPE_CHECKING:
     from graphopt.runtime.preprocessing import Numbers, Preprocessing
     from graphopt.runtime.samples import Samples
 
-# The relative L2 errors that verification accepts by default. docs/checking.md gives the reasons.
+# The relative L2 errors that verification accepts by default. docs/reference/checking.md gives the reasons.
 EXACT_ERROR = 1e-3
 FLOAT16_ERROR = 2e-2  # weights are stored in float16
 FLOAT16_ARITHMETIC_ERROR = 5e-2

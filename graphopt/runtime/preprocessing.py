@@ -37,7 +37,7 @@ def _numbers(given: Numbers, flag: str, default: float) -> tuple[float, ...]:
     return numbers
 
 
-class Picture(NamedTuple):
+class ImageInput(NamedTuple):
     """The input of a model that takes pictures. A length that is open is 0 or less."""
 
     leading: tuple[int, ...]  # the batch, if it has that axis
@@ -99,7 +99,7 @@ class Preprocessing:
             raise OptionError("--bgr means nothing for an input of one channel")
         return [2, 1, 0, 3][:channels] if self.bgr else list(range(channels))
 
-    def apply(self, pixels: Array, picture: Picture) -> Array:
+    def apply(self, pixels: Array, picture: ImageInput) -> Array:
         """From pixels with their channels last."""
         import numpy as np
 

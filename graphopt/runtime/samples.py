@@ -13,12 +13,12 @@ from numpy.typing import ArrayLike, NDArray
 
 from graphopt.errors import FormatError, OptionError, file_errors, path_of
 from graphopt.mnn.interface import Port
-from graphopt.runtime.images import PictureReader, Pictures
+from graphopt.runtime.images import ImageReader, ImageSamples
 from graphopt.runtime.preprocessing import Preprocessing
 from graphopt.runtime.process import Arrays
 from graphopt.runtime.sample_files import SampleFiles, sample_files
 
-Samples = str | os.PathLike[str] | Pictures | Mapping[str, ArrayLike] | Iterable[Mapping[str, ArrayLike]]
+Samples = str | os.PathLike[str] | ImageSamples | Mapping[str, ArrayLike] | Iterable[Mapping[str, ArrayLike]]
 """An .npz file keyed by input name, a picture, a folder of either, or the same as one mapping or several."""
 
 # Divides by the 32 that detectors halve down to, and is a plausible sentence too.
@@ -33,10 +33,10 @@ class SampleSet:
         self._ports = ports
         self._items: Sequence[tuple[str, Callable[[], Mapping[str, ArrayLike]]]]
         self.notes: list[str] = []
-        samples = with_pictures(samples, Preprocessing(), None, {})
-        if isinstance(samples, Pictures):
+        samples = with_images(samples, Preprocessing(), None, {})
+        if isinstance(samples, ImageSamples):
             refuse_unknown_inputs(samples.input_shapes, ports)
-            reader = PictureReader(samples, ports)
+            reader = ImageReader(samples, ports)
             files = self._files_in(Path(samples.path))
             reader.refuse_blank(files)
             self._items = [(str(file), partial(reader.sample, file)) for file in files]
@@ -88,19 +88,19 @@ class SampleSet:
             yield sample
 
 
-def are_pictures(samples: object) -> bool:
+def are_images(samples: object) -> bool:
     if not isinstance(samples, str | os.PathLike):
-        return isinstance(samples, Pictures)
+        return isinstance(samples, ImageSamples)
     return sample_files(path_of(samples, "the path of the samples")).are_images
 
 
-def with_pictures(
+def with_images(
     samples: Samples, preprocessing: Preprocessing, fit: str | None, input_shapes: Mapping[str, Sequence[int]]
 ) -> Samples:
     """The samples with these settings, if they are pictures that have none yet."""
-    if isinstance(samples, str | os.PathLike) and are_pictures(samples):
-        return Pictures(samples, preprocessing, fit or "stretch", input_shapes)
-    if (preprocessing or fit) and not isinstance(samples, Pictures):
+    if isinstance(samples, str | os.PathLike) and are_images(samples):
+        return ImageSamples(samples, preprocessing, fit or "stretch", input_shapes)
+    if (preprocessing or fit) and not isinstance(samples, ImageSamples):
         if isinstance(samples, str | os.PathLike):
             _usable_files(Path(samples))  # a folder with no samples at all is the fault to tell
         raise OptionError("--mean, --std, --bgr and --fit are for pictures, and these samples are arrays")

@@ -87,12 +87,12 @@ class SourceFile:
         """Make the first read hash the whole file, and raise `otherwise` unless it comes to `digest`."""
         self._expected = digest, otherwise
 
-    def check_digest(self, cancelled: threading.Event | None = None) -> None:
+    def check_digest(self, canceled: threading.Event | None = None) -> None:
         if (expected := self._expected) is None:
             return
         hasher = xxhash.xxh3_128()
         for chunk in self._chunks(0, self.size):
-            if cancelled and cancelled.is_set():
+            if canceled and canceled.is_set():
                 return
             hasher.update(chunk)
         if hasher.hexdigest() != expected[0]:
@@ -121,13 +121,13 @@ class SourceFile:
 def checked_meanwhile(sources: Iterable[SourceFile]) -> Iterator[None]:
     """Check the sources' digests on another core while the block reads them. A mismatch is raised when it ends."""
     pending = [source for source in sources if source._expected]
-    cancelled = threading.Event()
+    canceled = threading.Event()
     failures: list[Exception] = []
 
     def check() -> None:
         try:
             for source in pending:
-                source.check_digest(cancelled)
+                source.check_digest(canceled)
         except Exception as error:
             failures.append(error)
 
@@ -139,7 +139,7 @@ def checked_meanwhile(sources: Iterable[SourceFile]) -> Iterator[None]:
         yield
         thread.join()
     finally:
-        cancelled.set()
+        canceled.set()
         thread.join()
         for source in pending:
             source._checking_elsewhere = False

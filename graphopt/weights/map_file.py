@@ -1,4 +1,4 @@
-"""The map of an import: for some of the model's tensors, where their values come from. See docs/weights.md."""
+"""The map of an import: where the values of some tensors come from. See docs/reference/weights.md."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field

@@ -95,7 +95,7 @@ def assign(document: Document, name: str, slot: Slot, values: Array) -> bool:
     if not fits(values.shape, old.shape):
         raise OptionError(f"'{name}' has the shape {list(old.shape)}, but its new values have {list(values.shape)}")
     values = stored_as(values.reshape(-1), old.dtype, f"the new '{name}'")
-    # Quantising values that were already on a grid need not give that grid again.
+    # Quantizing values that were already on a grid need not give that grid again.
     if _holds(old, values):
         return False
     table = slot.record.table
@@ -131,5 +131,5 @@ def _refuse_if_calibrated(name: str, conv: Convolution2D) -> None:
     if conv.symmetricQuan and any(part.nbytes for part in segments(conv.symmetricQuan)[:3]):
         raise UnsupportedError(
             f"'{name}' belongs to an int8 convolution that keeps its own integer weights, bias or scales, "
-            "which would go stale; change the float model and quantise it again"
+            "which would go stale; change the float model and quantize it again"
         )

@@ -1,4 +1,4 @@
-"""Where in a model each tensor lives, and what it is called. docs/weights.md promises these names."""
+"""Where in a model each tensor lives, and what it is called. docs/reference/weights.md promises these names."""
 
 import math
 from collections.abc import Iterator

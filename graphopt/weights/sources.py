@@ -6,7 +6,7 @@ from pathlib import Path
 from graphopt.errors import FormatError, OptionError, file_errors, naming, path_of
 from graphopt.files.load import LoadOptions, load_document
 from graphopt.llm.folder import model_in
-from graphopt.mnn.model_file import Unrecognised, is_onnx
+from graphopt.mnn.model_file import Unrecognized, is_onnx
 from graphopt.options import PathOrBytes
 from graphopt.storage.journal import recover
 from graphopt.storage.payload import FileRange
@@ -71,5 +71,5 @@ def _read_file(path: Path, options: LoadOptions) -> TensorSet:
             return convnet.read(file)
     try:
         return mnn.read(load_document(path, options))
-    except Unrecognised as error:
+    except Unrecognized as error:
         raise FormatError("it is in none of the formats that graphopt reads, or is cut short or damaged") from error

@@ -90,7 +90,7 @@ def squeezed(shape: Sequence[int]) -> Shape:
 
 
 def unique_name(wanted: str, *taken: Container[str]) -> str:
-    """`wanted`, or else `wanted#2` and so on. Bytes that were not UTF-8 are spelt out, so any format can hold it."""
+    """`wanted`, or else `wanted#2` and so on. Bytes that were not UTF-8 are decomposed, so any format can hold it."""
     name = base = wanted.encode("utf-8", "backslashreplace").decode()
     number = 1
     while any(name in names for names in taken):

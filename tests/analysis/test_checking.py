@@ -86,7 +86,7 @@ def test_each_fault_is_found(code, spoil, tmp_path):
 @pytest.mark.parametrize("encode", [half_weights, partial(packed_weights, bits=4)])
 def test_narrow_weights_between_int8_tensors(encode, tmp_path):
     b = Builder()
-    b.quantised(*convolution(b, encode=encode))
+    b.quantized(*convolution(b, encode=encode))
     assert codes(b.write(tmp_path / "m.mnn")) == {"encoding"}
 
 
@@ -130,9 +130,9 @@ def test_what_mnnconvert_makes_of_an_external_model(external_digits, tmp_path):
     assert any(op.type == OpType.Convolution for op in net.oplists)
     assert faults(tmp_path / "zeros.mnn") != []
 
-    quantised = tmp_path / "q.mnn"
-    mnnconvert(FIXTURES / "digits.onnx", "--MNNModel", quantised, "--weightQuantBits", 8, "--saveExternalData")
-    mnnconvert(quantised, "--MNNModel", tmp_path / "stale.mnn", "--saveExternalData")
+    quantized = tmp_path / "q.mnn"
+    mnnconvert(FIXTURES / "digits.onnx", "--MNNModel", quantized, "--weightQuantBits", 8, "--saveExternalData")
+    mnnconvert(quantized, "--MNNModel", tmp_path / "stale.mnn", "--saveExternalData")
     assert not graphopt.check(tmp_path / "stale.mnn").ok
 
 

@@ -40,7 +40,7 @@ def test_the_figures_are_those_of_the_layers(run, tmp_path):
 
 
 @pytest.mark.parametrize("flags", [["--bits", 4, "--block", 32], ["--int8"]], ids=str)
-def test_each_error_is_that_of_quantising_its_layer_alone(flags, images, cli, run, tmp_path):
+def test_each_error_is_that_of_quantizing_its_layer_alone(flags, images, cli, run, tmp_path):
     layers = json.loads(cli("profile", DIGITS, "--inputs", images, *flags, "--json").stdout)["layers"]
     blamed = sorted((layer for layer in layers if layer["output_error"]), key=lambda layer: layer["output_error"])
     assert len(blamed) == 6 < len(layers)

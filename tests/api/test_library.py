@@ -102,7 +102,7 @@ def test_one_wild_sample_is_named_and_does_no_harm(tmp_path, run):
     assert [note.split(" is ")[0] for note in notes] == ["sample 7"]
 
 
-def test_conversion_takes_bytes_and_quantises(tmp_path):
+def test_conversion_takes_bytes_and_quantizes(tmp_path):
     data = parsed("(float[1,64] x) => (y) { y = MatMul(x, w) }", w=normal(64, 64)).SerializeToString()
     assert graphopt.from_onnx(data).inspect().op_counts["Convolution"] == 1
     report = graphopt.convert(data, tmp_path / "m.mnn", bits=8, block=32, verify=True)

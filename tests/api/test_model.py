@@ -97,7 +97,7 @@ def test_the_library_prints_nothing_and_reports_progress(digits, capfd):
     assert pickle.loads(pickle.dumps(report)) == report
 
 
-def test_a_misspelt_option_is_refused(digits):
+def test_a_misspelled_option_is_refused(digits):
     with pytest.raises(TypeError, match="alignment"):
         graphopt.externalize(digits, alignment=64)
 

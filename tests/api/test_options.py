@@ -81,7 +81,9 @@ def test_a_docstring_gives_the_arguments_the_result_and_the_errors(name):
 def test_an_error_names_the_option_as_its_caller_wrote_it(cli):
     with pytest.raises(graphopt.OptionError, match="`min_elements` applies only with `external=True`"):
         graphopt.optimize(DIGITS, "out.mnn", min_elements=5)
-    assert "--min-elements applies only with --external" in cli("optimize", DIGITS, "-o", "o", "--min-elements", 5).stderr
+    assert (
+        "--min-elements applies only with --external" in cli("optimize", DIGITS, "-o", "o", "--min-elements", 5).stderr
+    )
     assert "--approximate cannot be used with --no-optimize" in (
         cli("convert", ONNX, "-o", "o", "--approximate", "--no-optimize").stderr
     )

@@ -46,7 +46,7 @@ def all_kinds_of_layer():
 
 
 @pytest.fixture(scope="module")
-def quantised(tmp_path_factory, run):
+def quantized(tmp_path_factory, run):
     """For a floor: each file that it allows, with a sample and the outputs here."""
     folder, (b, outputs) = tmp_path_factory.mktemp("encodings"), all_kinds_of_layer()
     source, found = b.write(folder / "float.mnn", *outputs), {}
@@ -64,11 +64,11 @@ def quantised(tmp_path_factory, run):
     ("name", "precision"),
     [*((name, "high") for name in (*CORES, *RELEASES)), *((name, "low") for name in WITH_FLOAT16)],
 )
-def test_every_encoding(name, precision, low_memory, quantised, there):
+def test_every_encoding(name, precision, low_memory, quantized, there):
     # Low-memory mode rounds the activations to 8 bits.
     tolerance = 0.03 if low_memory else 0.01 if precision == "low" else 1e-3
     wrong = {}
-    for settings, path, sample, expected in quantised[name.removeprefix("mnn-") if name in RELEASES else "3.6.1"]:
+    for settings, path, sample, expected in quantized[name.removeprefix("mnn-") if name in RELEASES else "3.6.1"]:
         outputs = there(name)(path, sample, precision=precision, low_memory=low_memory)
         errors = {key: relative_error(value, outputs[key]) for key, value in expected.items()}
         wrong |= {(str(settings), key): error for key, error in errors.items() if not error < tolerance}

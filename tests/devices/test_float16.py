@@ -65,7 +65,7 @@ def before_and_after(build, tmp_path, **options):
 
 
 @pytest.mark.parametrize("case", [*HARMFUL, *ORDINARY])
-def test_optimising_does_no_harm(case, run, there, tmp_path):
+def test_optimizing_does_no_harm(case, run, there, tmp_path):
     sample, _ = before_and_after((HARMFUL | ORDINARY)[case], tmp_path)
     ((name, exact),) = run(tmp_path / "before.mnn", sample).items()
     before, after = (

@@ -51,7 +51,7 @@ CASES = {
         axes=ints(1),
         epsilon=1e9,
     ),
-    "a norm that is spelt out": model(
+    "a norm that is decomposed": model(
         (6, 32, 4), f"s = Mul(x, large) {_NORM} y = Identity(n)", large=500.0, axes=ints(1), epsilon=1e4
     ),
     "a product": model(
@@ -156,7 +156,7 @@ def test_the_simulation_overflows_inside_a_hard_swish():
         assert bool(failure_in_float16(program, given, None)) == overflows
 
 
-def test_it_goes_with_quantising(tmp_path):
+def test_it_goes_with_quantizing(tmp_path):
     source, shape = CASES["a residual stream"]
     for options in ({"bits": 8}, {"fp16": True}):
         graphopt.convert(

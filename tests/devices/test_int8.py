@@ -2,9 +2,9 @@
 
 import numpy as np
 import pytest
+from tests.frontends.onnx.quantizing import STATIC, WEIGHTS_ONLY
 
 import graphopt
-from tests.frontends.onnx.quantising import STATIC, WEIGHTS_ONLY
 from tests.quantization.int8_models import MODELS, samples
 from tests.support.devices import CORES, WITH_FLOAT16, faults
 from tests.support.mnn import relative_error
@@ -15,7 +15,7 @@ _TOLERANCE = 0.06
 
 
 @pytest.fixture(scope="module")
-def quantised(tmp_path_factory, run):
+def quantized(tmp_path_factory, run):
     """By name: a file, a sample and the float model's outputs."""
     folder, found = tmp_path_factory.mktemp("int8"), {}
     for number, (name, model) in enumerate(MODELS.items()):
@@ -25,17 +25,17 @@ def quantised(tmp_path_factory, run):
         assert report.quantize.int8.convolutions == report.quantize.int8.all_convolutions, name
         found[name] = path, sample, run(source, sample)
     images = digit_images(held_out=False)[0]
-    for number, (name, quantise) in enumerate((STATIC | {"dynamic": WEIGHTS_ONLY["dynamic"]}).items()):
+    for number, (name, quantize) in enumerate((STATIC | {"dynamic": WEIGHTS_ONLY["dynamic"]}).items()):
         source, path, sample = folder / f"{number}.onnx", folder / f"{number}-onnx.mnn", {"image": images[-5:]}
-        quantise(FIXTURES / "digits.onnx", source, [{"image": images[:200]}])
+        quantize(FIXTURES / "digits.onnx", source, [{"image": images[:200]}])
         graphopt.convert(source, path)
         found[name] = path, sample, run(FIXTURES / "digits.mnn", sample)
     return found
 
 
-def wrong_outputs(run, quantised, **target):
+def wrong_outputs(run, quantized, **target):
     wrong = {}
-    for name, (path, sample, expected) in quantised.items():
+    for name, (path, sample, expected) in quantized.items():
         try:
             outputs = run(path, sample, **target)
         except graphopt.RunError as error:
@@ -47,13 +47,13 @@ def wrong_outputs(run, quantised, **target):
 
 
 @pytest.mark.parametrize("target", [{}, {"threads": 2}, {"low_memory": True}], ids=str)
-def test_here(target, quantised, run):
-    assert wrong_outputs(run, quantised, **target) == {}
+def test_here(target, quantized, run):
+    assert wrong_outputs(run, quantized, **target) == {}
 
 
-def test_in_a_session(quantised, run):
+def test_in_a_session(quantized, run):
     assert (
-        wrong_outputs(run, {name: case for name, case in quantised.items() if "break" not in name}, api="session") == {}
+        wrong_outputs(run, {name: case for name, case in quantized.items() if "break" not in name}, api="session") == {}
     )
 
 
@@ -62,13 +62,13 @@ def test_in_a_session(quantised, run):
     ("name", "precision"),
     [*((name, "high") for name in (*CORES, "mnn-3.5.0")), *((name, "low") for name in WITH_FLOAT16)],
 )
-def test_elsewhere(name, precision, low_memory, quantised, there):
-    assert wrong_outputs(there(name), quantised, precision=precision, low_memory=low_memory, threads=2) == {}
+def test_elsewhere(name, precision, low_memory, quantized, there):
+    assert wrong_outputs(there(name), quantized, precision=precision, low_memory=low_memory, threads=2) == {}
 
 
-def test_without_their_grids_as_a_gpu_runs_them(quantised, run, tmp_path):
+def test_without_their_grids_as_a_gpu_runs_them(quantized, run, tmp_path):
     bare = {}
-    for number, (name, (path, *case)) in enumerate(quantised.items()):
+    for number, (name, (path, *case)) in enumerate(quantized.items()):
         model = graphopt.load(path)
         model.net.extraTensorDescribe = None
         for main in (op.main for op in model.net.oplists if hasattr(op.main, "tableInt8")):
@@ -78,10 +78,10 @@ def test_without_their_grids_as_a_gpu_runs_them(quantised, run, tmp_path):
     assert wrong_outputs(run, bare) == {}
 
 
-def test_they_do_compute_in_int8(quantised, run):
-    path, sample, _ = quantised["residual"]
+def test_they_do_compute_in_int8(quantized, run):
+    path, sample, _ = quantized["residual"]
     assert len(np.unique(run(path, sample)["y"])) <= 256 < run(path, sample)["y"].size
 
 
-def test_check_finds_no_trap_in_them(quantised):
-    assert {name: found for name, (path, *_) in quantised.items() if (found := faults(path))} == {}
+def test_check_finds_no_trap_in_them(quantized):
+    assert {name: found for name, (path, *_) in quantized.items() if (found := faults(path))} == {}

@@ -119,7 +119,7 @@ def test_an_op_from_after_the_newest_release(tmp_path):
 
 
 def test_the_manual_prints_the_table():
-    manual = (ROOT / "docs" / "devices.md").read_text("utf-8")
+    manual = (ROOT / "docs" / "reference" / "devices.md").read_text("utf-8")
     rows = "\n".join(
         f"| {form.first} | {form.what[0].upper()}{form.what[1:]} | {form.before} |" for form in releases.FORMS
     )

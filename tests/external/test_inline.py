@@ -13,7 +13,7 @@ from tests.support.samples import sample_for
 
 
 def move_out(file, table, *fields, owner=None):
-    """Externalise by hand: append the fields to an open file. A field of None is a segment of size 0."""
+    """Externalize by hand: append the fields to an open file. A field of None is a segment of size 0."""
     table.external = [file.tell()]
     for field in fields:
         holder = owner if field in ("buffer", "alpha") else table
@@ -58,7 +58,7 @@ def test_every_record_of_the_llm_exporter(tmp_path):
 
 
 @pytest.mark.parametrize("fields", [("buffer", "alpha"), ("buffer", "alpha", "bias"), ("buffer", "alpha", None, None)])
-def test_each_form_of_a_quantised_record(fields, run, tmp_path):
+def test_each_form_of_a_quantized_record(fields, run, tmp_path):
     b = Builder()
     b.conv(b.input(1, 8, 5, 5), 8, 8, encode=packed_weights)
     conv = b.last.main

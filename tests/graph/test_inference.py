@@ -180,9 +180,9 @@ def test_every_op_that_we_write_has_a_rule():
 @pytest.mark.parametrize("op", ["GatherND", "ScatterElements", "TopK", "LSTM", "If"])
 def test_a_fusion_does_not_depend_on_the_op_before_it(op, tmp_path):
     norm = """
-        mean = ReduceMean(v, last) centred = Sub(v, mean) square = Mul(centred, centred)
+        mean = ReduceMean(v, last) centered = Sub(v, mean) square = Mul(centered, centered)
         variance = ReduceMean(square, last) epsilon = Constant<value_float=1e-5>() sum = Add(variance, epsilon)
-        deviation = Sqrt(sum) y = Div(centred, deviation)"""
+        deviation = Sqrt(sum) y = Div(centered, deviation)"""
     plain = converted(re.sub(r"\by\b", "v", WRITTEN_BY_THE_IMPORTER[op]) + norm, tmp_path / "plain.mnn")
     report = graphopt.optimize(plain, tmp_path / "m.mnn", verify=True)
     assert report.optimize.op_counts_after["LayerNorm"] == 1

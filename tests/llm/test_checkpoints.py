@@ -39,7 +39,7 @@ def test_each_way_to_store_a_checkpoint(name, dtype, shards, tmp_path):
 
 @pytest.mark.parametrize("name", ["qwen2", "qwen3"])
 @pytest.mark.parametrize(("options", "most"), [({}, 0.3), ({"bits": 8, "embedding_bits": 8}, 0.02)])
-def test_quantised_folders_and_their_tables(name, options, most, tmp_path):
+def test_quantized_folders_and_their_tables(name, options, most, tmp_path):
     graphopt.convert(make_checkpoint(tmp_path / "in", name), tmp_path / "out", **options)
     assert error_of(tmp_path / "out", name) < most
     assert not faults(tmp_path / "out")

@@ -11,5 +11,5 @@ def b():
 
 @pytest.fixture
 def left(b, run, tmp_path):
-    """Optimise `b`, and say which ops are left."""
+    """Optimize `b`, and say which ops are left."""
     return lambda *outputs, **options: optimized(b, run, tmp_path, *outputs, **options)[1]

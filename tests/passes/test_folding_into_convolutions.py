@@ -182,7 +182,7 @@ def test_int8_tensors_are_left_alone(b, left):
     y = b.conv(x, 8, 8, encode=partial(packed_weights, asymmetric=False))
     b.last.main.quanParameter.scaleIn = b.last.main.quanParameter.scaleOut = 0.05
     b.last.main.symmetricQuan = t.QuantizedFloatParam()
-    b.quantised(x, y)
+    b.quantized(x, y)
     b.const(1.0)  # unused, so that tensors are numbered anew
     b.binary("MUL", b.op(OpType.ReLU, [y], t.Relu()), b.const(2.0))
     assert left(tolerance=0.05) == {"Convolution": 1, "ReLU": 1, "BinaryOp": 1}

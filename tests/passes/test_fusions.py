@@ -65,7 +65,7 @@ ROOT = math.sqrt(2 / math.pi)
         ("GELU", lambda x: x * (0.5 * (1 + (x * ROOT * (1 + 0.044715 * x * x)).tanh))),
     ],
 )
-def test_spelt_out_activations(name, formula, b, left, tmp_path):
+def test_spelled_out_activations(name, formula, b, left, tmp_path):
     formula(Formula(b, b.plain_input(3, 50, value=b.normal(3, 50) * 3)))
     assert left(tolerance=1e-4, skip=["speed-up-gelu"]) == {"UnaryOp": 1}
     assert only_op(tmp_path).opType.name == name
@@ -106,7 +106,7 @@ def test_a_hard_swish_of_another_slope_stretches_the_convolutions_around_it(slop
         lambda x, a: x.binary("LESS", 0).select(x * a, x),
     ],
 )
-def test_spelt_out_prelu(formula, slope, b, left):
+def test_spelled_out_prelu(formula, slope, b, left):
     x = b.convert(b.conv(image(b), 8, 8), Layout.NC4HW4, Layout.NCHW)
     formula(Formula(b, x), 0.2 if slope == "one" else b.random.random((8, 1, 1)))
     assert left() == {"Convolution": 1, "ConvertTensor": 1, "ReLU" if slope == "one" else "PReLU": 1}
@@ -126,8 +126,8 @@ def test_prelu_lookalikes_stay(formula, b, run, tmp_path):
 
 
 def layer_norm(x, *axes):
-    centred = x - x.mean(*axes)
-    return centred / ((centred**2).mean(*axes) + 1e-5).sqrt
+    centered = x - x.mean(*axes)
+    return centered / ((centered**2).mean(*axes) + 1e-5).sqrt
 
 
 @pytest.mark.parametrize(
@@ -141,7 +141,7 @@ def layer_norm(x, *axes):
         (True, lambda x: (1 / ((x * x).mean(2) + 1e-6).sqrt) * x),
     ],
 )
-def test_spelt_out_norms(rms, formula, b, left, tmp_path):
+def test_spelled_out_norms(rms, formula, b, left, tmp_path):
     formula(Formula(b, b.plain_input(2, 5, 16, value=b.normal(2, 5, 16) + 1)))
     assert left(samples=[{"x": b.normal(1, 3, 16)}]).keys() - {
         "Flatten",

@@ -200,7 +200,7 @@ def test_choosing_passes(digits, cli, tmp_path):
 
 @pytest.mark.parametrize("name", graphopt.list_passes())
 def test_each_pass_is_right_alone_and_is_documented(name, run, tmp_path):
-    assert f"`{name}`" in (ROOT / "docs" / "optimize.md").read_text("utf-8")
+    assert f"`{name}`" in (ROOT / "docs" / "reference" / "optimize.md").read_text("utf-8")
     path = FIXTURES / "transformer.mnn"
     for options in ({"only": [name]}, {"skip": [name]}):
         model = graphopt.load(path)
@@ -213,7 +213,7 @@ def test_each_pass_is_right_alone_and_is_documented(name, run, tmp_path):
 
 
 def test_the_plugin_in_the_manual(cli, tmp_path):
-    code = (ROOT / "docs" / "optimize.md").read_text("utf-8").split("```python\n")[-1].partition("```")[0]
+    code = (ROOT / "docs" / "reference" / "optimize.md").read_text("utf-8").split("```python\n")[-1].partition("```")[0]
     (tmp_path / "plugin.py").write_text(code)
     b = Builder()
     b.unary("TANH", b.unary("NEG", b.unary("NEG", b.plain_input(4))))

@@ -237,7 +237,7 @@ def test_ops_that_would_poison_the_padding_do_not_move(between, b, left):
     assert left()["ConvertTensor"] == 2
 
 
-def test_subgraphs_are_optimised_and_keep_their_names(b, left):
+def test_subgraphs_are_optimized_and_keep_their_names(b, left):
     def body(inner, x):
         y = inner.convert(inner.conv(inner.convert(x, NCHW, C4), 8, 8, kernel=1), C4, NCHW)
         y = inner.op(OpType.ReLU, [inner.binary("MUL", y, inner.const(2.0))], t.Relu())

@@ -24,7 +24,7 @@ def samples():
 
 @pytest.fixture
 def measure(run, tmp_path):
-    """The size of the digits model quantised in some way, and its error on images that it has never seen."""
+    """The size of the digits model quantized in some way, and its error on images that it has never seen."""
     unseen = {"image": digit_images(held_out=True)[0]}
     expected = run(DIGITS, unseen)["logits"]
 

@@ -193,7 +193,7 @@ def test_real_models(path, run, tmp_path):
     for low_memory in (False, True):
         after = run(tmp_path / path.name, sample, low_memory=low_memory)
         assert all(np.isfinite(after[name]).all() and after[name].shape == before[name].shape for name in before)
-    # Dequantising is exact, so the runtime and we agree on every layer.
+    # Dequantizing is exact, so the runtime and we agree on every layer.
     quantized(tmp_path / path.name, tmp_path / "back.mnn", 32)
     after, back = run(tmp_path / path.name, sample), run(tmp_path / "back.mnn", sample)
     assert all(relative_error(after[name], back[name]) < 1e-3 for name in before)
@@ -353,7 +353,7 @@ def test_a_failed_run_keeps_the_recipe_and_no_model_replaces_it(digits, cli, tmp
     assert recipe.read_text() == text and listing(tmp_path) == ["digits.mnn", "r.toml"]
 
 
-def test_from_onnx_to_a_quantised_external_model_in_one_step(cli, tmp_path):
+def test_from_onnx_to_a_quantized_external_model_in_one_step(cli, tmp_path):
     flags = ["--bits", 8, "--external", "--verify", "--json"]
     result = json.loads(cli("convert", FIXTURES / "transformer.onnx", "-o", tmp_path / "m.mnn", *flags).stdout)
     assert result["quantize"]["bytes_after"].keys() == {"int8"} and result["shared_bytes"] >= 200 * 32

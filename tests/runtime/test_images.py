@@ -11,7 +11,7 @@ import graphopt
 from graphopt.mnn.interface import Port
 from graphopt.mnn.tables import MNN_DATA_FORMAT as Layout
 from graphopt.runtime.preprocessing import Preprocessing
-from graphopt.runtime.samples import SampleSet, with_pictures
+from graphopt.runtime.samples import SampleSet, with_images
 from tests.support.devices import launcher
 from tests.support.mnn import relative_error
 from tests.support.nets import Builder
@@ -24,7 +24,7 @@ FLAGS = "--mean", "120,110,100", "--std", "60, 50, 40"
 
 
 def read(path, dims=(1, 6, 8, 3), fit=None, shapes=None, mean=0, std=None, bgr=False):
-    samples = with_pictures(path, Preprocessing.of(mean, std, bgr), fit, shapes or {})
+    samples = with_images(path, Preprocessing.of(mean, std, bgr), fit, shapes or {})
     return [sample["x"] for sample in SampleSet(samples, [Port("x", dims, "float32")])]
 
 
@@ -35,19 +35,19 @@ def saved(path, pixels=PIXELS, **options):
 
 
 def test_a_folder_as_people_have_it(tmp_path):
-    grey, exif = PIXELS[..., 0], Image.Exif()
+    gray, exif = PIXELS[..., 0], Image.Exif()
     exif[0x0112] = 6  # to be turned a quarter, clockwise
     palette = Image.fromarray(PIXELS).quantize(256)
     saved(tmp_path / "1.PNG")
-    saved(tmp_path / "2.png", grey)
+    saved(tmp_path / "2.png", gray)
     saved(tmp_path / "3.png", palette)
-    saved(tmp_path / "4.png", np.dstack([PIXELS, np.full_like(grey, 255)]))
-    saved(tmp_path / "5.png", grey.astype("uint16") * 257)
+    saved(tmp_path / "4.png", np.dstack([PIXELS, np.full_like(gray, 255)]))
+    saved(tmp_path / "5.png", gray.astype("uint16") * 257)
     saved(tmp_path / "cats" / "6.png", np.rot90(PIXELS).copy(), exif=exif)
     for name in (".DS_Store", "labels.txt", "._1.PNG", "cats/6.xml"):
         (tmp_path / name).write_text("no picture")
-    greys = np.dstack([grey] * 3)
-    expected = [PIXELS, greys, np.asarray(palette.convert("RGB")), PIXELS, greys, PIXELS]
+    grays = np.dstack([gray] * 3)
+    expected = [PIXELS, grays, np.asarray(palette.convert("RGB")), PIXELS, grays, PIXELS]
     assert np.array_equal(np.concatenate(read(tmp_path)), expected)
 
 

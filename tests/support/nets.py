@@ -171,7 +171,7 @@ class Builder:
     def convert(self, x, source, dest):
         return self.op(OpType.ConvertTensor, [x], t.TensorConvertInfo(source=source, dest=dest))
 
-    def quantised(self, *tensors):
+    def quantized(self, *tensors):
         grid = {"scale": 0.05, "min": -127.0, "max": 127.0, "type": DataType.DT_INT8}
         self.describes += [t.TensorDescribe(index=tensor, quantInfo=t.TensorQuantInfo(**grid)) for tensor in tensors]
 

@@ -1,4 +1,4 @@
-"""Optimise a small model, and have the runtime judge the result."""
+"""Optimize a small model, and have the runtime judge the result."""
 
 from collections import Counter
 

@@ -60,7 +60,7 @@ def sparse_float(b):
 
 
 def calibrated(b, kind=OpType.Convolution, **encoding):
-    b.quantised(*convolution(b, kind, encode=partial(packed_weights, asymmetric=False, **encoding)))
+    b.quantized(*convolution(b, kind, encode=partial(packed_weights, asymmetric=False, **encoding)))
     b.last.main.quanParameter.scaleIn = b.last.main.quanParameter.scaleOut = 0.05
     b.last.main.symmetricQuan = t.QuantizedFloatParam()
 
@@ -106,23 +106,23 @@ INLINE_ONLY["conv_int8_symmetric"] = partial(int8_op, kind=OpType.ConvInt8, fill
 
 @movable
 def float_convolution_with_int8_input_only(b):
-    b.quantised(convolution(b)[0])
+    b.quantized(convolution(b)[0])
 
 
 @inline_only("between int8 tensors")
 def float_convolution_between_int8(b):
-    b.quantised(*convolution(b))
+    b.quantized(*convolution(b))
 
 
 @inline_only("between int8 tensors")
 def float_depthwise_between_int8(b):
-    b.quantised(*convolution(b, OpType.ConvolutionDepthwise))
+    b.quantized(*convolution(b, OpType.ConvolutionDepthwise))
 
 
 @inline_only("between int8 tensors")
 def float_convolution_that_inherits_int8(b):
     x = b.input(1, 16, 6, 6)
-    b.quantised(x, b.conv(b.op(OpType.ReLU, [x], t.Relu()), 16, 16))
+    b.quantized(x, b.conv(b.op(OpType.ReLU, [x], t.Relu()), 16, 16))
 
 
 @inline_only("float16 scales")

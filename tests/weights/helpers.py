@@ -3,14 +3,14 @@
 import numpy as np
 
 import graphopt
+from graphopt.files.load import LoadOptions
 from graphopt.mnn import tables as t
 from graphopt.weights.arrays import array_of
-from graphopt.files.load import LoadOptions
 from graphopt.weights.sources import open_source
 
 
 def tensors_of(source, **options):
-    return {name: array_of(tensor) for name, tensor in _open(source, **options).tensors.items()}
+    return {name: array_of(tensor) for name, tensor in open_source(source, LoadOptions(**options)).tensors.items()}
 
 
 def assert_same_bits(got, expected):

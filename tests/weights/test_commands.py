@@ -58,4 +58,4 @@ def test_out_and_back_in(cli, external_digits, tmp_path):
 def test_errors_are_one_line(cli, digits, tmp_path):
     result = cli("weights", "import", digits, npz(tmp_path / "w.npz", {"w": [1]}), "-o", tmp_path / "new.mnn")
     assert (result.exit_code, result.stdout, result.stderr.count("\n")) == (2, "", 1)
-    assert "Missing option '-o'" in cli("weights", "import", digits, tmp_path / "w.npz").stderr
+    assert "-o/--output" in cli("weights", "import", digits, tmp_path / "w.npz").stderr

@@ -57,17 +57,17 @@ def test_export_then_import_changes_no_output(path, output, run, tmp_path):
 @pytest.mark.parametrize("path", real_models())
 def test_real_models_come_back_as_they_were(path, tmp_path):
     graphopt.export_weights(path, source := tmp_path / "w.safetensors")
-    is_quantised = "int8" in path.name
+    is_quantized = "int8" in path.name
     report = graphopt.import_weights(
-        path if is_quantised else zeroed(path, tmp_path / "0.mnn"), source, tmp_path / "m.mnn"
+        path if is_quantized else zeroed(path, tmp_path / "0.mnn"), source, tmp_path / "m.mnn"
     )
     assert report.not_filled == report.not_used == []
-    if is_quantised:
+    if is_quantized:
         assert graphopt.diff(path, tmp_path / "m.mnn").same
     assert_same_bits(dict(graphopt.load(tmp_path / "m.mnn").weights), dict(graphopt.load(path).weights))
 
 
-def test_a_round_trip_does_not_quantise_twice(tmp_path):
+def test_a_round_trip_does_not_quantize_twice(tmp_path):
     b = Builder()
     b.conv(b.input(1, 8, 4, 4), 8, 8, encode=lambda weights: packed_weights(weights, bits=3, asymmetric=False))
     graphopt.export_weights(path := b.write(tmp_path / "m.mnn"), tmp_path / "w.npz", dtype="float64")

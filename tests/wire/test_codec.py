@@ -147,7 +147,7 @@ def test_a_value_that_does_not_fit_is_refused(table):
         to_bytes(table)
 
 
-def test_a_misspelt_field_is_refused():
+def test_a_misspelled_field_is_refused():
     with pytest.raises(TypeError, match="axes"):
         t.Axis(axes=1)
     table = t.Axis()

@@ -18,7 +18,7 @@ from graphopt.mnn.weights import Weights
 _RELU_FLAG = "in int8, a BinaryOp's own ReLU clamps at level 0, which is not this tensor's zero point"
 _NO_SCALE = "the int8 grid of an output has no usable scale"
 _BARE_TABLE = "a table of int8 levels is applied to floats, unless the tensors on both sides have a grid"
-_SPREADS = "a tensor without an int8 grid inherits its neighbour's, which was not measured on it"
+_SPREADS = "a tensor without an int8 grid inherits its neighbor's, which was not measured on it"
 _MAXIMUM = "on x86, a maximum in int8 is wrong wherever levels below and above 0 meet"
 _TAIL = "on ARM, int8 arithmetic on an unpacked tensor skips its last elements unless 4 divides their number"
 _I8MM = "on ARM cores with i8mm, int8 is wrong in the last of an odd number of pixels, with 8n + 1 to 8n + 4 outputs"

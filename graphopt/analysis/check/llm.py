@@ -112,7 +112,7 @@ def _tie_findings(tie: dict[str, Any], layer: Weights) -> Iterator[Finding]:
         dtype = "fp16" if tie.get("alpha_dtype") in ("fp16", 1) else "fp32"
         said |= {"quant_block": tie.get("quant_block") or layer.shape[1], "alpha_dtype": dtype}
         true |= {"quant_block": encoding.group, "alpha_dtype": "fp16" if encoding.half_scales else "fp32"}
-        if not (encoding.symmetric or encoding.centred):
+        if not (encoding.symmetric or encoding.centered):
             yield _error("the tied table stores each block's lowest value, which the engine takes for its middle")
     for key in (key for key in true if said[key] != true[key]):
         yield _error(f"`tie_embeddings` has the `{key}` {said[key]}, not the table's {true[key]}: replies are garbage")

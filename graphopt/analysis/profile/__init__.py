@@ -1,1 +1,1 @@
-"""`profile`: what each layer costs, holds, and loses when it is quantised."""
+"""`profile`: what each layer costs, holds, and loses when it is quantized."""

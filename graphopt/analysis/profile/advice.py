@@ -44,10 +44,10 @@ def commands(report: ProfileReport, samples: str) -> list[tuple[str, str]]:
         found.append(("To keep its values within float16", command))
     if blamed := worst(report, lambda layer: layer.output_error):
         flags = f"--int8 --calibration {samples}" if report.quantization == "--int8" else report.quantization
-        # Some layer must be left to quantise.
+        # Some layer must be left to quantize.
         count = min(len(blamed), sum(layer.output_error is not None for layer in report.layers) // 2)
         skips = "".join(f" --skip {shlex.quote(layer.name)}" for layer in blamed[:count])
-        found.append(("To quantise all but the worst layers", f"graphopt quantize {model} -o small.mnn {flags}{skips}"))
+        found.append(("To quantize all but the worst layers", f"graphopt quantize {model} -o small.mnn {flags}{skips}"))
     return found or [
         ("To see what each layer loses at 8 bits", f"graphopt profile {model} --bits 8 --inputs {samples}")
     ]

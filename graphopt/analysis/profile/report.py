@@ -16,7 +16,7 @@ class LayerProfile:
     low: float | None
     high: float | None
     float16_headroom: float | None  # how many times larger its values could be, those inside it too
-    output_error: float | None  # relative L2, if it alone is quantised
+    output_error: float | None  # relative L2, if it alone is quantized
 
     @property
     def overflows(self) -> bool:

@@ -28,7 +28,7 @@ from graphopt.runtime.target import Target
 from graphopt.storage.stream import Progress
 
 _ONLY_THE_ORDER = "only the order of near-equal scores differs; the figures are for the rows in the reference's order"
-_AGAINST_FLOAT = "{} is quantised, so the reference is its weights on unrounded activations; onnxruntime errs by {:.3g}"
+_AGAINST_FLOAT = "{} is quantized, so the reference is its weights on unrounded activations; onnxruntime errs by {:.3g}"
 # Two runtimes that round alike still err differently by chance, above all on a few outputs.
 _LIKE_ROUNDING = 2
 _MOST_ROUNDING = 0.4
@@ -193,14 +193,14 @@ def _told_of_the_guess(error: RunError, pair: Pair, samples: SampleSet, given: m
     )
 
 
-def _own_rounding(exact: Runnable, quantised: Runnable, options: Verify, progress: Progress | None) -> float:
+def _own_rounding(exact: Runnable, quantized: Runnable, options: Verify, progress: Progress | None) -> float:
     """How far onnxruntime's result is from the model that does not round its activations."""
     settings = replace(options, tolerance=1, low_memory=False, python=None, precision="high", backend="cpu")
-    errors = [output.worst_relative_l2 for output in compare(exact, quantised, settings, progress).outputs]
+    errors = [output.worst_relative_l2 for output in compare(exact, quantized, settings, progress).outputs]
     worst = max(math.inf if error is None else error for error in errors)
     if worst > _MOST_ROUNDING:
         raise RunError(
-            f"on these inputs, onnxruntime's own rounding moves the outputs of {quantised.name} by {worst:.3g}, so a "
+            f"on these inputs, onnxruntime's own rounding moves the outputs of {quantized.name} by {worst:.3g}, so a "
             "conversion cannot be judged; pass --inputs like those that it was calibrated on"
         )
     return worst

@@ -7,9 +7,9 @@ from functools import partial
 from graphopt.errors import OptionError, RunError
 from graphopt.mnn.interface import Port
 from graphopt.runtime.options import Verify
-from graphopt.runtime.preprocessing import Picture
+from graphopt.runtime.preprocessing import ImageInput
 from graphopt.runtime.runnable import Runnable
-from graphopt.runtime.samples import SampleSet, seeded_sample, with_pictures
+from graphopt.runtime.samples import SampleSet, seeded_sample, with_images
 
 
 def matched(reference: Runnable, candidate: Runnable, options: Verify) -> tuple[Runnable, Verify]:
@@ -19,10 +19,10 @@ def matched(reference: Runnable, candidate: Runnable, options: Verify) -> tuple[
     for port in reference.inputs:
         other = theirs.get(port.name, port)
         if (port.dtype, other.dtype) == ("float32", "uint8") and other.dims and len(other.dims) == 4:
-            picture = Picture.of(port if port.dims else port._replace(dims=(-1,) * 4))
+            picture = ImageInput.of(port if port.dims else port._replace(dims=(-1,) * 4))
             prepare[port.name] = partial(preprocessing.apply, picture=picture)
             if port.name in shapes:  # in either's layout
-                shapes[port.name] = Picture.of(port, shapes[port.name]).pixel_dims(alpha=other.dims[-1] == 4)
+                shapes[port.name] = ImageInput.of(port, shapes[port.name]).pixel_dims(alpha=other.dims[-1] == 4)
             port = other._replace(layout=port.layout)
         # A rewrite may have fixed what the original leaves open.
         ports.append(port._replace(dims=other.dims) if port.is_open or not port.dims else port)
@@ -36,7 +36,7 @@ def matched(reference: Runnable, candidate: Runnable, options: Verify) -> tuple[
 def samples_for(ports: Sequence[Port], options: Verify) -> SampleSet:
     preprocessing = options.preprocessing
     if options.inputs is not None:
-        return SampleSet(with_pictures(options.inputs, preprocessing, options.fit, options.input_shapes), ports)
+        return SampleSet(with_images(options.inputs, preprocessing, options.fit, options.input_shapes), ports)
     if preprocessing or options.fit:
         raise OptionError("--mean, --std, --bgr and --fit are for pictures; name some with --inputs")
     return SampleSet(seeded_sample(ports, options.input_shapes), ports)

@@ -21,7 +21,7 @@ from graphopt.runtime.runnable import Runnable
 from graphopt.runtime.target import Target
 from graphopt.storage.stream import Progress
 
-# The mean KL that is accepted by default. docs/llm.md gives the reasons.
+# The mean KL that is accepted by default. docs/reference/llm.md gives the reasons.
 EXACT_KL, FLOAT16_KL, INTEGER_KL = 1e-3, 0.05, 1.0
 _MOST_TOKENS, _OWN_TOKENS = 1 << 15, 256
 

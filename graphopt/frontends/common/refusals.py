@@ -34,7 +34,7 @@ def not_convertible(refused: Iterable[Refused], ends: Sequence[str]) -> NotConve
         for (kind, reason), (first, *others) in names.items()
     ]
     if any(word in kind for kind, _ in names for word in ("Quantize", "QLinear", "Integer", "NBits")):
-        advice = "Convert the float model that it was quantised from, with --bits or --int8"
+        advice = "Convert the float model that it was quantized from, with --bits or --int8"
     elif all("noise" in reason for _, reason in names):
         advice = "Export it that way"
     elif not ends and all("int32" in reason for _, reason in names):

@@ -22,7 +22,7 @@ from graphopt.runtime.target import Target
 from graphopt.storage.scratch import scratch_folder
 
 _RANDOM_TEXTS, _TOKENS_IN_EACH = 200, 24
-# The engine's patterns put these in the wrong class, whatever the tokenizer. docs/llm.md states the limit.
+# The engine's patterns put these in the wrong class, whatever the tokenizer. docs/reference/llm.md states the limit.
 _MISCLASSED = re.compile("[\0-\7\x85\u017f\u2028\u2029]")
 
 

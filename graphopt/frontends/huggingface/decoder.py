@@ -1,4 +1,4 @@
-"""The graph of a decoder, with the inputs and the output that MNN's engine expects. docs/llm.md describes them."""
+"""The graph of a decoder, with the inputs and output that MNN's engine expects; see docs/reference/llm.md."""
 
 from abc import ABC, abstractmethod
 

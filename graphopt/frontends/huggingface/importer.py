@@ -95,7 +95,7 @@ def _add_table(
         files["embeddings_bf16.bin"] = table.data
         return
     block = width if width % _TABLE_BLOCK else _TABLE_BLOCK
-    encoding = Packed(bits, block, centred=True) if isinstance(bits, int) and bits < 16 else FLOAT16
+    encoding = Packed(bits, block, centered=True) if isinstance(bits, int) and bits < 16 else FLOAT16
     encoded = encode(stored_values(table.data, table.dtype), rows, encoding, document.spill)
     parts, config["embedding_file"] = (encoded.stream, encoded.scales), f"embeddings_{encoding.name}.bin"
     config["tie_embeddings"] = [0, encoded.stream.nbytes, encoded.scales.nbytes, encoding.bits, block]

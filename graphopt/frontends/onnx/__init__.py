@@ -1,1 +1,1 @@
-"""ONNX to plain MNN ops. The passes do the optimising."""
+"""ONNX to plain MNN ops. The passes do the optimizing."""

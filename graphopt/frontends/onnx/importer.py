@@ -24,8 +24,8 @@ from graphopt.frontends.onnx.model import (
     type_name,
 )
 from graphopt.frontends.onnx.node import Value
-from graphopt.frontends.onnx.quantized.dequantize import is_quantised, unrounded
-from graphopt.frontends.onnx.quantized.requantize import requantise
+from graphopt.frontends.onnx.quantized.dequantize import is_quantized, unrounded
+from graphopt.frontends.onnx.quantized.requantize import requantize
 from graphopt.graph.inference import Fact
 from graphopt.graph.inference.base import INT_MAX
 from graphopt.graph.ops.builder import constant, emit
@@ -47,13 +47,13 @@ def import_onnx(model: OnnxModel, input_shapes: Shapes, floor: Release) -> Docum
     net = t.Net(oplists=[], tensorName=[], sourceType=t.NetSource.ONNX)
     program = Program(Document(net, source=model.as_source()))
     program.floor, conversion = floor, Conversion(model, program)
-    floating = unrounded(model) if is_quantised(model.proto) else None
+    floating = unrounded(model) if is_quantized(model.proto) else None
     with Assembly(program.graphs[0], conversion.names.unique) as assembly, np.errstate(all="ignore"):
         net.outputName = _convert(conversion, assembly, floating.proto if floating else model.proto, input_shapes)
     net.subgraphs = conversion.subgraphs or None
     program.drop_uncalled_subgraphs()
     if floating:
-        program.document.source.notes = requantise(program, conversion.quantisations, floating.grids)
+        program.document.source.notes = requantize(program, conversion.quantizations, floating.grids)
     if model.has_float16:
         store_halves(program.document)
     own = {entry.key: entry.value for entry in model.proto.metadata_props}

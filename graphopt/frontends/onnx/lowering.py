@@ -20,7 +20,7 @@ from graphopt.frontends.onnx.integers import reach_after, refuse_overflow, with_
 from graphopt.frontends.onnx.model import COMPUTED_TYPES, HELD_AS, OnnxModel, fed_inputs, needed_nodes, opsets_of
 from graphopt.frontends.onnx.nans import keeping_nan, tested_for_nan
 from graphopt.frontends.onnx.node import LOWERINGS, Branch, Build, Node, Value
-from graphopt.frontends.onnx.quantized.levels import Quantisation
+from graphopt.frontends.onnx.quantized.levels import Quantization
 from graphopt.frontends.onnx.validation import ONLY_REARRANGE, output_types, refuse_other_types, shape_with
 from graphopt.graph.inference import Fact
 from graphopt.graph.op_graph import Graph
@@ -53,7 +53,7 @@ class Conversion:
     program: Program
     names: Names = field(default_factory=Names)
     subgraphs: list[SubGraphProto] = field(default_factory=list)
-    quantisations: list[Quantisation] = field(default_factory=list)
+    quantizations: list[Quantization] = field(default_factory=list)
     refused: list[Refused] = field(default_factory=list)
     lost: set[str] = field(default_factory=set)  # the outputs of the nodes that were refused, or that hold one that was
 
@@ -83,8 +83,8 @@ class GraphLowering:
         dtype, dims, data = self.conversion.model.tensor(proto)
         return Value(Constant(data, dtype, dims, self.conversion.program.spill), proto.data_type)
 
-    def remember(self, quantisation: Quantisation) -> None:
-        self.conversion.quantisations.append(quantisation)
+    def remember(self, quantization: Quantization) -> None:
+        self.conversion.quantizations.append(quantization)
 
     def readers(self, name: str) -> set[str]:
         return self.read_by.get(name, set())

@@ -1,4 +1,4 @@
-"""The table of supported ops in docs/convert.md."""
+"""The table of supported ops in docs/reference/convert.md."""
 
 from graphopt.frontends.onnx import ops as ops  # fills LOWERINGS
 from graphopt.frontends.onnx.node import LOWERINGS
@@ -10,6 +10,6 @@ def table_of_ops() -> str:
     rows: dict[tuple[str, str], list[str]] = {}
     for op, (lower, limits) in sorted(LOWERINGS.items()):
         rows.setdefault((lower.__module__.rpartition(".")[2].capitalize(), limits), []).append(op)
-    rows["Quantised", "[Between floats](int8.md#quantised-onnx)"] = ["DynamicQuantizeLinear", *sorted(EXPANSIONS)]
+    rows["Quantized", "[Between floats](int8.md#quantized-onnx)"] = ["DynamicQuantizeLinear", *sorted(EXPANSIONS)]
     lines = [f"| {family} | {', '.join(names)} | {limits} |" for (family, limits), names in sorted(rows.items())]
     return "\n".join(["| Family | Ops | Limits |", "|---|---|---|", *lines]) + "\n"

@@ -38,7 +38,7 @@ HELD_AS: dict[int, str] = {
     TensorProto.UINT8: "uint8",
     TensorProto.INT8: "int8",
 }
-# The types of quantised tensors, with their lowest and highest levels.
+# The types of quantized tensors, with their lowest and highest levels.
 LEVELS: dict[int, tuple[int, int]] = {
     TensorProto.UINT4: (0, 15),
     TensorProto.INT4: (-8, 7),
@@ -173,7 +173,7 @@ class OnnxModel:
     @contextmanager
     def _reference(self, name: str) -> Iterator[Runnable]:
         """The model, ready for onnxruntime."""
-        from graphopt.frontends.onnx.quantized.dequantize import is_quantised, unrounded  # which needs this module
+        from graphopt.frontends.onnx.quantized.dequantize import is_quantized, unrounded  # which needs this module
 
         with ExitStack() as stack:
 
@@ -182,7 +182,7 @@ class OnnxModel:
 
             with naming(name):
                 interface = self._interface()
-            exact = self._on_disk(new_folder, unrounded(self).proto) if is_quantised(self.proto) else None
+            exact = self._on_disk(new_folder, unrounded(self).proto) if is_quantized(self.proto) else None
             yield Runnable(name, self._on_disk(new_folder), *interface, engine="onnx", unrounded=exact)
 
     def _on_disk(self, new_folder: Callable[[], Path], rewritten: onnx.ModelProto | None = None) -> Path:

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple, Protocol, TypeVar
 import onnx
 
 from graphopt.errors import Refusal
-from graphopt.frontends.onnx.quantized.levels import Quantisation
+from graphopt.frontends.onnx.quantized.levels import Quantization
 from graphopt.graph.inference import Fact
 from graphopt.graph.ops.builder import constant
 from graphopt.graph.tensor import Tensor
@@ -53,7 +53,7 @@ class Surroundings(Protocol):
     def branch(self, graph: onnx.GraphProto, arguments: Sequence[Value] = ()) -> list[Value]:
         """Lower a graph that can see this one's tensors."""
 
-    def remember(self, quantisation: Quantisation) -> None:
+    def remember(self, quantization: Quantization) -> None:
         """So that the weights get their levels back."""
 
     def readers(self, name: str) -> set[str]:

@@ -11,7 +11,7 @@ from typing import NamedTuple
 
 from graphopt.errors import FormatError, WeightFileError
 from graphopt.external.weight_files import WeightFiles, belongs_to
-from graphopt.mnn.model_file import recognise, starts_as_onnx
+from graphopt.mnn.model_file import recognize, starts_as_onnx
 from graphopt.storage.elements import ITEMSIZES, checked_shape
 from graphopt.storage.payload import Chunk, Computed, FileRange, Memory, Payload
 from graphopt.storage.source import SourceFile
@@ -48,7 +48,7 @@ _PATHS = {
     "node": {NODE_ATTRIBUTES: "attribute"},
     "attribute": {ATTRIBUTE_TENSOR: "tensor", ATTRIBUTE_GRAPH: "graph"},
 }
-_THIS_FILE = "\0"  # the `location` of data that `outline` left in the model file. No path is spelt so
+_THIS_FILE = "\0"  # the `location` of data that `outline` left in the model file. No path is spelled so
 
 
 class StoredTensor(NamedTuple):
@@ -90,7 +90,7 @@ class OnnxFile:
                 if not model.spans(MODEL_GRAPH) or not model.spans(MODEL_OPSETS):
                     raise FormatError("it lacks a graph or an opset, as a file that is cut short does")
             except FormatError as error:
-                kind = "an MNN model" if name.endswith(".mnn") else recognise(head, name)
+                kind = "an MNN model" if name.endswith(".mnn") else recognize(head, name)
                 if kind and not starts_as_onnx(head):
                     raise FormatError(f"not an ONNX model: it is {kind}") from None
                 raise FormatError(f"not an ONNX model, or not a whole one: {error}") from None
@@ -121,7 +121,7 @@ class OnnxFile:
         return StoredTensor(dtype, dims, data)
 
     def _listed(self, name: str, proto: Payload, nbytes: int) -> Payload:
-        """Values that are spelt out one by one, each type in its own way."""
+        """Values that are decomposed one by one, each type in its own way."""
         fault = FormatError(f"the values of '{name}' do not fill its shape").naming(self.path or "the model")
         if nbytes > 8 * proto.nbytes:
             raise fault

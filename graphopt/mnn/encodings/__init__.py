@@ -1,4 +1,4 @@
-"""A class for each way in which a convolution stores its weights. docs/format.md describes them.
+"""A class for each way in which a convolution stores its weights. docs/reference/format.md describes them.
 
 Only decoding and encoding need NumPy, and import it late: `externalize` has to know encodings, and must start fast.
 """

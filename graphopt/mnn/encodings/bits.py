@@ -32,7 +32,7 @@ def pack(values: NDArray[np.uint8], bits: int) -> bytes:
         return values.tobytes()
     nbytes = (values.size * bits + 7) // 8
     padded = np.pad(values.ravel(), (0, -values.size % 8)) if values.size % 8 else np.ascontiguousarray(values).ravel()
-    # Join neighbours three times over: bytes into 16-bit words, those into 32, those into 64.
+    # Join neighbors three times over: bytes into 16-bit words, those into 32, those into 64.
     words = padded.view("<u2")
     words = (words & 0xFF) << bits | words >> 8
     if bits == 4:

@@ -38,8 +38,8 @@ def spanning(low: Array, high: Array, encoding: Packed) -> Grid:
         scale = _stored(np.maximum(high / max(1, encoding.middle - 1), low / -encoding.depth), encoding, upward=True)
         return Grid(scale, scale * -encoding.depth, scale[..., None])
     scale = _stored(high / encoding.top - low / encoding.top, encoding, upward=True)
-    offset = _stored(low / 2 + high / 2 + scale / 2 if encoding.centred else low, encoding)
-    return Grid(scale, offset - scale * encoding.middle if encoding.centred else offset, np.stack([offset, scale], -1))
+    offset = _stored(low / 2 + high / 2 + scale / 2 if encoding.centered else low, encoding)
+    return Grid(scale, offset - scale * encoding.middle if encoding.centered else offset, np.stack([offset, scale], -1))
 
 
 def _stored(values: Array, encoding: Packed, upward: bool = False) -> Array:

@@ -71,7 +71,7 @@ class Integers(Encoding, ABC):
     half_scales: bool = False
     # Store the weight at the middle level, not the lowest. It is small, so float16 keeps it well, and the LLM
     # engine reads embeddings no other way. Runtimes before 3.0 know only the lowest.
-    centred: bool = False
+    centered: bool = False
 
     @classmethod
     def of(cls, conv: Convolution2D) -> Self:
@@ -107,7 +107,7 @@ class Integers(Encoding, ABC):
         """The int8 values, before scaling."""
 
     def decode(self, conv: Convolution2D) -> Values:
-        from graphopt.mnn.encodings.levels import dequantised
+        from graphopt.mnn.encodings.levels import dequantized
 
         quan, levels, scales = quan_of(conv), self.levels(conv), self._scales(conv)
         if scales.size % self.scales_per_group or not levels.size or levels.size % self.groups(conv):
@@ -115,13 +115,13 @@ class Integers(Encoding, ABC):
                 f"its {levels.size:,} weights do not divide evenly among its {scales.size:,} scale values"
             )
         factor = 1 if _is_old_int8(quan) or quan.has_scaleInt else quan.quantScale
-        return dequantised(levels, scales, self.symmetric, 0 if self.centred else quan.aMin or -128, factor)
+        return dequantized(levels, scales, self.symmetric, 0 if self.centered else quan.aMin or -128, factor)
 
     def _scales(self, conv: Convolution2D) -> Values:
         from graphopt.mnn.values import segment_values
 
         if not segments(conv)[1].nbytes:
-            raise FormatError("its quantised weights have no scales")
+            raise FormatError("its quantized weights have no scales")
         return segment_values(segments(conv)[1])
 
     def scaling(self, conv: Convolution2D, factors: Array) -> tuple[Segment, str, Array] | None:
@@ -222,7 +222,7 @@ class Packed(Integers, Writable):
         if encoded.header_bytes == 10 + len(self.table):
             quan.shapeInt32 = True
         if not self.symmetric:
-            quan.aMin = 1 if self.centred else -self.middle
+            quan.aMin = 1 if self.centered else -self.middle
             quan.readType = encoded.scales.nbytes // (4 if self.half_scales else 8)
         if self.half_scales:
             quan.alphaFp16, quan.scaleStorage = encoded.scales, ScaleStorageType.FP16

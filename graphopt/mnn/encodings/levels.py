@@ -15,7 +15,7 @@ from graphopt.storage.payload import Payload
 _DAMAGED = "its sparse weights are cut short or damaged"
 
 
-def dequantised(levels: Values, stored: Values, symmetric: bool, offset_level: int, factor: float = 1) -> Values:
+def dequantized(levels: Values, stored: Values, symmetric: bool, offset_level: int, factor: float = 1) -> Values:
     """`stored` has a scale for each equal run of levels, after the weight at `offset_level` unless `symmetric`."""
     width = 1 if symmetric else 2
     group = levels.size // (stored.size // width)

@@ -1,4 +1,4 @@
-"""Recognise activations that are spelt out in arithmetic."""
+"""Recognize activations that are decomposed in arithmetic."""
 
 import math
 from typing import NamedTuple
@@ -193,7 +193,7 @@ class _Half(NamedTuple):
 
 
 def _sum_of_halves(y: Tensor) -> tuple[Tensor, Array] | None:
-    """relu(x) + a * min(x, 0), where the latter may be spelt -relu(-x) or (x - |x|) / 2"""
+    """relu(x) + a * min(x, 0), where the latter may be spelled -relu(-x) or (x - |x|) / 2"""
     difference = as_binary(y, Binary.SUB)
     for positive, negative in [difference] if difference else either_way(y, Binary.ADD):
         first, slopes = _half(positive), np.array([-1.0 if difference else 1.0])

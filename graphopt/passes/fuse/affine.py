@@ -1,4 +1,4 @@
-"""Recognise the ops that compute `x * scale + shift` with constants, whichever way they are spelt."""
+"""Recognize the ops that compute `x * scale + shift` with constants, whichever way they are spelled."""
 
 from typing import NamedTuple
 

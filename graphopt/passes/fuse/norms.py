@@ -1,4 +1,4 @@
-"""Recognise LayerNorm and RMSNorm that are spelt out in arithmetic."""
+"""Recognize LayerNorm and RMSNorm that are decomposed in arithmetic."""
 
 import math
 from collections.abc import Iterator
@@ -25,21 +25,21 @@ _EXPONENTS = {Unary.SQRT: 0.5, Unary.RSQRT: -0.5, Unary.SQUARE: 2.0, None: None}
 def fuse_norms(graph: Graph, op: Op) -> bool:
     """Make one op of a LayerNorm or an RMSNorm over the last axes."""
     y = graph.output(op)
-    for centred, under_root in _quotients(y):
+    for centered, under_root in _quotients(y):
         variance, factor, epsilon = linear_in(under_root)
         mean = _mean_over_last_axes(variance)
         if mean is None or factor != 1 or epsilon < 0 or not variance.sole_reader:
             continue
         squares, axes = mean
-        operands = _centring(centred, axes)
-        if _squared(squares) is not centred and operands not in either_way(squares, Binary.SquaredDifference):
+        operands = _centring(centered, axes)
+        if _squared(squares) is not centered and operands not in either_way(squares, Binary.SquaredDifference):
             continue
-        # If something else needs the centred tensor, it stays, and what remains is its RMSNorm.
-        is_private = set(centred.uses) <= {op, squares.producer} and not centred.is_exposed
-        x = operands[0] if operands and is_private else centred
+        # If something else needs the centered tensor, it stays, and what remains is its RMSNorm.
+        is_private = set(centered.uses) <= {op, squares.producer} and not centered.is_exposed
+        x = operands[0] if operands and is_private else centered
         if x.layout not in (Layout.NCHW, Layout.NHWC) or not x.is_float or not x.fact.has_type_of(y.fact):
             continue
-        norm = LayerNorm(axis=list(range(-axes, 0)), epsilon=epsilon, useRMSNorm=x is centred)
+        norm = LayerNorm(axis=list(range(-axes, 0)), epsilon=epsilon, useRMSNorm=x is centered)
         op.defaultDimentionFormat = Layout.NHWC  # NC4HW4 here would select the LLM form
         graph.rewrite(op, OpType.LayerNorm, [x], norm)
         return True
@@ -104,7 +104,7 @@ def fuse_affine_into_norm(graph: Graph, op: Op) -> bool:
     y = graph.output(op)
     for x, operand in either_way(y, Binary.MUL, Binary.ADD):
         source, norm = x.sole_producer, plain_norm(x)
-        if source is None or norm is None or (numbers := _along_normalised_axes(operand, x, y, norm)) is None:
+        if source is None or norm is None or (numbers := _along_normalized_axes(operand, x, y, norm)) is None:
             continue
         gamma, beta = np.ones_like(numbers), np.zeros_like(numbers)
         if norm.gamma and norm.beta:  # either one alone is ignored
@@ -124,8 +124,8 @@ def fuse_affine_into_norm(graph: Graph, op: Op) -> bool:
     return False
 
 
-def _along_normalised_axes(operand: Tensor, x: Tensor, y: Tensor, norm: LayerNorm) -> Array | None:
-    """The constant that turns `x` into `y`, with a value for each element that is normalised together."""
+def _along_normalized_axes(operand: Tensor, x: Tensor, y: Tensor, norm: LayerNorm) -> Array | None:
+    """The constant that turns `x` into `y`, with a value for each element that is normalized together."""
     value, count = operand.constant, len(norm.axis or ())
     if value is None or value.dtype != np.float32 or (x.rank, x.layout) != (y.fact.rank, y.layout):
         return None

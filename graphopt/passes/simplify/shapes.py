@@ -16,7 +16,7 @@ from graphopt.passes.rules import rule, sweep
 
 @sweep
 def share_shapes(graph: Graph, ops: list[Op]) -> int:
-    """Compute each shape once, however differently its copies are spelt."""
+    """Compute each shape once, however differently its copies are spelled."""
     first: dict[Hashable, Tensor] = {}
     changes = 0
     for op in ops:

@@ -13,7 +13,7 @@ def best_grid(groups: Array, encoding: Packed, importance: Array | None = None) 
     Clipping a few outliers buys a finer grid for the rest. Wide formats have little to gain, and try less.
     """
     low, high = extremes(groups)
-    centre = 0 if encoding.symmetric else groups.mean(-1)
+    center = 0 if encoding.symmetric else groups.mean(-1)
     reach = min(0.5, 3 / encoding.top)
 
     def error_of(new_low: Array, new_high: Array) -> Array:
@@ -25,8 +25,8 @@ def best_grid(groups: Array, encoding: Packed, importance: Array | None = None) 
     best_low, best_high, least = low, high, error_of(low, high)
     for side in ("high", "low"):
         for shrink in np.linspace(0, reach, 6 if encoding.bits <= 5 else 3, dtype=np.float32)[1:]:
-            new_low = low + (centre - low) * shrink if side == "low" or encoding.symmetric else best_low
-            new_high = high + (centre - high) * shrink if side == "high" or encoding.symmetric else best_high
+            new_low = low + (center - low) * shrink if side == "low" or encoding.symmetric else best_low
+            new_high = high + (center - high) * shrink if side == "high" or encoding.symmetric else best_high
             error = error_of(new_low, new_high)
             better = error < least
             best_low, best_high = np.where(better, new_low, best_low), np.where(better, new_high, best_high)

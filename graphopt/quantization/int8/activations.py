@@ -48,12 +48,12 @@ class Histogram:
         self._random = np.random.default_rng(0)
 
     @property
-    def centres(self) -> Array:
+    def centers(self) -> Array:
         """Stretched, so that the values which were seen reach as far as they are expected to."""
-        centres = self.low + (np.arange(_BINS) + 0.5) * (self.high - self.low) / _BINS
-        seen = centres[self.counts > 0]
+        centers = self.low + (np.arange(_BINS) + 0.5) * (self.high - self.low) / _BINS
+        seen = centers[self.counts > 0]
         below, above = self.low / seen.min(initial=-1e-30), self.high / seen.max(initial=1e-30)
-        return np.asarray(centres * np.where(centres < 0, below, above))
+        return np.asarray(centers * np.where(centers < 0, below, above))
 
     def add(self, x: Array, sample: int) -> None:
         values, weight = x.ravel(), max(1, x.size / _MOST_VALUES)
@@ -71,7 +71,7 @@ class Histogram:
 
 def best_grid(histograms: Sequence[Histogram], lowest_level: int = -128, reader: Function | None = None) -> Int8Grid:
     """The one with the least squared error over them all. If only `reader` sees the values, its error counts."""
-    values, counts = (np.concatenate([getattr(each, name) for each in histograms]) for name in ("centres", "counts"))
+    values, counts = (np.concatenate([getattr(each, name) for each in histograms]) for name in ("centers", "counts"))
     low, high = min(each.low for each in histograms), max(each.high for each in histograms)
     values, counts, steps = values[counts > 0], counts[counts > 0], 127 - lowest_level
     if not (values.size and high - low > 1e-30):

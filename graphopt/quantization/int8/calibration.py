@@ -32,7 +32,7 @@ class Calibration:
         self._grids: dict[object, Int8Grid] = {}
         self.outliers: dict[int, Outlier] = {}
 
-    def equalise(self, program: Program, convolutions: Collection[Op], changeable: Collection[Op]) -> None:
+    def equalize(self, program: Program, convolutions: Collection[Op], changeable: Collection[Op]) -> None:
         """`convolutions` may come to run in int8. Only the weights of those `changeable` are touched."""
         graph = program.graphs[0]
         regions, lanes = plan(graph, convolutions), Lanes(graph, changeable)
@@ -55,7 +55,7 @@ class Calibration:
                 self._origins |= {graph.output(op).name: source} if source in self._histograms else {}
 
     def count(self, model: Runnable) -> None:
-        """`model` is the program once it is equalised."""
+        """`model` is the program once it is equalized."""
         self._watch(model, self._histograms, "Measuring ranges")
 
     def _watch(self, model: Runnable, watchers: Mapping[str, Watcher], label: str) -> None:

@@ -97,7 +97,7 @@ def _is_copy(graph: Graph, op: Op) -> bool:
     return op.type in MOVERS | _SELECTORS
 
 
-def _requantises(graph: Graph, op: Op) -> bool:
+def _requantizes(graph: Graph, op: Op) -> bool:
     """On ARM, arithmetic skips the last elements unless 4 divides their number, as it does once they are packed."""
     tensors = [*graph.inputs(op), *graph.outputs(op)]
     if arithmetic(op) is None:
@@ -120,7 +120,7 @@ def plan(
         if op.inputs and graph.is_editable(op) and may_run(op):
             is_copy = op in also_copies or _is_copy(graph, op)
             inputs = list(map(graph.tensor, data_inputs(op) if is_copy else op.inputs))
-            can_run = is_copy or op in convolutions or _requantises(graph, op)
+            can_run = is_copy or op in convolutions or _requantizes(graph, op)
             if can_run and all(x in live and x.is_float for x in inputs):
                 sources[op] = inputs
                 copies |= {op} if is_copy else set()

@@ -27,7 +27,7 @@ Results = Mapping[Layer, Rounded]
 
 
 class Int8Layers:
-    """The layers that may compute in int8. Making this equalises the program, so round its weights afterwards."""
+    """The layers that may compute in int8. Making this equalizes the program, so round its weights afterwards."""
 
     def __init__(
         self,
@@ -39,7 +39,7 @@ class Int8Layers:
     ) -> None:
         self._program, self._samples, self._progress, self.layers = program, samples, progress, layers
         self._calibration = Calibration(samples, progress)
-        self._calibration.equalise(program, {layer.op for layer in layers}, {layer.op for layer in changeable})
+        self._calibration.equalize(program, {layer.op for layer in layers}, {layer.op for layer in changeable})
         for layer in changeable:
             if weights := Weights.of(layer.op):
                 layer.values = weights.values()

@@ -1,10 +1,10 @@
-"""Embedding tables. The runtime has no quantised Gather, so a few ordinary ops decode the rows that are picked.
+"""Embedding tables. The runtime has no quantized Gather, so a few ordinary ops decode the rows that are picked.
 
 The table is a uint8 Const that holds the same bytes as a packed convolution's stream, and its scales are a Const with
 the bytes of that convolution's alpha. So a tied output layer and its table can share one record.
 
     rows = Cast(Gather(table, ids))      with 4 bits, each byte is then split in two
-    rows = rows - middle                 if the grid is symmetric or centred
+    rows = rows - middle                 if the grid is symmetric or centered
     rows = rows * scale + offset         both are slices of Gather(alpha, ids)
 """
 
@@ -19,7 +19,7 @@ from graphopt.graph.ops.builder import Builder, declare, emit, integers
 from graphopt.graph.ops.compute import unary
 from graphopt.graph.tensor import Tensor
 from graphopt.mnn.encodings import FLOAT16, FLOAT32, Encoded, Packed, Writable
-from graphopt.mnn.encodings.levels import dequantised, packed_levels
+from graphopt.mnn.encodings.levels import dequantized, packed_levels
 from graphopt.mnn.records import BLOB_TYPES, blob_of, segments
 from graphopt.mnn.tables import MNN_DATA_FORMAT as Layout
 from graphopt.mnn.tables import Axis, Blob, CastParam, DataType, Op, OpType, StridedSliceParam
@@ -85,8 +85,8 @@ def embedding_of(table: Tensor) -> Embedding | None:
         return None
     encoding, (scales,) = decoders[0].encoding, segments(decoders[0].scales)
     levels = packed_levels(stream, stream.nbytes * 8 // encoding.bits, encoding.table)
-    values = dequantised(
-        levels, segment_values(scales), encoding.symmetric, 0 if encoding.centred else -encoding.middle
+    values = dequantized(
+        levels, segment_values(scales), encoding.symmetric, 0 if encoding.centered else -encoding.middle
     )
     lookups = [decoder.lookup for decoder in decoders]
     return Embedding((dims[0], values.size // dims[0]), encoding, values, stream, scales.payload, lookups)
@@ -139,7 +139,7 @@ def _decoder(raw: Lookup, dims: list[int]) -> _Decoder | None:
     if scales is None or scales[0].dims != _scale_dims(dims, has_offset) or not (has_offset or centring):
         return None
     group, half_scales = dims[1] if bits == 8 else 2 * dims[2], scales[0].dataType == DataType.DT_HALF
-    encoding = Packed(bits, group, not has_offset, half_scales, centred=has_offset and bool(centring))
+    encoding = Packed(bits, group, not has_offset, half_scales, centered=has_offset and bool(centring))
     return _Decoder(Lookup(raw.ids, total[0] if total and has_offset else product[0]), encoding, scales[0])
 
 
@@ -222,7 +222,7 @@ def decoded(stored: Tensor, scales: Tensor, encoding: Packed) -> Tensor:
     if encoding.bits == 4:
         high = unary("FLOOR", rows * (1 / 16))
         rows = concat([high, rows - high * 16.0], 3)
-    if encoding.symmetric or encoding.centred:
+    if encoding.symmetric or encoding.centered:
         rows = rows - float(encoding.middle)
 
     def column(number: int) -> Tensor:

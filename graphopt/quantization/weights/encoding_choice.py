@@ -62,8 +62,8 @@ def choose(layer: Layer, setting: Setting, floor: Release) -> Choice:
         grouping = Grouping(bits, inputs, area, group)
         if bits == 4 and not layer.is_decoded_by_ops and (group < _NARROWEST or breaks_dot_product_cores(grouping)):
             bits, note = 8, f"4 bits on {group} weights to a scale go wrong on some ARM cores"
-    centred = not setting.symmetric and (setting.fp16_scales or layer.feeds_the_llm_engine)
-    encoding = Packed(bits, group, setting.symmetric, setting.fp16_scales, centred)
+    centered = not setting.symmetric and (setting.fp16_scales or layer.feeds_the_llm_engine)
+    encoding = Packed(bits, group, setting.symmetric, setting.fp16_scales, centered)
     if encoding.size(layer.rows, layer.values.size) >= 2 * layer.values.size and not layer.feeds_the_llm_engine:
         return Choice(FLOAT16, "float16 is no larger, for so few weights to a scale")
     return Choice(encoding, note)

@@ -1,4 +1,4 @@
-"""Find what can be quantised, and put new weights in."""
+"""Find what can be quantized, and put new weights in."""
 
 import math
 from collections import Counter

@@ -23,7 +23,7 @@ from graphopt.storage.stream import Progress
 COVARIANCE_BYTES = 512 << 20
 # A run holds the inputs of all the layers of its group. A very deep model has larger groups, not ever more of them.
 _INPUTS_PER_GROUP, _GROUPS_OF_A_DEEP_MODEL = 48, 8
-# Factorising takes six times the covariance, which at this many weights to a row is 3.6 GB.
+# Factorizing takes six times the covariance, which at this many weights to a row is 3.6 GB.
 _LONGEST_ROW = 12288
 
 Results = dict[Layer, dict[Writable, Rounded | OutOfRange]]
@@ -53,7 +53,7 @@ class Rounder:
         groups = _in_groups(taps) if taps else []
         for number, group in enumerate(groups, 1):
             moments = self._moments(model, group, samples, f"Calibrating, part {number} of {len(groups)}")
-            for tap, compensation in _factorised(moments):
+            for tap, compensation in _factorized(moments):
                 results |= {layer: self.round(layer, wanted[layer], compensation, may_clip=True) for layer in taps[tap]}
         return {layer: results[layer] for layer in wanted}
 
@@ -65,7 +65,7 @@ class Rounder:
         except UnsupportedError as error:
             if isinstance(error, Infinite) and layer.role != "convolution":  # as an attention mask is
                 return OutOfRange(str(error))
-            raise UnsupportedError(f"{self._program.name}: cannot quantise '{layer.name}': {error}") from error
+            raise UnsupportedError(f"{self._program.name}: cannot quantize '{layer.name}': {error}") from error
         return Rounded(encoded, None, encoded.error**2)
 
     def round(
@@ -85,7 +85,7 @@ class Rounder:
                 results[encoding] = self.nearest(layer, encoding, may_clip=may_clip and encoding.bits < 8)
         self._done += layer.values.size
         if self._total:
-            self._progress("Quantising", self._done, self._total)
+            self._progress("Quantizing", self._done, self._total)
         return results
 
     def _tap(self, layer: Layer) -> Tap | None:
@@ -112,10 +112,10 @@ class Rounder:
         return found.moments
 
 
-def _factorised(moments: dict[Tap, Moments]) -> Iterator[tuple[Tap, Compensation | None]]:
+def _factorized(moments: dict[Tap, Moments]) -> Iterator[tuple[Tap, Compensation | None]]:
     """Each is made while the one before it is used, since rounding column by column keeps only one core busy."""
 
-    def factorise(tap: Tap) -> tuple[Tap, Compensation | None]:
+    def factorize(tap: Tap) -> tuple[Tap, Compensation | None]:
         own = moments.pop(tap)
         try:
             return tap, None if own.is_empty else Compensation(own)
@@ -124,9 +124,9 @@ def _factorised(moments: dict[Tap, Moments]) -> Iterator[tuple[Tap, Compensation
 
     first, *rest = moments
     with ThreadPoolExecutor(1) as pool:
-        upcoming = pool.submit(factorise, first)
+        upcoming = pool.submit(factorize, first)
         for tap in rest:
-            ready, upcoming = upcoming.result(), pool.submit(factorise, tap)
+            ready, upcoming = upcoming.result(), pool.submit(factorize, tap)
             yield ready
         yield upcoming.result()
 

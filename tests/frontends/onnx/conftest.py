@@ -9,7 +9,7 @@ from graphopt.runtime.runnable import Runnable
 from tests.frontends.onnx.models import narrowed, one_node, reference_session
 from tests.support.mnn import Runtime, relative_error
 
-# By default models take turns at being optimised, which halves the time.
+# By default models take turns at being optimized, which halves the time.
 EVERY_WAY = [False, True] if "GRAPHOPT_EXHAUSTIVE" in os.environ else []
 
 

@@ -1,4 +1,4 @@
-"""Models made by onnxruntime's own quantiser."""
+"""Models made by onnxruntime's own quantizer."""
 
 import logging
 from functools import partial
@@ -29,9 +29,9 @@ def _dynamic(source, path, samples, **options):
 def _four_bits(source, path, samples, **options):
     from onnxruntime.quantization.matmul_nbits_quantizer import MatMulNBitsQuantizer
 
-    quantiser = MatMulNBitsQuantizer(onnx.load(source), block_size=32, **options)
-    quantiser.process()
-    onnx.save(quantiser.model.model, path)
+    quantizer = MatMulNBitsQuantizer(onnx.load(source), block_size=32, **options)
+    quantizer.process()
+    onnx.save(quantizer.model.model, path)
 
 
 _operators = partial(_static, quant_format=q.QuantFormat.QOperator, activation_type=_UNSIGNED)

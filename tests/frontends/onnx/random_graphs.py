@@ -213,7 +213,7 @@ def choice(g, x):
 
 
 @family
-def normalisation(g, x):
+def normalization(g, x):
     match g.pick(range(4)):
         case 0:
             size = g.fixed(x, -1)

@@ -1,4 +1,4 @@
-"""A damaged quantised file gets an error that names the cause."""
+"""A damaged quantized file gets an error that names the cause."""
 
 import itertools
 
@@ -28,7 +28,7 @@ _DAMAGED_VALUES = [
 ]
 
 
-def quantised(form="pairs", **changes):
+def quantized(form="pairs", **changes):
     nodes = f"q = QuantizeLinear(x, s, z) {_PRODUCTS[form]} y = DequantizeLinear(r, s, z)"
     return parsed(f"(float[3,16] x) => (float[n,16] y) {{ {nodes} }}", **(_CONSTANTS | {"w": _WEIGHTS} | changes))
 
@@ -44,18 +44,18 @@ def quantised(form="pairs", **changes):
 )
 def test_the_error_names_the_node_and_the_cause(change, cause):
     with pytest.raises(graphopt.FormatError, match=f"QuantizeLinear 'q' is damaged: .*{cause}"):
-        graphopt.from_onnx(quantised(**change))
+        graphopt.from_onnx(quantized(**change))
 
 
 def damaged_models(form):
     for name, value in itertools.product([*_CONSTANTS, "w"], _DAMAGED_VALUES):
-        yield quantised(form, **{name: value})
-    for number, node in enumerate(quantised(form).graph.node):
+        yield quantized(form, **{name: value})
+    for number, node in enumerate(quantized(form).graph.node):
         for position, name in itertools.product(range(len(node.input)), ("", "x", "w")):
-            (model := quantised(form)).graph.node[number].input[position] = name
+            (model := quantized(form)).graph.node[number].input[position] = name
             yield model
         for name in ("axis", "block_size", "output_dtype"):
-            (model := quantised(form)).graph.node[number].attribute.append(helper.make_attribute(name, 2**40))
+            (model := quantized(form)).graph.node[number].attribute.append(helper.make_attribute(name, 2**40))
             yield model
 
 

@@ -1,7 +1,7 @@
 from graphopt.frontends.onnx.manual import table_of_ops
 from tests.support.places import ROOT
 
-MANUAL = ROOT / "docs" / "convert.md"
+MANUAL = ROOT / "docs" / "reference" / "convert.md"
 
 
 def fresh_manual():

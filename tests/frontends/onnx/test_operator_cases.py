@@ -24,6 +24,6 @@ def test_every_case_is_right_or_is_listed_as_refused(runtime, tmp_path):
 
 
 @pytest.mark.parametrize(("part", "form"), list(enumerate(FORMS)))
-def test_so_is_every_other_form_before_the_optimiser(runtime, tmp_path, part, form):
+def test_so_is_every_other_form_before_the_optimizer(runtime, tmp_path, part, form):
     """A tenth of the cases in each form. benchmarks/convert.py runs them all."""
     assert_right_unless_listed(runtime, tmp_path, all_cases()[part::10], form, optimize=False)

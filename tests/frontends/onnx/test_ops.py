@@ -282,7 +282,7 @@ def test_softmax_as_each_opset_has_it(op, name, opset):
         op(name, ["x"], normal(2, 9, 3, 4) * 30, normal(1, 3, 17, 1), axis=axis, opset=opset)
 
 
-def test_normalisations(op):
+def test_normalizations(op):
     for shapes in ([(2, 6, 5), (1, 6, 9)], [(2, 6, 3, 4), (3, 6, 2, 7)]):
         samples = [normal(*shape) + 3 for shape in shapes]
         op("InstanceNormalization", ["x", normal(6), normal(6)], *samples)

@@ -54,10 +54,10 @@ def detections(count, best=1.0):
     return {"boxes": boxes.astype("float32"), "scores": random.uniform(0, best, (2, 3, count)).astype("float32")}
 
 
-@pytest.mark.parametrize("centres", [0, 1])
-def test_suppression_and_what_is_gathered_by_it(agrees, centres):
+@pytest.mark.parametrize("centers", [0, 1])
+def test_suppression_and_what_is_gathered_by_it(agrees, centers):
     graph = f"""(float[2,n,4] boxes, float[2,3,n] scores) => (kept, chosen, confidence, labels) {{
-        kept = NonMaxSuppression<center_point_box={centres}>(boxes, scores, most, overlap, least)
+        kept = NonMaxSuppression<center_point_box={centers}>(boxes, scores, most, overlap, least)
         where = Gather<axis=1>(kept, columns) chosen = GatherND(boxes, where) confidence = GatherND(scores, kept)
         label = Slice(kept, one, two, one) flat = Squeeze(label, one) labels = Cast<to=1>(flat) }}"""
     limits = {"most": ints(2**63 - 1), "overlap": floats(0.3), "least": floats(0.4)}

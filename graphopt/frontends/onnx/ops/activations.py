@@ -122,7 +122,7 @@ def gelu(node: Node) -> Tensor | Lowered:
 
 
 def tanh_gelu(x: Tensor) -> Tensor:
-    """In the form of which the optimiser makes MNN's own op, which only approximates the tanh."""
+    """In the form of which the optimizer makes MNN's own op, which only approximates the tanh."""
     return x * 0.5 * (unary("TANH", (x + unary("SQUARE", x) * x * 0.044715) * math.sqrt(2 / math.pi)) + 1)
 
 

@@ -32,7 +32,7 @@ from graphopt.storage.payload import Zeros
 
 
 def convolve(op_type: OpType, x: Tensor, weights: Tensor, bias: Tensor | None, common: t.Convolution2DCommon) -> Tensor:
-    """The one MNN op. Constant weights go into its table, where they can be quantised."""
+    """The one MNN op. Constant weights go into its table, where they can be quantized."""
     if op_type == OpType.DeconvolutionDepthwise and x.dims[0] != 1:
         # Vulkan gets a batch wrong, but hands the op back to the CPU if its weights are inputs.
         added = bias or constant(np.zeros(common.outputCount, np.float32))

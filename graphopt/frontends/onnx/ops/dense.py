@@ -1,4 +1,4 @@
-"""Matrix products. One by constant weights becomes a 1x1 convolution, which is what MNN can quantise."""
+"""Matrix products. One by constant weights becomes a 1x1 convolution, which is what MNN can quantize."""
 
 import functools
 

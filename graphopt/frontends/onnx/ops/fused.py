@@ -1,4 +1,4 @@
-"""The ops that onnxruntime's optimiser leaves in a model, each spelt out again."""
+"""The ops that onnxruntime's optimizer leaves in a model, each decomposed again."""
 
 from collections.abc import Callable
 

@@ -1,4 +1,4 @@
-"""GridSample. MNN's own op takes `align_corners` from a stray register in float16 on ARM, so gather the neighbours."""
+"""GridSample. MNN's own op takes `align_corners` from a stray register in float16 on ARM, so gather the neighbors."""
 
 import functools
 import itertools

@@ -1,4 +1,4 @@
-"""Normalisations."""
+"""Normalizations."""
 
 import numpy as np
 

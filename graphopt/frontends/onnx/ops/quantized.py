@@ -1,4 +1,4 @@
-"""The quantised ops that are left once a model is unrounded: those on weights, and those that must be exact."""
+"""The quantized ops that are left once a model is unrounded: those on weights, and those that must be exact."""
 
 import math
 
@@ -10,7 +10,7 @@ from graphopt.errors import Refusal
 from graphopt.frontends.onnx.model import FLOAT_TYPES, LEVELS, type_name
 from graphopt.frontends.onnx.node import Lowered, Node, Value, lowers
 from graphopt.frontends.onnx.ops.dense import linear
-from graphopt.frontends.onnx.quantized.levels import Quantisation
+from graphopt.frontends.onnx.quantized.levels import Quantization
 from graphopt.graph.ops.arrange import along, reshape
 from graphopt.graph.ops.builder import constant
 from graphopt.graph.ops.compute import maximum, minimum, round_to_even, to_float, to_int
@@ -60,7 +60,7 @@ def _parameters(node: Node) -> list[Tensor]:
 
 
 @lowers("QuantizeLinear", "com.microsoft.QuantizeLinear", limits=_LIMITS)
-def quantise(node: Node) -> Lowered:
+def quantize(node: Node) -> Lowered:
     node.ignore("saturate", "precision")
     given = node.attribute("output_dtype", 0)
     onnx_type = node.value(2).onnx_type if node.optional(2) else given or TensorProto.UINT8
@@ -71,7 +71,7 @@ def quantise(node: Node) -> Lowered:
 
 
 @lowers("DequantizeLinear", "com.microsoft.DequantizeLinear", limits=_LIMITS)
-def dequantise(node: Node) -> Lowered:
+def dequantize(node: Node) -> Lowered:
     x, source, (scale, zero) = node[0], node.value(0).onnx_type, _parameters(node)
     onnx_type = node.attribute("output_dtype", 0) or node.value(1).onnx_type
     levels = None if source == TensorProto.INT32 else _levels(source)
@@ -82,7 +82,7 @@ def dequantise(node: Node) -> Lowered:
     weights = (x.array.astype(np.float32) - zero.array) * scale.array
     if levels:
         scales, zeros = np.broadcast_arrays(scale.array, zero.array)
-        node.context.remember(Quantisation.of(weights, scales, zeros, levels))
+        node.context.remember(Quantization.of(weights, scales, zeros, levels))
     return [Value(constant(weights), onnx_type)]
 
 
@@ -110,6 +110,6 @@ def product_by_few_bits(node: Node) -> Tensor:
         zeros[:] = given.reshape(outputs, -1)[:, :blocks]
     scales, zeros = (each.reshape(outputs, blocks).repeat(block, 1)[:, :inputs] for each in (node[2].array, zeros))
     weights = (_unpacked(node[1].array, outputs, bits)[:, :inputs] - zeros) * scales
-    node.context.remember(Quantisation.of(weights, scales, zeros, (0, (1 << bits) - 1)))
+    node.context.remember(Quantization.of(weights, scales, zeros, (0, (1 << bits) - 1)))
     y = linear(node[0], constant(weights))
     return y + bias if bias else y

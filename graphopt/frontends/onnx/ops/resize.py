@@ -68,10 +68,10 @@ class _Method:
             return at * (size - 1) / maximum(new_size - 1, 1)
         if self.coordinates == "tf_half_pixel_for_nn":
             return (at + 0.5) / axis.scale
-        centred = (at + 0.5) / axis.scale - 0.5
+        centered = (at + 0.5) / axis.scale - 0.5
         if self.coordinates == "half_pixel_symmetric":
-            return size * 0.5 * (1 - new_size / (size * axis.scale)) + centred
-        return select(new_size > 1, centred, 0) if self.coordinates == "pytorch_half_pixel" else centred
+            return size * 0.5 * (1 - new_size / (size * axis.scale)) + centered
+        return select(new_size > 1, centered, 0) if self.coordinates == "pytorch_half_pixel" else centered
 
     def nearest(self, axis: _Axis, count: Tensor) -> Tensor:
         """The pixel of the input for each of the first `count` outputs."""
@@ -93,10 +93,10 @@ class _Method:
             return exact_product(at, size), new_size
         if self.coordinates == "align_corners":
             return exact_product(at, size - 1), maximum(new_size - 1, 1)
-        centres = exact_product(at * 2 + 1, size)
+        centers = exact_product(at * 2 + 1, size)
         if self.coordinates == "tf_half_pixel_for_nn":
-            return centres, new_size * 2
-        above = centres - new_size
+            return centers, new_size * 2
+        above = centers - new_size
         return select(new_size > 1, above, 0) if self.coordinates == "pytorch_half_pixel" else above, new_size * 2
 
 

@@ -50,8 +50,8 @@ def non_max_suppression(node: Node) -> Tensor:
     if scores.rank != 3:
         raise Refusal("its scores do not have three dimensions")
     if node.choice("center_point_box", 0, 1):
-        centres, sizes = split(boxes, 2, [2, 2])
-        boxes = concat([centres - sizes * 0.5, centres + sizes * 0.5], 2)
+        centers, sizes = split(boxes, 2, [2, 2])
+        boxes = concat([centers - sizes * 0.5, centers + sizes * 0.5], 2)
     most = within_int32(node.optional(2) or constant(0))
     thresholds = [node.optional(3) or constant(0.0), constant(0.0)]
     return emit(OpType.NonMaxSuppressionV2, [boxes, _merits(scores, node.optional(4)), maximum(most, 0), *thresholds])
@@ -99,13 +99,13 @@ def roi_align(node: Node) -> Tensor:
 
 
 def _largest_terms(x: Tensor, boxes: Tensor, items: Tensor, main: t.RoiParameters) -> Tensor:
-    """ONNX takes the largest of the weighted neighbours of all samples. MNN's op interpolates each sample first."""
+    """ONNX takes the largest of the weighted neighbors of all samples. MNN's op interpolates each sample first."""
     if (samples := main.samplingRatio) < 1:
         raise Refusal("it takes the maximum of a number of samples that varies")
     boxes = boxes * main.spatialScale - 0.5 * main.aligned
 
-    def neighbours(axis: int, bins: int) -> tuple[Tensor, Tensor]:
-        """Their positions and weights, as [box, bin, neighbour of any sample]."""
+    def neighbors(axis: int, bins: int) -> tuple[Tensor, Tensor]:
+        """Their positions and weights, as [box, bin, neighbor of any sample]."""
         start, end = (gather(boxes, constant([[column]]), 1) for column in (3 - axis, 5 - axis))
         steps = (np.arange(bins * samples).reshape(bins, samples) + 0.5) / (bins * samples)
         at = start + (end - start if main.aligned else maximum(end - start, 1)) * constant(steps)
@@ -115,8 +115,8 @@ def _largest_terms(x: Tensor, boxes: Tensor, items: Tensor, main: t.RoiParameter
         weights = [(1 - (at - low)) * is_inside, (at - low) * is_inside]
         return to_int(concat([low, minimum(low + 1, size - 1)], 2)), concat(weights, 2)
 
-    rows, row_weights = (unsqueeze(part, [2, 4]) for part in neighbours(2, main.pooledHeight))
-    columns, column_weights = (unsqueeze(part, [1, 3]) for part in neighbours(3, main.pooledWidth))
+    rows, row_weights = (unsqueeze(part, [2, 4]) for part in neighbors(2, main.pooledHeight))
+    columns, column_weights = (unsqueeze(part, [1, 3]) for part in neighbors(3, main.pooledWidth))
     pixels = by_offsets(move_axis(x, 1, -1), [along(items, 0, 5), rows, columns])
     terms = pixels * unsqueeze(row_weights * column_weights, [5])
     return move_axis(reduce("MAXIMUM", terms, [3, 4], keep=False), -1, 1)

@@ -1,6 +1,6 @@
-"""Rewrite a quantised ONNX model as the float one that it stands for: the same weights, and activations unrounded.
+"""Rewrite a quantized ONNX model as the float one that it stands for: the same weights, and activations unrounded.
 
-Each quantised activation gets a *twin* that holds its real values, only clipped. A reader that we know takes the twin.
+Each quantized activation gets a *twin* that holds its real values, only clipped. A reader that we know takes the twin.
 The original nodes stay for any other reader, and drop out if there is none.
 """
 
@@ -40,10 +40,10 @@ class _Twin(NamedTuple):
 
 class Unrounded(NamedTuple):
     proto: onnx.ModelProto
-    grids: dict[Bounds, Int8Grid]  # by the bounds of the Clip that stands where a tensor was quantised to 8 bits
+    grids: dict[Bounds, Int8Grid]  # by the bounds of the Clip that stands where a tensor was quantized to 8 bits
 
 
-def is_quantised(proto: onnx.ModelProto) -> bool:
+def is_quantized(proto: onnx.ModelProto) -> bool:
     return any(node.op_type in QUANTISED_OPS for graph in graphs_in(proto.graph) for node in graph.node)
 
 
@@ -76,7 +76,7 @@ class _Rewriter:
         self._numbers = itertools.count()
         self._tensors: dict[str, TensorProto] = {}
         self._constants: set[str] = set()  # those, and all that follows from them alone
-        self._types: dict[str, int] = {}  # of the quantised tensors, and of some others
+        self._types: dict[str, int] = {}  # of the quantized tensors, and of some others
         self._twins: dict[str, _Twin] = {}
         self._sums: dict[str, str] = {}  # products of integers, and the same as floats
         self._producers: dict[str, NodeProto] = {}
@@ -160,9 +160,9 @@ class _Rewriter:
     def _handlers(self) -> dict[str, Callable[[NodeProto], bool]]:
         """Each says whether it has replaced the node."""
         return {
-            "QuantizeLinear": self._quantise,
-            "DequantizeLinear": self._dequantise,
-            "DynamicQuantizeLinear": self._quantise_dynamically,
+            "QuantizeLinear": self._quantize,
+            "DequantizeLinear": self._dequantize,
+            "DynamicQuantizeLinear": self._quantize_dynamically,
             "Cast": self._cast,
             "Shape": self._measure,
             "Size": self._measure,
@@ -184,7 +184,7 @@ class _Rewriter:
         """0 if it is not known."""
         return self._tensors[name].data_type if name in self._tensors else self._types.get(name, 0)
 
-    def _quantised_type(self, node: NodeProto) -> int:
+    def _quantized_type(self, node: NodeProto) -> int:
         """Of what a QuantizeLinear gives."""
         if any(node.input[2:]):
             return self._type_of(node.input[2])
@@ -194,7 +194,7 @@ class _Rewriter:
         if not inputs or not node.output:
             return
         if node.op_type in ("QuantizeLinear", "DynamicQuantizeLinear"):
-            self._types[node.output[0]] = self._quantised_type(node)
+            self._types[node.output[0]] = self._quantized_type(node)
         elif node.op_type == "Cast":
             self._types[node.output[0]] = _integer(node, "to")
         elif node.op_type in _MOVERS | {"Concat", "Pad"}:
@@ -214,9 +214,9 @@ class _Rewriter:
             raise _damaged(node, f"its zero point '{names[1]}' is {zero.dtype}, not an integer")
         return scale.reshape(()), names[1] if zero is None else int(zero.item())
 
-    def _quantise(self, node: NodeProto) -> bool:
+    def _quantize(self, node: NodeProto) -> bool:
         x, (scale, zero) = node.input[0], self._parameters(node) or (np.zeros(()), "")
-        levels = LEVELS.get(self._quantised_type(node))
+        levels = LEVELS.get(self._quantized_type(node))
         if x in self._constants or isinstance(zero, str) or levels is None or not 0 < scale < np.inf:
             return False
         low, high = ((level - zero) * float(scale) for level in levels)
@@ -234,7 +234,7 @@ class _Rewriter:
         return False
 
     def _restore_activation(self, x: str, low: float, high: float, dtype: np.dtype[Any]) -> str:
-        """Quantisers drop a ReLU or a Clip whose work the grid does. A GPU ignores the grid, and needs it back."""
+        """Quantizers drop a ReLU or a Clip whose work the grid does. A GPU ignores the grid, and needs it back."""
         producer = self._producers.get(x)
         if producer is None or producer.op_type in _NEVER_NEGATIVE | {"Clip", "Tanh"}:
             return x
@@ -248,7 +248,7 @@ class _Rewriter:
             return self.node("Clip", x, min=float(low), max=float(high))
         return self.node("Clip", x, *(self.constant(np.array(bound, dtype)) for bound in (low, high)))
 
-    def _quantise_dynamically(self, node: NodeProto) -> bool:
+    def _quantize_dynamically(self, node: NodeProto) -> bool:
         """With a scale of 1, the real values are the levels less the zero point."""
         if len(node.output) == 3:
             one, scale, node.output[1] = np.ones((), np.float32), node.output[1], f"{node.output[1]}/unused"
@@ -256,7 +256,7 @@ class _Rewriter:
             self._twins[node.output[0]] = _Twin(node.input[0], one, node.output[2])
         return False
 
-    def _dequantise(self, node: NodeProto) -> bool:
+    def _dequantize(self, node: NodeProto) -> bool:
         parameters, source = self._parameters(node), self._producers.get(node.input[0])
         if parameters and source and source.op_type == "Gather" and source.input[0] in self._constants:
             # Rows of a table: it is the table that has the levels.

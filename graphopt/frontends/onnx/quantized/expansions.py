@@ -1,4 +1,4 @@
-"""Each op on quantised tensors, as a float op between DequantizeLinear and QuantizeLinear."""
+"""Each op on quantized tensors, as a float op between DequantizeLinear and QuantizeLinear."""
 
 from collections.abc import Callable, Sequence
 from typing import Any, Protocol

@@ -34,7 +34,7 @@ def _runs(scales: Array, zeros: Array) -> Array:
     return pairs[:, :: np.gcd.reduce(changes, initial=scales.size)].copy()
 
 
-class Quantisation(NamedTuple):
+class Quantization(NamedTuple):
     """Of one constant."""
 
     signature: tuple[int, int]
@@ -48,11 +48,11 @@ class Quantisation(NamedTuple):
         return cls(_signature(weights), [_runs(scales, zeros), _runs(scales.T, zeros.T)], levels)
 
 
-def restore_levels(program: Program, known: Iterable[Quantisation]) -> list[str]:
+def restore_levels(program: Program, known: Iterable[Quantization]) -> list[str]:
     """Returns the names of the layers that have to stay float."""
     by_signature = defaultdict(list)
-    for quantisation in known:
-        by_signature[quantisation.signature].append(quantisation)
+    for quantization in known:
+        by_signature[quantization.signature].append(quantization)
     results, left = {}, []
     for layer in find_layers(program)[0] if by_signature else ():
         weights = layer.values.array()
@@ -67,7 +67,7 @@ def restore_levels(program: Program, known: Iterable[Quantisation]) -> list[str]
     return left
 
 
-def _encoded(layer: Layer, weights: Array, known: Quantisation, program: Program) -> Iterator[Encoded]:
+def _encoded(layer: Layer, weights: Array, known: Quantization, program: Program) -> Iterator[Encoded]:
     low, high = known.levels
     for pairs in known.orders if high - low <= 255 and layer.role != "constant" else ():
         count = math.lcm(pairs.shape[1], layer.rows)

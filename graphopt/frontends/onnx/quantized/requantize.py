@@ -1,9 +1,9 @@
-"""Turn the float model that was lowered into the quantised one that the file holds."""
+"""Turn the float model that was lowered into the quantized one that the file holds."""
 
 from collections.abc import Iterable, Mapping
 
 from graphopt.compat.releases import ZERO_POINTS
-from graphopt.frontends.onnx.quantized.levels import Quantisation, restore_levels
+from graphopt.frontends.onnx.quantized.levels import Quantization, restore_levels
 from graphopt.graph.program import Program
 from graphopt.mnn.int8 import Int8Grid
 from graphopt.mnn.weights import CONVOLUTIONS, DECONVOLUTIONS
@@ -11,9 +11,9 @@ from graphopt.passes.optimize import prepare_for_int8
 from graphopt.quantization.int8.imported import adopt_grids
 
 
-def requantise(
+def requantize(
     program: Program,
-    weights: Iterable[Quantisation],
+    weights: Iterable[Quantization],
     grids: Mapping[tuple[float, float], Int8Grid],
 ) -> list[str]:
     """Returns notes for the report."""
