@@ -26,7 +26,7 @@ from graphopt.storage.payload import Memory
 from graphopt.storage.stream import Progress
 
 if TYPE_CHECKING:
-    from graphopt.passes.reports import QuantizeReport
+    from graphopt.quantization.reports import QuantizeReport
 
 _MAX_RECIPE_BYTES = 16 << 20
 _SAVED_RECIPE_LINE = r'|\[\[rule]]|layers = \[|    ".*",|]|(version|bits|block|symmetric|fp16_scales|int8|skip) = \w+'

@@ -16,13 +16,13 @@ from graphopt.mnn.scope import scopes
 from graphopt.mnn.tables import OpType, Usage
 from graphopt.mnn.version import NEWEST
 from graphopt.passes.optimize import prepare_for_int8
-from graphopt.passes.reports import QuantizeReport
 from graphopt.quantization.algorithms.gptq import Rounded
 from graphopt.quantization.algorithms.nearest import encode
 from graphopt.quantization.int8.regions import obstacles_in
 from graphopt.quantization.int8.search import Int8Layers
 from graphopt.quantization.recipe import RecipeRule, Setting, assign, read_recipe
 from graphopt.quantization.report_builder import report_on
+from graphopt.quantization.reports import QuantizeReport
 from graphopt.quantization.request import SEARCHED_WIDTHS, Request
 from graphopt.quantization.search import Found, Search
 from graphopt.quantization.trials import Reference, Trials, on_two_cores

@@ -4,9 +4,9 @@ from collections import Counter
 from collections.abc import Collection, Mapping, Sequence
 
 from graphopt.mnn.encodings import Packed
-from graphopt.passes.reports import QuantizedLayer, QuantizeReport, UntouchedLayer
 from graphopt.quantization.algorithms.gptq import Rounded
 from graphopt.quantization.recipe import Setting, write_recipe
+from graphopt.quantization.reports import QuantizedLayer, QuantizeReport, UntouchedLayer
 from graphopt.quantization.weights.encoding_choice import block_of
 from graphopt.quantization.weights.layers import Layer
 

@@ -7,9 +7,9 @@ from contextlib import contextmanager
 from graphopt.errors import UnsupportedError
 from graphopt.graph.program import Program
 from graphopt.mnn.weights import CONVOLUTIONS, Weights
-from graphopt.passes.reports import Int8Report
 from graphopt.quantization.algorithms.gptq import Rounded
 from graphopt.quantization.int8.calibration import Calibration
+from graphopt.quantization.reports import Int8Report
 from graphopt.quantization.trials import Reference, on_two_cores
 from graphopt.quantization.weights.layers import Layer, put_weights
 from graphopt.runtime.multiply_adds import multiply_adds

@@ -13,17 +13,17 @@ from typing import NamedTuple
 
 from graphopt.graph.inference import constant_fact
 from graphopt.graph.inference.select import gather_axis
-from graphopt.graph.op_graph import Graph
 from graphopt.graph.ops.arrange import concat, reshape, shape_of
 from graphopt.graph.ops.builder import Builder, declare, emit, integers
+from graphopt.graph.ops.byte_tables import keep_bytes_on_the_cpu, stored_constant
 from graphopt.graph.ops.compute import unary
 from graphopt.graph.tensor import Tensor
 from graphopt.mnn.encodings import FLOAT16, FLOAT32, Encoded, Packed, Writable
 from graphopt.mnn.encodings.levels import dequantized, packed_levels
-from graphopt.mnn.records import BLOB_TYPES, blob_of, segments
+from graphopt.mnn.records import blob_of, segments
 from graphopt.mnn.tables import MNN_DATA_FORMAT as Layout
-from graphopt.mnn.tables import Axis, Blob, CastParam, DataType, Op, OpType, StridedSliceParam
 from graphopt.mnn.tables import BinaryOpOperation as Binary
+from graphopt.mnn.tables import Blob, CastParam, DataType, OpType, StridedSliceParam
 from graphopt.mnn.values import Values, segment_values
 from graphopt.passes.fuse.algebra import as_binary, scalar
 from graphopt.storage.payload import Payload
@@ -59,20 +59,11 @@ def _ids_into(table: Tensor, rows: Tensor) -> Tensor | None:
     )
 
 
-def _stored(x: Tensor | None) -> tuple[Blob, Payload] | None:
-    op = x.definition if x else None
-    if op is None or op.type != OpType.Const or not isinstance(blob := op.main, Blob):
-        return None
-    data = segments(blob)[0].payload if blob.dataType in BLOB_TYPES and blob.dataFormat != Layout.NC4HW4 else None
-    is_whole = data and data.nbytes == math.prod(blob.dims or ()) * BLOB_TYPES[blob.dataType].itemsize > 0
-    return (blob, data) if data and is_whole else None
-
-
 def embedding_of(table: Tensor) -> Embedding | None:
     """A constant from which rows are only ever picked: floats, or a table as `put_table` leaves it."""
     picked = [rows for op in table.uses for rows in table.graph.outputs(op)]
     lookups = [Lookup(ids, rows) for rows in picked if (ids := _ids_into(table, rows))]
-    if not lookups or len(lookups) != len(picked) or table.is_exposed or (stored := _stored(table)) is None:
+    if not lookups or len(lookups) != len(picked) or table.is_exposed or (stored := stored_constant(table)) is None:
         return None
     (blob, stream), dims = stored, stored[0].dims or []
     if blob.dataType in FLOAT_BLOBS and len(dims) == 2:
@@ -135,7 +126,7 @@ def _decoder(raw: Lookup, dims: list[int]) -> _Decoder | None:
     total = next_step(product[0], Binary.ADD)
     offsets = scales_behind(total[1], 0) if total else None
     has_offset = offsets is not None and offsets is scales_behind(product[1], 1)
-    scales = _stored(scales_behind(product[1], int(has_offset)))
+    scales = stored_constant(scales_behind(product[1], int(has_offset)))
     if scales is None or scales[0].dims != _scale_dims(dims, has_offset) or not (has_offset or centring):
         return None
     group, half_scales = dims[1] if bits == 8 else 2 * dims[2], scales[0].dataType == DataType.DT_HALF
@@ -189,22 +180,6 @@ def _rows(table: Tensor, ids: Tensor) -> Tensor:
     if rows.producer:
         keep_bytes_on_the_cpu(rows.graph, rows.producer)
     return rows
-
-
-def keep_bytes_on_the_cpu(graph: Graph, gather: Op) -> bool:
-    """The Module API moves constants to the GPU, and Vulkan garbles a table of bytes on the way.
-
-    A constant that is given as an axis stays on the CPU, where Vulkan leaves a Gather anyway. So the table is made the
-    third input too. The op's own Axis overrides that.
-    """
-    inputs = graph.inputs(gather)
-    axis = gather_axis(gather.main, [x.fact for x in inputs])
-    if axis is None or len(inputs) < 2 or inputs[0] in inputs[2:]:
-        return False
-    if inputs[0].dtype not in ("uint8", "int8") or not _stored(inputs[0]):
-        return False
-    graph.rewrite(gather, OpType.GatherV2, [*inputs[:2], inputs[0]], Axis(axis=axis))
-    return True
 
 
 def _looked_up(table: Tensor, scales: Tensor, ids: Tensor, encoding: Packed) -> Tensor:

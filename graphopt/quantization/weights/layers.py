@@ -21,8 +21,8 @@ from graphopt.mnn.tables import Blob, Op, OpType
 from graphopt.mnn.values import Values, segment_values
 from graphopt.mnn.weights import CONVOLUTIONS, DECONVOLUTIONS, Weights
 from graphopt.passes.fuse.paths import MOVERS
-from graphopt.passes.reports import UntouchedLayer
 from graphopt.quantization.algorithms.gptq import Rounded
+from graphopt.quantization.reports import UntouchedLayer
 from graphopt.quantization.weights.embeddings import FLOAT_BLOBS, Embedding, embedding_of, put_table
 from graphopt.quantization.weights.recurrent import matrices_in, put_matrix
 from graphopt.quantization.weights.reencode import put

@@ -1,0 +1,51 @@
+"""The result of `quantize`. It has a file of its own so that naming it does not import NumPy."""
+
+from dataclasses import dataclass, field
+
+
+@dataclass(frozen=True)
+class QuantizedLayer:
+    name: str
+    kind: str  # the op's type, "Embedding" or "Recurrent"
+    shape: list[int]
+    encoding_before: str
+    encoding_after: str
+    bytes_before: int  # weights and scales, without the bias
+    bytes_after: int
+    block: int | None  # input channels that share a scale; None for a whole row, and for floats
+    calibrated: bool
+    error: float  # relative L2, of the weights
+    note: str | None  # why it did not get just what was asked for
+    computes_in_int8: bool = False
+
+
+@dataclass(frozen=True)
+class UntouchedLayer:
+    name: str
+    kind: str
+    encoding: str
+    bytes: int
+    reason: str
+
+
+@dataclass(frozen=True)
+class Int8Report:
+    convolutions: int  # that compute in int8; dense layers are convolutions too
+    all_convolutions: int
+    multiply_add_share: float  # of all that the model does on the first sample
+    casts: int  # between float and int8, in each run
+
+
+@dataclass(frozen=True)
+class QuantizeReport:
+    """Weights that an embedding table shares with a layer are counted for both."""
+
+    bytes_before: dict[str, int]  # by encoding
+    bytes_after: dict[str, int]
+    layers: list[QuantizedLayer]
+    left_alone: list[UntouchedLayer]
+    output_error: float | None  # with a target: relative L2, on the samples that were held out
+    held_out_samples: int
+    recipe: str  # TOML that makes the same choices again
+    notes: list[str] = field(default_factory=list)
+    int8: Int8Report | None = None
