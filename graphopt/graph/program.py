@@ -61,6 +61,11 @@ class Program:
                 graph.forget_facts()
         return self._graphs
 
+    @property
+    def networkx_graphs(self) -> list[Graph]:
+        """The same, as networkx graphs."""
+        return self.graphs
+
     def tables_may_change(self) -> None:
         """For whoever edits the tables directly, or hands them out."""
         self._may_differ = True
