@@ -43,8 +43,8 @@ from __future__ import annotations
 
 import builtins
 
-from graphopt.wire.flatbuf.table import Field, Kind, OpenEnum, Table
 from graphopt.storage.payload import Payload
+from graphopt.wire.flatbuf.table import Field, Kind, OpenEnum, Table
 '''
 
 _LIST_PROPERTY = '''

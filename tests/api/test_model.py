@@ -67,7 +67,7 @@ def test_bytes_in(external_digits, tmp_path):
     assert field_differences(FIXTURES / "digits.mnn", tmp_path / "out.mnn") == []
     with pytest.raises(graphopt.WeightFileError, match="pass `weights`"):
         graphopt.load(data)
-    with pytest.raises(graphopt.OptionError, match="output path"):
+    with pytest.raises(graphopt.OptionError, match="`output` path"):
         graphopt.inline(data, weights=weights)
 
 

@@ -20,7 +20,7 @@ def test_there_and_back_in_a_folder_with_spaces_and_chinese(cli, tmp_path):
     result = cli("externalize", model, "--verify")
     assert result.exit_code == 0
     assert all(
-        words in result.stdout for words in ("数字 v2.mnn.weight", "before", "Kept inline", "Within the tolerance")
+        words in result.stdout for words in ("数字 v2.mnn.weight", "The input was", "within the tolerance", "Next: ")
     )
     assert "matches its fingerprint" in cli("check", model).stdout
     assert cli("inline", model, "-o", folder / "回来.mnn").exit_code == 0

@@ -17,7 +17,7 @@ def parsed(text):
     ("arguments", "kind", "words"),
     [
         (["inspect", "missing.mnn", "--json"], "FileError", "missing.mnn"),
-        (["inspect", "--no-such-flag", "--json"], "UsageError", "--no-such-flag"),
+        (["inspect", "m.mnn", "--no-such-flag", "--json"], "UsageError", "--no-such-flag"),
         (["weights", "export", "--json"], "UsageError", "SOURCE"),
         (["no-such-command", "--json"], "UsageError", "no-such-command"),
         (["--json", "inspect", "m.mnn"], "UsageError", "--json"),
@@ -49,14 +49,16 @@ def test_a_failed_verification_has_its_figures(digits, cli, tmp_path):
         ("signal.raise_signal(signal.SIGINT)", "Interrupted", 130),
         ("signal.raise_signal(signal.SIGTERM)", "Interrupted", 143),
         ("{}['key']", "UnexpectedError", 2),
-        ("(say_json({'error': {'type': 'none', 'far': 1e999}}), signal.raise_signal(signal.SIGTERM))", "none", 143),
+        ("dict(error={'type': 'none', 'far': 1e999})", "none", 143),  # and then a signal, after the report
     ],
 )
 def test_a_command_that_is_cut_short(mishap, kind, code):
     script = (
-        "import signal, graphopt.api.examining as api; from graphopt.cli.display import say_json;"
+        "import signal, graphopt.cli.commands.inspect as module;"
         "signal.signal(signal.SIGINT, signal.default_int_handler);"
-        f"api.inspect = lambda model: {mishap}; import graphopt.__main__"
+        "late = lambda report: signal.raise_signal(signal.SIGTERM);"
+        f"module.COMMAND = module.COMMAND._replace(run=lambda model: {mishap}, is_negative=late);"
+        "import graphopt.__main__"
     )
     result = subprocess.run([sys.executable, "-c", script, "inspect", "m.mnn", "--json"], capture_output=True)
     assert (result.returncode, parsed(result.stdout)["error"]["type"]) == (code, kind)

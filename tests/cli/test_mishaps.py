@@ -23,7 +23,7 @@ def archive(path, name="image.npy", shape=(1, 1, 8, 8), method=0):
     member = io.BytesIO()
     np.lib.format.write_array_header_1_0(member, {"descr": "<f4", "fortran_order": False, "shape": shape})
     with zipfile.ZipFile(path, "w") as out, out.open(zipfile.ZipInfo(name), "w") as file:
-        file.write(member.getvalue() + bytes(256 * (0 not in shape)))
+        file.write(member.getvalue() + np.arange(64 * (0 not in shape), dtype="<f4").tobytes())
     data = bytearray(path.read_bytes())
     data[8] = data[data.index(b"PK\x01\x02") + 10] = method
     path.write_bytes(data)

@@ -123,7 +123,7 @@ def test_a_renamed_configuration_is_followed(name, tmp_path, other):
     graphopt.externalize(model, align=64)
     assert embedding_bytes(model.parent) == embedding_bytes(other) == table
     assert "llm_config.json" not in listing(model.parent) + listing(other)
-    with pytest.raises(graphopt.FileError, match=f"whose {path.name} would"):
+    with pytest.raises(graphopt.FileError, match=f"another language model.*{path.name}"):
         graphopt.externalize(FIXTURES / "digits.mnn", model)
     path.write_bytes(stale)
     (finding,) = faults(model)

@@ -27,7 +27,7 @@ def test_the_plugin_as_that_manual_had_it(cli, tmp_path):
     b, out = Builder(), tmp_path / "out.mnn"
     b.unary("TANH", b.unary("NEG", b.unary("NEG", b.plain_input(4))))
     result = cli(
-        "optimize", b.write(tmp_path / "m.mnn"), "-o", out, "--plugin", STORED / "plugin-e64d6b0.py", "--verify"
+        "optimize", b.write(tmp_path / "m.mnn"), "-o", out, "--plugin", STORED / "plugin-e64d6b0.py", "--verify", "-v"
     )
     assert "cancel-double-negation" in result.stdout and graphopt.inspect(out).ops == 2
 
