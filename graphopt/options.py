@@ -13,10 +13,10 @@ import inspect
 import operator
 import os
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, field, fields
+from dataclasses import FrozenInstanceError, dataclass, field, fields
 from typing import Any, ClassVar, NamedTuple, TypeVar, dataclass_transform
 
-from graphopt.errors import OptionError, option
+from graphopt.errors import CallError, OptionError, option
 
 PathLike = str | os.PathLike[str]
 PathOrBytes = PathLike | bytes | bytearray | memoryview
@@ -150,12 +150,23 @@ class Options:
     DEFAULTS: ClassVar[dict[str, Any]]
     DECLARED: ClassVar[dict[str, Option]]
 
-    def __post_init__(self) -> None:
+    # A dataclass would compile these methods anew for each group, which costs a tenth of a small command's time.
+    def __init__(self, **values: Any) -> None:
+        if unknown := values.keys() - self.DECLARED.keys():
+            raise CallError(f"{type(self).__name__} has no option {min(unknown)!r}")
         for name, declared in self.DECLARED.items():
-            value, default = getattr(self, name), self.DEFAULTS[name]
-            if value is not default:
-                object.__setattr__(self, name, default if value is None else declared.checked(name, value))
+            value, default = values.get(name), self.DEFAULTS[name]
+            vars(self)[name] = default if value is None or value is default else declared.checked(name, value)
         self.validate()
+
+    def __setattr__(self, name: str, value: object) -> None:
+        raise FrozenInstanceError(f"cannot assign to {name!r}; use dataclasses.replace")
+
+    def __eq__(self, other: object) -> bool:
+        return type(other) is type(self) and vars(other) == vars(self)
+
+    def __repr__(self) -> str:
+        return f"{type(self).__name__}({', '.join(f'{name}={value!r}' for name, value in self.given().items())})"
 
     def validate(self) -> None:
         """Raise OptionError for values that are out of range, or that do not go together."""
@@ -194,7 +205,8 @@ def option_group(title: str) -> Callable[[type[G]], type[G]]:
     """Make a group of a class. `title` heads its flags in the command's help."""
 
     def make(cls: type[G]) -> type[G]:
-        group: Any = dataclass(cls, frozen=True, kw_only=True)
+        cls.__doc__ = cls.__doc__ or title
+        group: Any = dataclass(init=False, repr=False, eq=False, kw_only=True)(cls)
         group.TITLE = title
         declared = {each.name: each.metadata["option"] for each in fields(group)}
         own_first = (name for base in cls.__mro__ for name in inspect.get_annotations(base) if name in declared)

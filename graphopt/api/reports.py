@@ -13,7 +13,6 @@ from graphopt.external.externalize import LeftInline
 from graphopt.external.weight_files import MnnSource, mnn_source_of
 from graphopt.files.save import Saved
 from graphopt.mnn.document import Document
-from graphopt.mnn.records import records
 from graphopt.mnn.version import OLDEST
 from graphopt.storage.source import SourceFile
 
@@ -107,7 +106,6 @@ def save_report(
     portability: Portability,
 ) -> SaveReport:
     written = saved.written
-    places = [document.is_external(record) for record in records(document.net)]
     return SaveReport(
         before=_files_of(document),
         after=Files(
@@ -116,8 +114,8 @@ def save_report(
             None if written.weight_bytes is None else str(weights),
             written.weight_bytes or 0,
         ),
-        external_records=sum(places),
-        inline_records=len(places) - sum(places),
+        external_records=written.external_records,
+        inline_records=written.inline_records,
         shared_bytes=written.shared_bytes,
         kept_inline=_by_reason(left_inline),
         other_files=saved.other_files,

@@ -2,7 +2,6 @@
 
 import functools
 import inspect
-import textwrap
 from collections.abc import Callable, Iterator
 from typing import Any, TypeVar
 
@@ -67,11 +66,10 @@ def _signature(
 
 
 def _with_options(docstring: str | None, selections: dict[str, Selection]) -> str:
-    lines = {name: f"{name}: {group.DECLARED[name].help}" for group, names in selections.values() for name in names}
-    options = textwrap.indent("\n".join(lines.values()), "    ")
-    return inspect.cleandoc(docstring or "").replace(
-        "\n\nReturns:", f"\n{options}\n\nReturns:" if lines else "\n\nReturns:"
-    )
+    lines = {
+        name: f"\n    {name}: {group.DECLARED[name].help}" for group, names in selections.values() for name in names
+    }
+    return inspect.cleandoc(docstring or "").replace("\n\nReturns:", "".join(lines.values()) + "\n\nReturns:")
 
 
 def _notes_of(report: object) -> Iterator[str]:

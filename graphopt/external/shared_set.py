@@ -8,7 +8,7 @@ import xxhash
 from graphopt.errors import UnsupportedError, naming
 from graphopt.external.fingerprint import Fingerprint, stamped
 from graphopt.external.offsets import plan_weight_file
-from graphopt.external.stored_form import encode_model, extents_of, external_records, pointing_tables
+from graphopt.external.stored_form import encode_model, extents_of, pointing_tables, split_records
 from graphopt.external.writer import Written
 from graphopt.mnn.document import Document
 from graphopt.storage.atomic_write import AtomicWrite
@@ -25,7 +25,8 @@ def stage_set(
     to_weights: Objection,
 ) -> dict[str, Written]:
     """The documents, the objections to replacing each, and the result are all by file name."""
-    external = {name: external_records(each) for name, each in documents.items()}
+    split = {name: split_records(each) for name, each in documents.items()}
+    external = {name: records for name, (records, _) in split.items()}
     extents = [extent for name, each in documents.items() for extent in extents_of(each, external[name], align)]
     layout, first, written = plan_weight_file(extents), 0, {}
     write.write(weights.name, layout.payloads, to_weights, hasher := xxhash.xxh3_128())
@@ -38,6 +39,8 @@ def stage_set(
             model = encode_model(net, substitutes | {net: changed(net, extraInfo=info)})
         write.write(name, model, to_models[name])
         shared = sum(piece.nbytes for index in layout.guests if index in own for piece in extents[index].pieces)
-        written[name] = Written(sum(payload.nbytes for payload in model), layout.size, shared)
+        written[name] = Written(
+            sum(payload.nbytes for payload in model), layout.size, shared, len(own), len(split[name][1])
+        )
         first = own.stop
     return written

@@ -21,14 +21,15 @@ _HALF_STUB = Memory(b"\0")
 class StoredForm(NamedTuple):
     substitutes: dict[Table, Table]  # tables to write in place of the model's own
     layout: WeightLayout
-    has_external_records: bool
+    external_records: int
+    inline_records: int
     token_table_offset: int | None
     shared_bytes: int  # what storing equal records once has saved
 
 
 def stored_form(document: Document, align: int = 1) -> StoredForm:
     """Lay out the external records, and make the tables that point at them. The model is not changed."""
-    external = external_records(document)
+    external, inline = split_records(document)
     extents = extents_of(document, external, align)
     table = document.companions.token_table if document.companions else None
     if table:
@@ -37,14 +38,17 @@ def stored_form(document: Document, align: int = 1) -> StoredForm:
     layout = plan_weight_file(extents)
     shared = sum(piece.nbytes for index in layout.guests if index < len(external) for piece in extents[index].pieces)
     substitutes = pointing_tables(document, external, layout.offsets)
-    return StoredForm(substitutes, layout, bool(external), layout.offsets[-1] if table else None, shared)
+    return StoredForm(substitutes, layout, len(external), len(inline), layout.offsets[-1] if table else None, shared)
 
 
-def external_records(document: Document) -> list[Record]:
-    """Raises UnsupportedError if the model cannot be written at all."""
+def split_records(document: Document) -> tuple[list[Record], list[Record]]:
+    """The external ones and the inline ones. Raises UnsupportedError if the model cannot be written at all."""
     with naming(document.name):
         _refuse_uncarriable_fields(document.net)
-    return list(filter(document.is_external, records(document.net)))
+    external, inline = list[Record](), list[Record]()
+    for record in records(document.net):
+        (external if document.is_external(record) else inline).append(record)
+    return external, inline
 
 
 def extents_of(document: Document, external: list[Record], align: int) -> list[Extent]:

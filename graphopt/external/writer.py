@@ -20,6 +20,8 @@ class Written(NamedTuple):
     model_bytes: int
     weight_bytes: int | None  # None without a weight file
     shared_bytes: int  # saved by storing equal bytes once
+    external_records: int
+    inline_records: int
     lacks_fingerprint: bool = False  # though it has external records
 
 
@@ -34,10 +36,10 @@ def stage_model(
     document: Document, form: StoredForm, path: Path, write: AtomicWrite, objections: Objections, *, with_weights: bool
 ) -> Written:
     """The weight file comes first, because the model holds its fingerprint. `with_weights` writes even an empty one."""
-    has_weight_file = with_weights or form.has_external_records
+    has_weight_file = with_weights or form.external_records > 0
     # With nothing external, the model can pass MNN's limits; that must show before a byte is written.
     with naming(path):
-        model = None if form.has_external_records else encode_model(document.net)
+        model = None if form.external_records else encode_model(document.net)
     hasher, is_stamped = xxhash.xxh3_128(), True
     if has_weight_file:
         write.write(default_weight_path(path).name, form.layout.payloads, objections.weights, hasher)
@@ -46,7 +48,8 @@ def stage_model(
             model, is_stamped = _pointing_model(document, form, hasher.hexdigest())
     write.write(path.name, model, objections.model)
     weight_bytes = form.layout.size if has_weight_file else None
-    return Written(sum(payload.nbytes for payload in model), weight_bytes, form.shared_bytes, not is_stamped)
+    model_bytes, counts = sum(payload.nbytes for payload in model), (form.external_records, form.inline_records)
+    return Written(model_bytes, weight_bytes, form.shared_bytes, *counts, not is_stamped)
 
 
 def _pointing_model(document: Document, form: StoredForm, digest: str) -> tuple[list[Payload], bool]:
@@ -68,7 +71,7 @@ def pair_in_memory(document: Document, align: int) -> tuple[bytes, bytes]:
     """The bytes that the model file and the weight file would have."""
     form = stored_form(document, align)
     weights = b"".join(chunk for payload in form.layout.payloads for chunk in payload.chunks())
-    if form.has_external_records:
+    if form.external_records:
         model, _ = _pointing_model(document, form, xxhash.xxh3_128_hexdigest(weights))
     else:
         model = encode_model(document.net)

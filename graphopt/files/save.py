@@ -83,7 +83,7 @@ def save_model(
         with checked_meanwhile(document.source.files):
             place()
             form = stored_form(document, align)
-            objections = _objections(document, path, with_weights or form.has_external_records)
+            objections = _objections(document, path, with_weights or form.external_records > 0)
             if document.companions:
                 from graphopt.llm.output import LlmOutput
 

@@ -83,7 +83,7 @@ class LlmOutput:
         self, form: StoredForm, write: AtomicWrite, objections: Objections, with_weights: bool
     ) -> tuple[Written, list[str], list[str]]:
         """Stage the model and all that the folder needs in order to run. Also returns the other files, and notes."""
-        is_inline = not (with_weights or form.has_external_records)
+        is_inline = not (with_weights or form.external_records > 0)
         # An inline model that stays beside its old weight file still finds its token table there.
         needs_own_files = not (is_inline and self._beside_input and not self._llm.table_changes)
         with naming(self._document.name):

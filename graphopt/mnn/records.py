@@ -146,18 +146,24 @@ def records(net: Net) -> Iterator[Record]:
                 yield from op_records(scope, op)
 
 
-def op_records(scope: Scope, op: Op) -> Iterator[Record]:
-    for table in _candidates(op.main) if op.main else ():
-        if external_of(table) or any(part.nbytes for part in segments(table)):
-            yield Record(scope, op, table)
+def op_records(scope: Scope, op: Op) -> list[Record]:
+    return [Record(scope, op, table) for table in _candidates(op.main) if _has_weights(table)] if op.main else []
 
 
-def _candidates(table: Table) -> Iterator[Table]:
-    yield table
+def _has_weights(table: Table) -> bool:
+    if isinstance(table, Convolution2D) and table.bias and table.bias.nbytes:  # the usual case, told quickly
+        return True
+    return bool(external_of(table)) or any(part.nbytes for part in segments(table))
+
+
+def _candidates(table: Table) -> list[Table]:
     # A convolution's encoded weights are part of its own record.
-    for child in [table.symmetricQuan, table.sparseParameter] if isinstance(table, Convolution2D) else children(table):
+    below = [table.symmetricQuan, table.sparseParameter] if isinstance(table, Convolution2D) else children(table)
+    found = [table]
+    for child in below:
         if child:
-            yield from _candidates(child)
+            found += _candidates(child)
+    return found
 
 
 def _reaches_bulk(cls: type[Table]) -> bool:

@@ -1,7 +1,6 @@
 """Faults in how ops and tensors connect that leave a graph without a meaning."""
 
 from collections.abc import Iterator
-from graphlib import CycleError, TopologicalSorter
 
 from graphopt.mnn.scope import Scope
 from graphopt.mnn.tables import Op, SubGraphProto
@@ -12,6 +11,8 @@ def structural_faults(scope: Scope) -> Iterator[str]:
     faults = list(_bad_indexes(scope))
     yield from faults
     if not faults and any(early_reads(scope)):
+        from graphlib import CycleError, TopologicalSorter
+
         writer = {tensor: op for op in reversed(scope.ops) for tensor in op.outputs}
         needs = {op: [writer[tensor] for tensor in op.inputs if tensor in writer] for op in scope.ops}
         try:

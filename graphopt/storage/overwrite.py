@@ -3,8 +3,8 @@
 import os
 import stat
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, field
 from pathlib import Path
+from typing import NamedTuple
 
 from graphopt.errors import FileError, file_errors, option
 from graphopt.storage.payload import FileRange, same_bytes
@@ -21,11 +21,10 @@ def no_objection(path: Path) -> None:
     """For a file that is already known to be the writer's own."""
 
 
-@dataclass(frozen=True)
-class OverwritePolicy:
+class OverwritePolicy(NamedTuple):
     force: bool = False  # overrides an objection and a read-only file, and nothing else
     in_place: Sequence[SourceFile] = ()  # inputs that the result replaces, as long as nobody else has changed them
-    inputs: Mapping[Path, str] = field(default_factory=dict)  # the other inputs, and what needs each
+    inputs: Mapping[Path, str] = {}  # the other inputs, and what needs each
 
     def check(self, target: Path, objection: Objection, replacement: Path | None = None) -> None:
         """Raise FileError unless `target` may go. `replacement` holds the new content, once that is written."""

@@ -55,6 +55,8 @@ class Payload(ABC):
 
     def digest(self) -> bytes:
         """A 128-bit hash of the bytes."""
+        if self.nbytes <= CHUNK:
+            return xxhash.xxh3_128_digest(self.read())
         hasher = xxhash.xxh3_128()
         for chunk in self.chunks():
             hasher.update(chunk)
@@ -80,6 +82,8 @@ class Memory(Payload):
         self.nbytes = len(data)
 
     def chunks(self) -> Iterator[Chunk]:
+        if 0 < self.nbytes <= CHUNK:
+            return iter([memoryview(self._data)])
         view = memoryview(self._data)
         return (view[at : at + CHUNK] for at in range(0, self.nbytes, CHUNK))
 
@@ -99,7 +103,12 @@ class FileRange(Payload):
         self.nbytes = nbytes
 
     def chunks(self) -> Iterator[Chunk]:
+        if 0 < self.nbytes <= CHUNK:
+            return iter([self.read()])
         return self.source.chunks(self.offset, self.offset + self.nbytes)
+
+    def read(self) -> bytes:
+        return self.source.read(self.offset, self.offset + self.nbytes)
 
     def slice(self, start: int, nbytes: int) -> Payload:
         return FileRange(self.source, self.offset + start, nbytes)

@@ -6,7 +6,7 @@ import sys
 import threading
 import weakref
 from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from io import FileIO
 from pathlib import Path
 
@@ -83,6 +83,16 @@ class SourceFile:
             self.check_digest()
         return self._chunks(start, stop)
 
+    def read(self, start: int, stop: int) -> bytes:
+        """As `chunks`, but quicker for the many small ranges of a model."""
+        if self._expected is None and self.release.alive and hasattr(os, "pread") and stop - start <= CHUNK:
+            with suppress(OSError, ValueError):  # the slow way says what is wrong
+                descriptor = self._held.fileno()
+                data = os.pread(descriptor, stop - start, start)
+                if len(data) == stop - start and _identity(os.fstat(descriptor)) == self._identity:
+                    return data
+        return b"".join(self.chunks(start, stop))
+
     def expect_digest(self, digest: str, otherwise: GraphoptError) -> None:
         """Make the first read hash the whole file, and raise `otherwise` unless it comes to `digest`."""
         self._expected = digest, otherwise
@@ -121,6 +131,9 @@ class SourceFile:
 def checked_meanwhile(sources: Iterable[SourceFile]) -> Iterator[None]:
     """Check the sources' digests on another core while the block reads them. A mismatch is raised when it ends."""
     pending = [source for source in sources if source._expected]
+    if not pending:
+        yield
+        return
     canceled = threading.Event()
     failures: list[Exception] = []
 

@@ -1,6 +1,5 @@
 """Somewhere to keep computed weights, out of memory."""
 
-import tempfile
 import threading
 import weakref
 from collections.abc import Hashable, Iterable, Iterator
@@ -18,6 +17,8 @@ class Spill:
     """An append-only store that moves to a temporary file once it is large. Its payloads keep it alive."""
 
     def __init__(self) -> None:
+        import tempfile  # late, since a plain rewrite computes no weights
+
         self._file = tempfile.SpooledTemporaryFile(_KEPT_IN_MEMORY)  # noqa: SIM115 (closed by the finalizer)
         weakref.finalize(self, _close, self._file)
         self._lock = threading.Lock()

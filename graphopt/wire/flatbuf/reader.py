@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import struct
 from collections.abc import Callable
 from mmap import mmap
@@ -17,6 +18,7 @@ from graphopt.wire.flatbuf.table import (
     UNKNOWN,
     Field,
     Kind,
+    OpenEnum,
     Table,
     Unknown,
 )
@@ -34,6 +36,9 @@ _MAX_LAYOUTS = 10_000  # real models have about a hundred
 
 _uint32 = struct.Struct("<I").unpack_from
 _int32 = struct.Struct("<i").unpack_from
+_SHORT_LIST = struct.Struct("<I4i")
+_TAG = "_union_tag"  # a table has at most one union
+_new = object.__new__
 _vtable_head = struct.Struct("<HH").unpack_from
 
 
@@ -77,42 +82,43 @@ class _Reader:
         self._unknown_met = 0
         self.met_shared_table = False
 
+    # This method and the decoders of strings and numbers take most of the time, so they call as little as they can.
     def table(self, cls: type[Table], at: int, depth: int) -> Any:
-        if at & 3 or not 0 < at <= self._end - 4:
+        buffer, end, seen = self._buffer, self._end, self._seen
+        if at & 3 or not 0 < at <= end - 4:
             raise self._broken(f"a {cls.__name__} table", at)
         if depth > MAX_DEPTH:
             raise LimitError(f"its tables nest more than {MAX_DEPTH} deep, which is MNN's limit")
-        seen, tables_before, bytes_before = self._seen, self._tables, self._bytes_left
-        if seen is not None and (known := seen.get(at)) and type(known[0]) is cls:
+        if seen and at in seen and type((known := seen[at])[0]) is cls:
             self.met_shared_table = True
             self._count_tables(known[1])
             self._spend(known[2])
             return known[0]
-        self._count_tables(1)
+        tables_before, bytes_before, unknown_before = self._tables, self._bytes_left, self._unknown_met
+        self._tables += 1
 
-        vtable = at - _int32(self._buffer, at)[0]
-        layout = self._layouts.get((cls, vtable)) or self._layout(cls, vtable)
-        scalars, names, enums, pointers, union, unknown = layout
-        if at + scalars.size > self._end:
+        vtable = at - _int32(buffer, at)[0]
+        scalars, names, enums, pointers, union, unknown = self._layouts.get((cls, vtable)) or self._layout(cls, vtable)
+        if at + scalars.size > end:
             raise self._broken(f"a {cls.__name__} table", at)
-        values = dict(zip(names, scalars.unpack_from(self._buffer, at), strict=True))
+        table = _new(cls)
+        values = table.__dict__ = dict(zip(names, scalars.unpack_from(buffer, at)))  # noqa: B905 (planned together)
         for name, members, enum in enums:
             number = values[name]
             values[name] = members[number] if number in members else enum(number)
-        unknown_before = self._unknown_met
         for name, offset, decode, field in pointers:
-            if not values[name]:
+            if not (distance := values[name]):
                 raise self._broken(f"{cls.__name__}.{name}", at + offset)
-            values[name] = decode(self, field, at + offset + values[name], depth)
+            values[name] = decode(self, field, at + offset + distance, depth)
         if union:
             self._union(values, union[0], at + union[1], depth)
         for slot, offset, room in unknown:
             self._note_unknown(values, self._unknown_field(slot, at + offset, room))
         if self._unknown_met != unknown_before:
             values[HAS_UNKNOWN] = True
-
-        table = object.__new__(cls)
-        table.__dict__ = values
+        if self._tables > MAX_TABLES or self._bytes_left < 0:
+            self._count_tables(0)
+            self._spend(0)
         if seen is not None:
             seen[at] = table, self._tables - tables_before, bytes_before - self._bytes_left
         return table
@@ -131,7 +137,7 @@ class _Reader:
 
     def _union(self, values: dict[str, Any], field: Field, at: int, depth: int) -> None:
         assert field.members is not None
-        tag, distance = values.pop(_tag_name(field), 0), values.pop(field.name, None)
+        tag, distance = values.pop(_TAG, 0), values.pop(field.name, None)
         if not tag:
             return
         if distance is None:
@@ -166,11 +172,13 @@ class _Reader:
         raise self._broken(f"`{field.name}`", at)
 
     def _string(self, field: Field, at: int, depth: int) -> str:
-        stop = at + 4 + self._length(field, at, 1)
-        if stop >= self._end or self._buffer[stop]:
+        buffer, start = self._buffer, at + 4
+        if at & 3 or start > self._end or (stop := start + _uint32(buffer, at)[0]) >= self._end or buffer[stop]:
             raise self._broken(f"`{field.name}`", at)
-        self._spend(stop - at)
-        return self._buffer[at + 4 : stop].decode("utf-8", "surrogateescape")
+        self._bytes_left -= stop - at
+        if self._bytes_left < 0:
+            self._spend(0)
+        return buffer[start:stop].decode("utf-8", "surrogateescape")
 
     def _numbers(self, field: Field, at: int) -> tuple[Any, ...]:
         itemsize = _ITEMSIZES[field.code]
@@ -183,6 +191,15 @@ class _Reader:
     def _scalars(self, field: Field, at: int, depth: int) -> list[Any]:
         numbers = self._numbers(field, at)
         return list(map(field.enum, numbers) if field.enum else numbers)
+
+    def _int32s(self, field: Field, at: int, depth: int) -> list[int]:
+        """The same, quickly for the short lists that every op has."""
+        if not at & 3 and at + _SHORT_LIST.size <= self._end:
+            length, *numbers = _SHORT_LIST.unpack_from(self._buffer, at)
+            if length <= len(numbers):
+                self._bytes_left -= 4 * length
+                return numbers[:length]
+        return self._scalars(field, at, depth)
 
     def _targets(self, field: Field, at: int) -> list[int]:
         distances = self._numbers(field, at)
@@ -241,8 +258,9 @@ _DECODERS: dict[Kind, Callable[..., Any]] = {
 }
 
 
-def _tag_name(union: Field) -> str:
-    return union.name + "_type"
+@functools.cache
+def _members(enum: type[OpenEnum]) -> dict[int, OpenEnum]:
+    return {int(member): member for member in enum.__members__.values()}
 
 
 def _plan(cls: type[Table], vtable: bytes) -> _Layout:
@@ -250,7 +268,7 @@ def _plan(cls: type[Table], vtable: bytes) -> _Layout:
     fields = {field.slot: field for field in cls.FIELDS}
     union = next((field for field in cls.FIELDS if field.kind is Kind.UNION), None)
     if union:
-        fields[union.slot - 1] = Field(_tag_name(union), union.slot - 1, Kind.SCALAR, "B")
+        fields[union.slot - 1] = Field(_TAG, union.slot - 1, Kind.SCALAR, "B")
     offset_of = {slot: offset for slot, offset in enumerate(offsets) if offset}
     for required in cls.FIELDS:
         if required.required and required.slot not in offset_of:
@@ -272,9 +290,11 @@ def _plan(cls: type[Table], vtable: bytes) -> _Layout:
         codes += f"{offset - unpacked}x{code}"
         unpacked = offset + size
         names.append(field.name)
-        if field.kind in _DECODERS:
+        if field.kind is Kind.SCALARS and field.code == "i" and not field.enum:
+            pointers.append((field.name, offset, _Reader._int32s, field))
+        elif field.kind in _DECODERS:
             pointers.append((field.name, offset, _DECODERS[field.kind], field))
         elif field.enum:
-            enums.append((field.name, {member.value: member for member in field.enum}, field.enum))
+            enums.append((field.name, _members(field.enum), field.enum))
     union_at = (union, offset_of.get(union.slot, 0)) if union else None
     return _Layout(struct.Struct(codes), tuple(names), tuple(enums), tuple(pointers), union_at, tuple(unknown))

@@ -6,6 +6,7 @@ block, and the weights are streamed behind it without passing through memory.
 
 from __future__ import annotations
 
+import functools
 import struct
 from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
@@ -30,6 +31,8 @@ _SMALL_BULK = 256
 _WORTH_SHARING = 4096  # finding the equals of smaller ones would mean reading them all
 
 _uint32 = struct.Struct("<I")
+_put_uint32 = _uint32.pack_into
+_PADDING = [bytes(size) for size in range(8)]
 
 
 class _Layout(NamedTuple):
@@ -55,6 +58,11 @@ def encode(root: Table, substitutes: Mapping[Table, Table] | None = None, *, sha
 def to_bytes(root: Table) -> bytes:
     """The flatbuffer of a table and all below it, just as they are."""
     return b"".join(payload.read() for payload in encode(root))
+
+
+@functools.lru_cache(256)
+def _vector_packer(code: str, length: int) -> Callable[..., bytes]:
+    return struct.Struct(f"<I{length}{code}").pack
 
 
 class _Writer:
@@ -90,27 +98,26 @@ class _Writer:
             _uint32.pack_into(out, slot_at, distance)
         return [Memory(out), *tail]
 
+    # This method and the encoders of strings and numbers take most of the time, so they call as little as they can.
     def _table(self, table: Table, depth: int) -> int:
         table = self._substitutes.get(table, table)
         self._tables += 1
         if self._tables > MAX_TABLES or depth > MAX_DEPTH:
             raise LimitError(f"it would pass MNN's limit of {MAX_TABLES:,} tables, nested at most {MAX_DEPTH} deep")
-        values = vars(table)
-        names = tuple([name for name, value in values.items() if value is not None])
-        key = type(table), names, values.get(UNKNOWN)
+        values, out = table.__dict__, self._out
+        key = type(table), tuple([name for name in values if values[name] is not None]), values.get(UNKNOWN)
         vtable, alignment, pack, scalars, pointers, tag, unknown = self._layouts.get(key) or self._layout(*key)
-        out = self._out
-        out += bytes(-(len(out) + 4) % alignment)
+        out += _PADDING[-(len(out) + 4) % alignment]
         at = len(out)
         try:
-            out += pack(at - vtable, *[values[name] for name in scalars])
+            out += pack(at - vtable, *map(values.__getitem__, scalars))
             for offset, data in unknown:
                 out[at + offset : at + offset + len(data)] = data
             if tag:
                 out[at + tag[1]] = tag[2][type(values[tag[0]])]
             for name, offset, encoder, field in pointers:
                 if target := encoder(self, field, values[name], at + offset, depth):
-                    _uint32.pack_into(out, at + offset, target - at - offset)
+                    _put_uint32(out, at + offset, target - at - offset)
         except (struct.error, OverflowError, TypeError, KeyError, AttributeError, UnicodeError) as error:
             raise FormatError(f"a field of {type(table).__name__} holds a value that does not fit: {error}") from error
         return at
@@ -163,19 +170,24 @@ class _Writer:
 
     def _vector(self, length: int, data: bytes, alignment: int = 4) -> int:
         out = self._out
-        out += bytes(-(len(out) + 4) % alignment)
+        out += _PADDING[-(len(out) + 4) % alignment]
         at = len(out)
-        out += _uint32.pack(length)
-        out += data
+        out += _uint32.pack(length) + data
         return at
 
     def _string(self, field: Field, text: str, slot_at: int, depth: int) -> int:
-        data = text.encode("utf-8", "surrogateescape")
-        return self._vector(len(data), data + b"\0")
+        out, data = self._out, text.encode("utf-8", "surrogateescape")
+        out += _PADDING[-len(out) % 4]
+        at = len(out)
+        out += _uint32.pack(len(data)) + data + b"\0"
+        return at
 
     def _scalars(self, field: Field, numbers: list[Any], slot_at: int, depth: int) -> int:
-        data = struct.pack(f"<{len(numbers)}{field.code}", *numbers)
-        return self._vector(len(numbers), data, 8 if field.code in "qQd" else 4)
+        out, length, code = self._out, len(numbers), field.code
+        out += _PADDING[-(len(out) + 4) % (8 if code in "qQd" else 4)]
+        at = len(out)
+        out += _vector_packer(code, length)(length, *numbers)
+        return at
 
     def _child(self, field: Field, table: Table, slot_at: int, depth: int) -> int:
         if field.table and not isinstance(table, field.table):
@@ -186,7 +198,7 @@ class _Writer:
         encoder = self._string if field.kind is Kind.STRINGS else self._child
         at = self._vector(len(items), bytes(4 * len(items)))
         for item_at, item in zip(range(at + 4, at + 4 + 4 * len(items), 4), items, strict=True):
-            _uint32.pack_into(self._out, item_at, encoder(field, item, item_at, depth) - item_at)
+            _put_uint32(self._out, item_at, encoder(field, item, item_at, depth) - item_at)
         return at
 
     def _payload(self, field: Field, payload: Payload, slot_at: int, depth: int) -> int:
