@@ -1,1 +1,1 @@
-"""Bytes and files: payloads that stay where they are, streamed copies, and all-or-nothing publishing."""
+"""Bytes and files: payloads that stay where they are, streamed copies, and atomic writes."""

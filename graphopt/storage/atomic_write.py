@@ -1,7 +1,6 @@
 """Write, replace and remove several files in one folder as a unit. `journal` says how that survives a kill."""
 
 import os
-import shutil
 import stat
 import sys
 from collections.abc import Iterator, Sequence
@@ -147,9 +146,8 @@ class AtomicWrite:
             for user, group in ((-1, status.st_gid), (status.st_uid, -1)):
                 with suppress(OSError):  # only root may give a file away
                     os.chown(staged, user, group)
-        shutil.copymode(template, staged)
-        if template.is_symlink():  # a store that links lead into is often read-only, and this file is not in it
-            staged.chmod(stat.S_IMODE(status.st_mode) | stat.S_IWUSR)
+        # A store that links lead into is often read-only, and this file is not in it.
+        staged.chmod(stat.S_IMODE(status.st_mode) | (stat.S_IWUSR if template.is_symlink() else 0))
 
 
 def refuse_unwritable(main: Path) -> None:
@@ -177,7 +175,7 @@ def atomic_write(main: Path, policy: OverwritePolicy, progress: Progress | None 
                 yield write
                 journal.settle(work)
         except BaseException:
-            # Wherever we were stopped, even while tidying up, the next command's cure is the right one.
+            # Wherever we were stopped, even while tidying up, recovery does the right thing.
             with suppress(FileError):
                 journal.recover(main)
             with suppress(OSError):

@@ -5,7 +5,7 @@ commits them; then they are renamed into place, one by one. So whoever finds tha
 with a journal, finish the renames; without one, delete the work folder.
 
 What is replaced waits in `.NAME.graphopt/old/` until the last rename. If one fails, the others are undone in reverse.
-That passes only through states from which the journal can still be finished, so a kill then needs no other cure.
+That passes only through states from which the journal can still be finished, so a kill then does no harm.
 
 There are two locks, always taken in this order. The one in a work folder guards its staged files. The commit lock
 guards all the journals of a folder, so that writes which share a file, as a set and its members do, take turns.
@@ -14,7 +14,6 @@ guards all the journals of a folder, so that writes which share a file, as a set
 import errno
 import json
 import os
-import shutil
 import stat
 import sys
 import time
@@ -81,12 +80,13 @@ def rename(source: Path, target: Path) -> None:
 
 
 def discard(folder: Path) -> None:
+    """A folder of the work folder, which holds only files."""
     with suppress(FileNotFoundError):
-        if sys.platform == "win32":  # which does not delete a read-only file
-            for path in folder.iterdir():
-                if not path.is_symlink():
-                    path.chmod(stat.S_IWRITE)
-        shutil.rmtree(folder)
+        for path in list(folder.iterdir()):
+            if sys.platform == "win32" and not path.is_symlink():  # which does not delete a read-only file
+                path.chmod(stat.S_IWRITE)
+            path.unlink(missing_ok=True)
+        folder.rmdir()
 
 
 def signature(path: Path) -> str | None:
