@@ -4,7 +4,7 @@ import networkx as nx
 import numpy as np
 
 from graphopt.errors import UnsupportedError
-from graphopt.graph.op_graph import Graph
+from graphopt.graph.networkx_graph import Graph
 from graphopt.graph.program import Program
 from graphopt.mnn import tables as t
 from graphopt.mnn.scope import READ_ONLY_SHAPES, Scope
@@ -46,7 +46,7 @@ def mnn_stages(source: TensorSet) -> list[Stage]:
         if name not in held and tensor.is_float:
             raise cannot_hold(name, "it is not part of a dense layer or a GRU")
     source.tensors = {name: tensor for name, tensor in source.tensors.items() if name in held}
-    _follow(Program(source.document).graphs[0], stages, source.notes)
+    _follow(Program(source.document).networkx_graphs[0], stages, source.notes)
     return list(stages.values())
 
 
