@@ -2,12 +2,15 @@
 
 from __future__ import annotations
 
+import os
+import threading
+import weakref
 from contextlib import AbstractContextManager, ExitStack
 from typing import TYPE_CHECKING, Self
 
 from graphopt.api.signature import public
 from graphopt.api.state import HasState, ModelSource, document_of
-from graphopt.errors import OptionError, RunError, naming, option
+from graphopt.errors import OptionError, RunError, naming
 from graphopt.files.load import LoadOptions
 from graphopt.mnn.model_file import is_onnx
 from graphopt.runtime.capability import examine
@@ -15,6 +18,7 @@ from graphopt.runtime.options import ImageOptions, TargetOptions
 from graphopt.runtime.process import Runtime
 from graphopt.runtime.runnable import Runnable, as_stored, snapshot
 from graphopt.runtime.samples import SampleSet, with_images
+from graphopt.storage.source import SourceFile
 
 if TYPE_CHECKING:
     from graphopt.runtime.process import Arrays
@@ -33,8 +37,15 @@ def runnable_of(model: ModelSource, loading: LoadOptions) -> AbstractContextMana
         return as_stored(OnnxModel(model, allow_outside_paths=loading.allow_outside_paths).as_source())
 
 
+def _release(resources: ExitStack, process_id: int) -> None:
+    if os.getpid() == process_id:  # a forked copy must not end its parent's runtime
+        resources.close()
+
+
 class Runner:
     """A model that is loaded once, in a child process, and can be run many times. Close it, or use `with`.
+
+    Threads may share a Runner, and their runs take turns. To run side by side, make one for each thread.
 
     Attributes:
         inputs: The names of the model's inputs.
@@ -54,26 +65,25 @@ class Runner:
             The Runner.
 
         Raises:
+            OptionError: An option for MNN is given with an ONNX model.
             RunError: The runtime is missing, cannot load the model, or would ignore the precision or the back end.
         """
-        self._images, self._is_loaded = images, False
+        self._images, self._lock, self._process_id = images, threading.Lock(), os.getpid()
         with ExitStack() as stack:
             self._model = stack.enter_context(runnable_of(model, loading)).on(target.target)
-            self._runtime: Runtime | None = stack.enter_context(Runtime())
-            if self._model.is_onnx and not target.target.is_here:
-                names = f"{option('python')}, {option('precision')} and {option('backend')}"
-                raise OptionError(f"{names} are for MNN, and {self._model.name} is an ONNX model")
+            self._model.refuse_mnn_settings(target.target)
+            self._model_file, *self._weight_files = files = [SourceFile(path) for path in self._model.files]
+            for file in files:
+                file.release()
+            self._runtime = stack.enter_context(Runtime())
             if not target.target.is_here:
                 examine(self._runtime, target.target)
-            self._load(self._runtime)
-            self._resources = stack.pop_all()
+            self._runtime.load(self._model)
+            self._is_loaded = True
+            # This also runs when the Runner is collected, and when Python exits.
+            self._release = weakref.finalize(self, _release, stack.pop_all(), self._process_id)
         self.inputs = [port.name for port in self._model.inputs]
         self.outputs = list(self._model.outputs)
-
-    def _load(self, runtime: Runtime) -> None:
-        if not self._is_loaded:
-            runtime.load(self._model)
-            self._is_loaded = True
 
     def run(self, inputs: Samples) -> Arrays:
         """Run the model on one sample.
@@ -86,26 +96,38 @@ class Runner:
 
         Raises:
             OptionError: The inputs do not fit the model.
-            RunError: The runtime failed or crashed. The Runner can still be used.
+            RunError: The runtime failed or crashed, after which the Runner can still be used. Or the weight file has
+                changed.
         """
-        if self._runtime is None:
-            raise RunError(f"the Runner of {self._model.name} is closed")
-        samples = SampleSet(with_images(inputs, self._images.preprocessing, self._images.fit, {}), self._model.inputs)
+        if os.getpid() != self._process_id:  # two processes on one pipe would get each other's outputs
+            raise RunError(f"the Runner of {self._model.name} belongs to another process; make one in each process")
+        given = with_images(inputs, self._images.preprocessing, self._images.fit, {}, must_vary=False)
+        samples = SampleSet(given, self._model.inputs)
         if len(samples) != 1:
-            raise OptionError(
-                f"`inputs` holds {len(samples):,} samples; run one at a time, each as an array or a mapping"
-            )
+            raise OptionError(f"`inputs` holds {len(samples):,} samples; run one at a time")
         (sample,) = samples
-        self._load(self._runtime)
-        self._is_loaded = False  # a failure may end the child process, and the model with it
-        outputs = dict(self._runtime.run(sample))
-        self._is_loaded = True
+        with self._lock:
+            if not self._release.alive:
+                raise RunError(f"the Runner of {self._model.name} is closed")
+            self._refuse_changed(self._weight_files)  # MNN reads them during a run, not as it loads
+            if not self._is_loaded:
+                self._refuse_changed([self._model_file])
+                self._runtime.load(self._model)
+            self._is_loaded = False  # a failure may end the child process, and the model with it
+            outputs = dict(self._runtime.run(sample))
+            self._is_loaded = True
         return outputs
 
+    def _refuse_changed(self, files: list[SourceFile]) -> None:
+        for file in files:
+            if not file.is_at(file.path):
+                raise RunError(f"{file.path} has changed since {self._model.name} was loaded; make a new Runner")
+
     def close(self) -> None:
-        """End the child process, and remove any temporary files."""
-        self._runtime = None
-        self._resources.close()
+        """Wait for a run in another thread, end the child process, and remove any temporary files."""
+        if os.getpid() == self._process_id:
+            with self._lock:
+                self._release()
 
     def __enter__(self) -> Self:
         return self

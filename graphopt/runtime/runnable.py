@@ -6,7 +6,7 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any, Self
 
-from graphopt.errors import RunError, file_errors
+from graphopt.errors import OptionError, RunError, file_errors, option
 from graphopt.external.externalize import externalize
 from graphopt.external.fingerprint import shared_file_of
 from graphopt.external.weight_files import MnnSource, weight_path_of
@@ -59,8 +59,20 @@ class Runnable:
         return self.engine == "onnx"
 
     @property
+    def files(self) -> list[Path]:
+        """The model file, and then those of its weights."""
+        named = (self.path.parent / name for name in self.external_paths)
+        return [path for path in (self.path, self.weights, *named) if path]
+
+    @property
     def nbytes(self) -> int:
         return sum(path.stat().st_size for path in (self.path, self.weights) if path)
+
+    def refuse_mnn_settings(self, target: Target) -> None:
+        """onnxruntime would ignore them."""
+        if self.is_onnx and (target.low_memory or not target.is_here):
+            names = f"{option('python')}, {option('precision')}, {option('backend')} and {option('low_memory')}"
+            raise OptionError(f"{names} are for MNN, and {self.name} is an ONNX model")
 
     def giving(self, outputs: Sequence[str]) -> Self:
         return replace(self, outputs=list(outputs))

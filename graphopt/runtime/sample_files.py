@@ -1,44 +1,58 @@
-"""Find the samples in a folder, and count the files that are not used."""
+"""Find the files that hold samples, and read those that hold arrays."""
 
 import os
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
-from graphopt.errors import file_errors
+import numpy as np
+from numpy.typing import NDArray
+
+from graphopt.errors import FormatError, OptionError, file_errors, path_of
+from graphopt.options import PathLike
+from graphopt.text import count, some
 
 _IMAGE_SUFFIXES = {
     *(".jpg", ".jpeg", ".jpe", ".jfif", ".jp2", ".jxl", ".png", ".apng", ".bmp", ".gif", ".webp", ".tga"),
     *(".tif", ".tiff", ".ppm", ".pgm", ".pbm", ".pnm", ".avif", ".heic", ".heif"),
 }
-_KINDS_NAMED = 5
 
 
 class SampleFiles(NamedTuple):
     used: list[Path]
-    are_images: bool
     unused: Sequence[Path] = ()
 
     def describe_unused(self) -> str:
-        """Such as "3 file(s) that were not read: 2 .heic, 1 .txt"."""
+        """Such as "3 files that graphopt did not read: 2 .heic, 1 .txt"."""
         kinds = Counter(file.suffix.lower() or "without a suffix" for file in self.unused)
-        counts = [f"{count:,} {kind}" for kind, count in kinds.most_common(_KINDS_NAMED)]
-        counts += ["and others"] * (len(kinds) > _KINDS_NAMED)
+        counts = some((f"{number:,} {kind}" for kind, number in kinds.most_common()), 5)
         advice = "; save HEIC images as JPEG or PNG to use them" if kinds.keys() & {".heic", ".heif"} else ""
-        return f"{len(self.unused):,} file(s) that were not read: {', '.join(counts)}{advice}"
+        return f"{count(len(self.unused), 'file')} that graphopt did not read: {counts}{advice}"
 
 
-def sample_files(path: Path) -> SampleFiles:
-    """The .npz files or the images, at any depth. Images win only if no .npz file is in the folder itself."""
+def is_image(path: Path) -> bool:
+    return path.suffix.lower() in _IMAGE_SUFFIXES
+
+
+def sample_files(given: PathLike) -> SampleFiles:
+    """A file itself, or the files of one kind in a folder, at any depth.
+
+    Images win if no .npz file is in the folder itself. An .npy file beside either kind is likely to hold labels.
+    """
+    path = path_of(given, "the path of the samples")
     with file_errors("read", path):
         if not path.is_dir():
-            return SampleFiles([path], path.suffix.lower() in _IMAGE_SUFFIXES)
+            return SampleFiles([path])
     files = list(_files_in(path, set()))
-    arrays = [file for file in files if file.suffix.lower() == ".npz"]
-    images = [] if any(file.parent == path for file in arrays) else _readable_images(files)
-    used = images or arrays
-    return SampleFiles(used, bool(images), sorted(set(files) - set(used)))
+    archives, arrays = ([file for file in files if file.suffix.lower() == suffix] for suffix in (".npz", ".npy"))
+    images = [] if any(file.parent == path for file in archives) else _readable_images(files)
+    used = images or archives or arrays
+    found = SampleFiles(used, sorted(set(files) - set(used)))
+    if not used:
+        others = f", only {found.describe_unused()}" if files else ""
+        raise OptionError(f"the folder {path} holds no .npz files, .npy files or readable images{others}")
+    return found
 
 
 def _files_in(folder: Path, visited: set[str]) -> Iterator[Path]:
@@ -57,3 +71,19 @@ def _readable_images(files: Sequence[Path]) -> list[Path]:
 
     suffixes = _IMAGE_SUFFIXES & Image.registered_extensions().keys()  # some formats need a plug-in
     return [file for file in files if file.suffix.lower() in suffixes]
+
+
+def read_arrays(path: Path) -> NDArray[Any] | dict[str, NDArray[Any]]:
+    """The array of an .npy file, or the arrays of an .npz file by name. Nothing is unpickled."""
+    is_npy = path.suffix.lower() == ".npy"
+    with file_errors("read", path), path.open("rb") as file:
+        try:
+            if is_npy:
+                return np.lib.format.read_array(file, allow_pickle=False)
+            with np.lib.npyio.NpzFile(file, allow_pickle=False) as archive:
+                return dict(archive)
+        except Exception as error:  # zip, its compressors and NumPy each have their own; a false header, MemoryError
+            kind, call = (".npy", "save(path, array)") if is_npy else (".npz", "savez(path, NAME=array)")
+            raise FormatError(
+                f"{path} is not an {kind} file of plain arrays ({error}); write it with numpy.{call}"
+            ) from error

@@ -1,6 +1,6 @@
 """Where a model runs, and how."""
 
-from dataclasses import dataclass
+from typing import NamedTuple
 
 # MNN's number for each back end, and its mode. On a GPU the mode takes the place of the thread count: 1 skips the
 # tuning of kernels, and 64 and 128 ask OpenCL for buffers and for images.
@@ -18,8 +18,7 @@ PRECISIONS = {"high": 1, "normal": 0, "low": 2}
 _MEMORY_LOW = 2
 
 
-@dataclass(frozen=True)
-class Target:
+class Target(NamedTuple):
     python: str | None = None  # a program that acts as `python`; None for the one that we run in
     precision: str = "high"
     backend: str = "cpu"
@@ -43,4 +42,13 @@ class Target:
         }
 
 
-TWO_THREADS = Target(threads=2)
+def calibration_target(*, low_memory: bool = False) -> Target:
+    """Where the runs are made that decide what is written.
+
+    MNN picks its kernels by the number of threads, and they round differently. The number of cores has no effect. So
+    the number of threads is fixed, and the same input gives the same bytes on a small machine and on a large one.
+    """
+    return Target(low_memory=low_memory, threads=2)
+
+
+TWO_THREADS = calibration_target()

@@ -160,7 +160,7 @@ def test_every_file_of_a_folder_is_read_or_counted(tmp_path):
         path.write_bytes(b"\0\0\0\x18ftypheic" + bytes(64))
     model = padded_model(tmp_path)
     report = graphopt.verify(model, model, graphopt.Verify(inputs=folder, std=255))
-    assert report.samples == 3 and "1 file(s) that were not read: 1 .heic" in report.notes[0]
+    assert report.samples == 3 and "1 file that graphopt did not read: 1 .heic" in report.notes[0]
     for path in (heic, heic.parent):
         with pytest.raises(graphopt.GraphoptError, match=r"HEIC image.*JPEG"):
             read(path, std=255)

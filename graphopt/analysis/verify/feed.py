@@ -4,12 +4,13 @@ from collections.abc import Sequence
 from dataclasses import replace
 from functools import partial
 
-from graphopt.errors import OptionError, RunError
+from graphopt.errors import OptionError, RunError, option
 from graphopt.mnn.interface import Port
+from graphopt.runtime.input_arrays import seeded_sample
 from graphopt.runtime.options import Verify
 from graphopt.runtime.preprocessing import ImageInput
 from graphopt.runtime.runnable import Runnable
-from graphopt.runtime.samples import SampleSet, seeded_sample, with_images
+from graphopt.runtime.samples import SampleSet, image_options, with_images
 
 
 def matched(reference: Runnable, candidate: Runnable, options: Verify) -> tuple[Runnable, Verify]:
@@ -19,8 +20,8 @@ def matched(reference: Runnable, candidate: Runnable, options: Verify) -> tuple[
     for port in reference.inputs:
         other = theirs.get(port.name, port)
         if (port.dtype, other.dtype) == ("float32", "uint8") and other.dims and len(other.dims) == 4:
-            picture = ImageInput.of(port if port.dims else port._replace(dims=(-1,) * 4))
-            prepare[port.name] = partial(preprocessing.apply, picture=picture)
+            image = ImageInput.of(port if port.dims else port._replace(dims=(-1,) * 4))
+            prepare[port.name] = partial(preprocessing.apply, image=image)
             if port.name in shapes:  # in either's layout
                 shapes[port.name] = ImageInput.of(port, shapes[port.name]).pixel_dims(alpha=other.dims[-1] == 4)
             port = other._replace(layout=port.layout)
@@ -38,7 +39,7 @@ def samples_for(ports: Sequence[Port], options: Verify) -> SampleSet:
     if options.inputs is not None:
         return SampleSet(with_images(options.inputs, preprocessing, options.fit, options.input_shapes), ports)
     if preprocessing or options.fit:
-        raise OptionError("--mean, --std, --bgr and --fit are for pictures; name some with --inputs")
+        raise OptionError(f"{image_options()} are for images; name some with {option('Verify.inputs')}")
     return SampleSet(seeded_sample(ports, options.input_shapes), ports)
 
 
