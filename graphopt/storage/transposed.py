@@ -1,19 +1,23 @@
 """A matrix read by its columns, without ever holding all of it."""
 
+import os
 from collections.abc import Hashable, Iterator
 from dataclasses import dataclass
+from itertools import count
 from weakref import WeakKeyDictionary
 
 import numpy as np
+from numpy.typing import NDArray
 
-from graphopt.storage.payload import Chunk, Payload
+from graphopt.storage.payload import Chunk, FileRange, Payload
 from graphopt.storage.source import CHUNK
 
 _ITEM = 4
 # A band of columns costs one read for each row, so wider bands are faster.
 _BAND_BYTES = 32 << 20
 # Few enough rows that turning them stays in the processor's cache.
-_ROWS_AT_ONCE = 64
+_ROWS_AT_ONCE = 256
+_CACHE_LINE = 16  # in elements
 
 
 @dataclass(frozen=True, eq=False)
@@ -78,16 +82,31 @@ def _band(matrix: _Matrix, number: int) -> memoryview:
 
 
 def _read_band(matrix: _Matrix, number: int) -> memoryview:
-    payload, rows, columns = matrix.payload, matrix.rows, matrix.columns
     first = number * matrix.band_columns
-    width = min(matrix.band_columns, columns - first)
-    band = np.empty((width, rows), np.uint32)
-    for top in range(0, rows, _ROWS_AT_ONCE):
-        height = min(_ROWS_AT_ONCE, rows - top)
-        if width == columns:
-            data = payload.slice(top * columns * _ITEM, height * columns * _ITEM).read()
-        else:
-            starts = ((row * columns + first) * _ITEM for row in range(top, top + height))
-            data = b"".join(payload.slice(start, width * _ITEM).read() for start in starts)
-        band[:, top : top + height] = np.frombuffer(data, np.uint32).reshape(height, width).T
+    width = min(matrix.band_columns, matrix.columns - first)
+    band = np.empty((width, matrix.rows), np.uint32)
+    # With rows of a power of two, all of a column would compete for one set of the cache. So they are padded.
+    padded = width + -width % (2 * _CACHE_LINE) + _CACHE_LINE
+    tile = np.empty((min(_ROWS_AT_ONCE, matrix.rows), padded), np.uint32)[:, :width]
+    for top in range(0, matrix.rows, _ROWS_AT_ONCE):
+        rows = tile[: matrix.rows - top]
+        _read_rows(matrix, top, first, rows)
+        band[:, top : top + len(rows)] = rows.T
     return band.reshape(-1).view(np.uint8).data.toreadonly()
+
+
+def _read_rows(matrix: _Matrix, top: int, left: int, rows: NDArray[np.uint32]) -> None:
+    """Fill `rows` from the part of the matrix that has this corner."""
+    payload, stride = matrix.payload, matrix.columns * _ITEM
+    start = top * stride + left * _ITEM
+    if rows.shape[1] == matrix.columns:
+        rows[:] = np.frombuffer(payload.slice(start, rows.nbytes).read(), np.uint32).reshape(rows.shape)
+    elif isinstance(payload, FileRange) and hasattr(os, "preadv"):  # a payload for each row costs ten times its read
+        payload.source.check_digest()
+        with payload.source.opened() as file:  # which raises if the file has changed, and so if a read was short
+            descriptor = file.fileno()
+            for row, offset in zip(rows, count(payload.offset + start, stride)):
+                os.preadv(descriptor, [row], offset)
+    else:
+        for row, offset in zip(rows, count(start, stride)):
+            row[:] = payload.slice(offset, row.nbytes).array(np.uint32)

@@ -88,7 +88,8 @@ class Export:
             return safetensors.write(source, destination)
         if self.format == "raw":
             return raw.write(source, destination)
-        from graphopt.weights.formats import neon, npz, vec4
+        from graphopt.weights.formats import npz, vec4
+        from graphopt.weights.formats.neon import writer as neon
 
         if self.format == "npz":
             return npz.write(source, destination)

@@ -1,13 +1,10 @@
 """Say why a model cannot be converted, and what can be done about it."""
 
 import shlex
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
-import onnx
-
 from graphopt.errors import UnsupportedError
-from graphopt.frontends.onnx.model import names_read, needed_nodes
 
 _REASONS_SHOWN = 6
 _OUTPUTS_SHOWN = 8
@@ -49,15 +46,3 @@ def not_convertible(refused: Iterable[Refused], ends: Sequence[str]) -> NotConve
     error = NotConvertible(f"cannot be converted faithfully: {'; '.join(shown)}. {advice}")
     error.reasons, error.advice = reasons, advice
     return error
-
-
-def last_sound_tensors(graph: onnx.GraphProto, lost: Iterable[str], can_be_output: Callable[[str], bool]) -> list[str]:
-    """The computed tensors that owe nothing to those `lost`, and that the rest of the model reads."""
-    lost, wanted = set(lost), [entry.name for entry in graph.output]
-    nodes, _ = needed_nodes(graph.node, wanted)
-    for node in nodes:
-        if not lost.isdisjoint((*node.output, *names_read(node))):
-            lost.update(filter(None, node.output))
-            wanted += names_read(node)
-    sound = {name for node in nodes for name in node.output} - lost
-    return [name for name in dict.fromkeys(wanted) if name in sound and can_be_output(name)]

@@ -3,9 +3,6 @@
 from collections.abc import Iterable
 
 from graphopt.frontends.onnx.node import Node
-from graphopt.graph.ops.arrange import concat, cut, fill, length, shape_of, vector
-from graphopt.graph.ops.builder import constant
-from graphopt.graph.tensor import Tensor
 
 _SELECT = {"NonZero", "Compress", "NonMaxSuppression"}
 
@@ -24,18 +21,3 @@ def open_axes(node: Node, axes: Iterable[int]) -> list[int]:
     if not node.value(0).may_be_empty or x.shape is None:
         return []
     return [x.axis(axis) for axis in axes if not isinstance(x.dims[x.axis(axis)], int)]
-
-
-def lengthened(x: Tensor, axes: Iterable[int], filler: float) -> Tensor:
-    """With one more element at the end of each of these axes."""
-    for axis in axes:
-        shape = vector(shape_of(x, 0, axis), 1, shape_of(x, axis + 1))
-        x = concat([x, fill(shape, constant(filler, x.is_float))], axis)
-    return x
-
-
-def shortened(y: Tensor, axes: Iterable[int], like: Tensor) -> Tensor:
-    """Undo `lengthened`."""
-    for axis in axes:
-        y = cut(y, axis, 0, length(like, axis))
-    return y

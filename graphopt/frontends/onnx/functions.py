@@ -7,8 +7,8 @@ from typing import Any
 import onnx
 
 from graphopt.errors import Refusal, UnsupportedError
+from graphopt.files.onnx_file import MAX_NESTING
 from graphopt.frontends.onnx.node import Node
-from graphopt.frontends.onnx.reader import MAX_NESTING
 from graphopt.frontends.onnx.validation import type_of
 
 Schema = Any  # onnx.defs.OpSchema, whose type stubs lack the members for functions

@@ -8,24 +8,25 @@ import onnx
 
 from graphopt.errors import FormatError, OptionError, Refusal
 from graphopt.frontends.common.assembly import Assembly
-from graphopt.frontends.common.refusals import last_sound_tensors, not_convertible
-from graphopt.frontends.onnx.float16 import store_halves
+from graphopt.frontends.common.float16 import store_halves
+from graphopt.frontends.common.refusals import not_convertible
+from graphopt.frontends.common.requantize import requantize
 from graphopt.frontends.onnx.functions import without_functions
 from graphopt.frontends.onnx.integers import MAY_WRAP, TOO_WIDE, overflows
 from graphopt.frontends.onnx.lowering import Blocked, Conversion, GraphLowering
-from graphopt.frontends.onnx.model import (
+from graphopt.frontends.onnx.model import OnnxModel
+from graphopt.frontends.onnx.node import Value
+from graphopt.frontends.onnx.protos import (
     COMPUTED_TYPES,
     HELD_AS,
     LEVELS,
-    OnnxModel,
     fed_inputs,
+    last_sound_tensors,
     lengths_in,
     opsets_of,
     type_name,
 )
-from graphopt.frontends.onnx.node import Value
 from graphopt.frontends.onnx.quantized.dequantize import is_quantized, unrounded
-from graphopt.frontends.onnx.quantized.requantize import requantize
 from graphopt.graph.inference import Fact
 from graphopt.graph.inference.base import INT_MAX
 from graphopt.graph.ops.builder import constant, emit
@@ -47,7 +48,7 @@ def import_onnx(model: OnnxModel, input_shapes: Shapes, floor: Release) -> Docum
     net = t.Net(oplists=[], tensorName=[], sourceType=t.NetSource.ONNX)
     program = Program(Document(net, source=model.as_source()))
     program.floor, conversion = floor, Conversion(model, program)
-    floating = unrounded(model) if is_quantized(model.proto) else None
+    floating = unrounded(model.proto, model.tensor) if is_quantized(model.proto) else None
     with Assembly(program.graphs[0], conversion.names.unique) as assembly, np.errstate(all="ignore"):
         net.outputName = _convert(conversion, assembly, floating.proto if floating else model.proto, input_shapes)
     net.subgraphs = conversion.subgraphs or None

@@ -9,10 +9,11 @@ import onnx
 from graphopt.analysis.inspect import InputInfo, InspectReport, OnnxInfo, RecordInfo, weight_fields
 from graphopt.compat.releases import oldest_runtime
 from graphopt.errors import UnsupportedError, WeightFileError
+from graphopt.files.onnx_file import ELEMENT_TYPES, is_in_another_file
 from graphopt.frontends.common.refusals import NotConvertible
 from graphopt.frontends.onnx.importer import import_onnx
-from graphopt.frontends.onnx.model import OnnxModel, fed_inputs, graphs_in, lengths_in, opsets_of, type_name
-from graphopt.frontends.onnx.reader import ELEMENT_TYPES, is_in_another_file
+from graphopt.frontends.onnx.model import OnnxModel
+from graphopt.frontends.onnx.protos import fed_inputs, graphs_in, lengths_in, opsets_of, type_name
 from graphopt.mnn.version import DEFAULT_MIN_RUNTIME
 from graphopt.storage.elements import ITEMSIZES
 

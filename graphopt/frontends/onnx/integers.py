@@ -12,8 +12,8 @@ import numpy as np
 from onnx import TensorProto
 
 from graphopt.errors import Refusal
-from graphopt.frontends.onnx.model import FLOAT_TYPES, LEVELS
 from graphopt.frontends.onnx.node import Node, Reach, Value
+from graphopt.frontends.onnx.protos import FLOAT_TYPES, LEVELS
 from graphopt.frontends.onnx.validation import ONLY_REARRANGE
 from graphopt.graph.inference.base import INT_MAX
 from graphopt.graph.ops.builder import constant

@@ -12,15 +12,16 @@ from onnx import TensorProto
 
 from graphopt.errors import FormatError, PassError, Refusal
 from graphopt.frontends.common.assembly import Assembly, Names
+from graphopt.frontends.common.quantized_weights import Quantization
 from graphopt.frontends.common.refusals import Refused
 from graphopt.frontends.onnx import functions
 from graphopt.frontends.onnx import ops as ops  # fills LOWERINGS
 from graphopt.frontends.onnx.empties import may_give_nothing
 from graphopt.frontends.onnx.integers import reach_after, refuse_overflow, with_origin
-from graphopt.frontends.onnx.model import COMPUTED_TYPES, HELD_AS, OnnxModel, fed_inputs, needed_nodes, opsets_of
+from graphopt.frontends.onnx.model import OnnxModel
 from graphopt.frontends.onnx.nans import keeping_nan, tested_for_nan
 from graphopt.frontends.onnx.node import LOWERINGS, Branch, Build, Node, Value
-from graphopt.frontends.onnx.quantized.levels import Quantization
+from graphopt.frontends.onnx.protos import COMPUTED_TYPES, HELD_AS, fed_inputs, needed_nodes, opsets_of
 from graphopt.frontends.onnx.validation import ONLY_REARRANGE, output_types, refuse_other_types, shape_with
 from graphopt.graph.inference import Fact
 from graphopt.graph.op_graph import Graph

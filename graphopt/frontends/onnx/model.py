@@ -3,7 +3,7 @@
 import copy
 import math
 import os
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from difflib import get_close_matches
 from functools import partial
@@ -16,7 +16,18 @@ from google.protobuf.message import DecodeError  # type: ignore[import-untyped, 
 from onnx import TensorProto
 
 from graphopt.errors import FormatError, OptionError, Refusal, RunError, UnsupportedError, file_errors, naming, path_of
-from graphopt.frontends.onnx.reader import OnnxFile, StoredTensor
+from graphopt.files.onnx_file import OnnxFile, StoredTensor
+from graphopt.frontends.onnx.protos import (
+    HELD_AS,
+    LEVELS,
+    fed_inputs,
+    graphs_in,
+    lengths_in,
+    needed_nodes,
+    opsets_of,
+    type_name,
+)
+from graphopt.frontends.onnx.quantized.dequantize import is_quantized, unrounded
 from graphopt.mnn.interface import Interface, Operation, Port, describe
 from graphopt.options import PathOrBytes
 from graphopt.runtime.runnable import ConvertedSource, Runnable
@@ -29,69 +40,6 @@ from graphopt.wire.protobuf import Message
 OnnxSource = PathOrBytes | onnx.ModelProto
 
 OLDEST_OPSET = 7
-FLOAT_TYPES = {TensorProto.FLOAT, TensorProto.FLOAT16, TensorProto.BFLOAT16, TensorProto.DOUBLE}
-COMPUTED_TYPES = {*FLOAT_TYPES, TensorProto.INT32, TensorProto.INT64, TensorProto.BOOL}
-# The types that an input or a constant may have, and what MNN takes such an input as.
-HELD_AS: dict[int, str] = {
-    **dict.fromkeys(COMPUTED_TYPES, "int32"),
-    **dict.fromkeys(FLOAT_TYPES, "float32"),
-    TensorProto.UINT8: "uint8",
-    TensorProto.INT8: "int8",
-}
-# The types of quantized tensors, with their lowest and highest levels.
-LEVELS: dict[int, tuple[int, int]] = {
-    TensorProto.UINT4: (0, 15),
-    TensorProto.INT4: (-8, 7),
-    TensorProto.UINT8: (0, 255),
-    TensorProto.INT8: (-128, 127),
-    TensorProto.UINT16: (0, 65535),
-    TensorProto.INT16: (-32768, 32767),
-}
-
-
-def type_name(onnx_type: int) -> str:
-    known = onnx_type in TensorProto.DataType.values()
-    return TensorProto.DataType.Name(onnx_type).lower() if known else f"type {onnx_type}"
-
-
-def opsets_of(proto: onnx.ModelProto | onnx.FunctionProto) -> dict[str, int]:
-    return {"" if entry.domain == "ai.onnx" else entry.domain: entry.version for entry in proto.opset_import}
-
-
-def lengths_in(type_proto: onnx.TypeProto) -> list[int] | None:
-    """-1 for each that is open."""
-    if not type_proto.tensor_type.HasField("shape"):
-        return None
-    return [max(dim.dim_value, -1) if dim.HasField("dim_value") else -1 for dim in type_proto.tensor_type.shape.dim]
-
-
-def fed_inputs(graph: onnx.GraphProto) -> list[onnx.ValueInfoProto]:
-    """Old exporters list every weight as an input too."""
-    weights = {tensor.name for tensor in graph.initializer}
-    return [entry for entry in graph.input if entry.name not in weights]
-
-
-def names_read(proto: onnx.NodeProto) -> Iterator[str]:
-    """With those that its subgraphs read."""
-    yield from filter(None, proto.input)
-    for attribute in proto.attribute:
-        if attribute.type == onnx.AttributeProto.GRAPH:
-            yield from (output.name for output in attribute.g.output)
-            for inner in attribute.g.node:
-                yield from names_read(inner)
-
-
-def needed_nodes(
-    nodes: Iterable[onnx.NodeProto], outputs: Iterable[str]
-) -> tuple[list[onnx.NodeProto], dict[str, set[str]]]:
-    """Those that the outputs need, and the ops among them that read each tensor. "" stands for the outputs."""
-    needed, read_by = [], {name: {""} for name in outputs}
-    for proto in reversed(list(nodes)):
-        if any(name in read_by for name in proto.output):
-            for name in names_read(proto):
-                read_by.setdefault(name, set()).add(proto.op_type)
-            needed.append(proto)
-    return needed[::-1], read_by
 
 
 def name_of(model: OnnxSource) -> str:
@@ -173,8 +121,6 @@ class OnnxModel:
     @contextmanager
     def _reference(self, name: str) -> Iterator[Runnable]:
         """The model, ready for onnxruntime."""
-        from graphopt.frontends.onnx.quantized.dequantize import is_quantized, unrounded  # which needs this module
-
         with ExitStack() as stack:
 
             def new_folder() -> Path:
@@ -182,7 +128,11 @@ class OnnxModel:
 
             with naming(name):
                 interface = self._interface()
-            exact = self._on_disk(new_folder, unrounded(self).proto) if is_quantized(self.proto) else None
+            exact = (
+                self._on_disk(new_folder, unrounded(self.proto, self.tensor).proto)
+                if is_quantized(self.proto)
+                else None
+            )
             yield Runnable(name, self._on_disk(new_folder), *interface, engine="onnx", unrounded=exact)
 
     def _on_disk(self, new_folder: Callable[[], Path], rewritten: onnx.ModelProto | None = None) -> Path:
@@ -226,15 +176,6 @@ def _tensors(message: Any) -> Iterator[TensorProto]:
         if field.message_type:
             for inner in [value] if hasattr(value, "ListFields") else value:
                 yield from _tensors(inner)
-
-
-def graphs_in(graph: onnx.GraphProto) -> Iterator[onnx.GraphProto]:
-    """It, and its subgraphs at any depth."""
-    yield graph
-    for node in graph.node:
-        for attribute in node.attribute:
-            if attribute.HasField("g"):
-                yield from graphs_in(attribute.g)
 
 
 def _has_float16(graph: onnx.GraphProto) -> bool:

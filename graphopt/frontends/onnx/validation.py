@@ -4,8 +4,8 @@ import onnx
 from onnx import helper
 
 from graphopt.errors import Refusal
-from graphopt.frontends.onnx.model import COMPUTED_TYPES, HELD_AS, lengths_in, type_name
 from graphopt.frontends.onnx.node import Node, Value
+from graphopt.frontends.onnx.protos import COMPUTED_TYPES, HELD_AS, lengths_in, type_name
 from graphopt.graph.sizes import Shape, fresh
 from graphopt.graph.tensor import Tensor
 

@@ -1,8 +1,8 @@
 """The initializers and Constant tensors of an ONNX model, subgraphs included."""
 
 from graphopt.errors import FormatError
-from graphopt.frontends.onnx import reader as fields
-from graphopt.frontends.onnx.reader import ELEMENT_TYPES, MAX_NESTING, OnnxFile
+from graphopt.files import onnx_file as fields
+from graphopt.files.onnx_file import ELEMENT_TYPES, MAX_NESTING, OnnxFile
 from graphopt.storage.source import SourceFile
 from graphopt.weights.reports import LeftOut
 from graphopt.weights.tensors import TensorSet, WeightAndBias, plain_tensor, unique_name

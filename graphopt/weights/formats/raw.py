@@ -116,10 +116,10 @@ def _read_listed(folder: Path) -> TensorSet:
                     f"entry {number} of {folder / MANIFEST} needs a unique name, a shape, a known dtype and {file}"
                 )
         if kind == "vec4":
-            from graphopt.weights.formats.vec4 import packed_shape, unpacked
+            from graphopt.weights.formats.channel_blocks import block_shape, from_blocks
 
             shape = checked_shape(name, shape)
-            tensor = unpacked(plain_tensor(file, packed_shape(name, shape), dtype, data), shape)
+            tensor = from_blocks(plain_tensor(file, block_shape(name, shape), dtype, data), shape)
         else:
             tensor = plain_tensor(file, shape, dtype, data)
         is_nhwc = entry.get("layout") == "nhwc"

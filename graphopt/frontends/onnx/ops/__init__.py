@@ -1,45 +1,7 @@
-"""The lowerings, a file for each family of ops. Importing a file registers its ops."""
+"""The lowerings, a file for each family of ops. Each reads a node's attributes, and leaves the rest to graph/ops."""
 
-from graphopt.frontends.onnx.ops import (
-    activations,
-    control,
-    convolution,
-    dense,
-    elementwise,
-    fused,
-    generators,
-    grid_sample,
-    indexing,
-    normalization,
-    padding,
-    pooling,
-    quantized,
-    recurrent,
-    reductions,
-    resize,
-    shapes,
-    signals,
-    vision,
-)
+from importlib import import_module
+from pkgutil import iter_modules
 
-__all__ = [
-    "activations",
-    "control",
-    "convolution",
-    "dense",
-    "elementwise",
-    "fused",
-    "generators",
-    "grid_sample",
-    "indexing",
-    "normalization",
-    "padding",
-    "pooling",
-    "quantized",
-    "recurrent",
-    "reductions",
-    "resize",
-    "shapes",
-    "signals",
-    "vision",
-]
+for _family in iter_modules(__path__):
+    import_module(f"{__name__}.{_family.name}")  # which registers its ops

@@ -6,70 +6,40 @@ from typing import NamedTuple
 
 import numpy as np
 
-from graphopt.compat.clip_bounds import finite_bounds, survives_printing
 from graphopt.errors import Refusal
-from graphopt.frontends.onnx.empties import lengthened, open_axes, shortened
+from graphopt.frontends.onnx.empties import open_axes
 from graphopt.frontends.onnx.node import Lowered, Node, lowers
-from graphopt.frontends.onnx.ops.reductions import position_of_extreme
-from graphopt.frontends.onnx.ops.shapes import flatten
-from graphopt.graph.extremes import may_be_very_low
-from graphopt.graph.inference.base import INT_MAX, INT_MIN
+from graphopt.graph.ops.activations import between, clipped, leaky, log_softmax, prelu, rectified, tanh_gelu
 from graphopt.graph.ops.arrange import fill, literal, positions, reshape, shape_of
-from graphopt.graph.ops.builder import constant, emit
+from graphopt.graph.ops.builder import constant
 from graphopt.graph.ops.compute import (
     absolute,
     equal,
-    exact_product,
-    exp,
-    log1p,
-    maximum,
-    minimum,
-    packed,
-    reduce,
     select,
     softmax,
     to_float,
     unary,
 )
+from graphopt.graph.ops.empties import lengthened, shortened
+from graphopt.graph.ops.reductions import position_of_extreme
+from graphopt.graph.ops.shapes import flatten
 from graphopt.graph.tensor import Tensor
-from graphopt.mnn import tables as t
-from graphopt.mnn.tables import OpType
 from graphopt.passes.legalize.gelu import is_worth_approximating
-
-
-def _leaky(x: Tensor, slope: float) -> Tensor:
-    return emit(OpType.ReLU, [x], t.Relu(slope=slope))
-
-
-def _rectified(x: Tensor) -> Tensor:
-    # MNN's ReLU multiplies what is negative by 0, which makes NaN of minus infinity.
-    return _leaky(x, 0.0) if x.is_float and not may_be_very_low(x) else maximum(x, 0)
-
-
-def _clipped(x: Tensor, low: float, high: float) -> Tensor:
-    least, most = finite_bounds(low, high)
-    return emit(OpType.ReLU6, [x], t.Relu6(minValue=least, maxValue=most))
 
 
 @lowers("Relu")
 def relu(node: Node) -> Tensor:
-    return _rectified(node[0])
+    return rectified(node[0])
 
 
 @lowers("LeakyRelu")
 def leaky_relu(node: Node) -> Tensor:
-    return _leaky(node[0], node.attribute("alpha", 0.01))
+    return leaky(node[0], node.attribute("alpha", 0.01))
 
 
 @lowers("PRelu")
 def parametric_relu(node: Node) -> Tensor:
-    x, slope = node[0], node[1]
-    if x.is_float and slope.number is not None:
-        return _leaky(x, slope.number)
-    is_by_channel = slope.is_constant and slope.dims[-3:] == (slope.size, 1, 1)
-    if x.is_float and is_by_channel and len(x.shape or ()) == 4:
-        return packed(OpType.PReLU, [x], t.PRelu(slopeCount=slope.fixed_dims()[-3], slope=slope.payload))
-    return select(x < 0, x * slope if x.is_float else exact_product(x, slope), x)
+    return prelu(node[0], node[1])
 
 
 @lowers("Clip")
@@ -77,22 +47,9 @@ def clip(node: Node) -> Tensor:
     return between(node[0], node.given("min", 1), node.given("max", 2))
 
 
-def between(x: Tensor, low: Tensor | None, high: Tensor | None) -> Tensor:
-    floor, ceiling = -math.inf if low is None else low.number, math.inf if high is None else high.number
-    is_fixed = floor is not None and ceiling is not None and floor <= ceiling
-    if x.is_float and (low or high) and is_fixed and all(map(survives_printing, (floor, ceiling))):
-        return _clipped(x, floor, ceiling)
-    for bound, limit in ((low, maximum), (high, minimum)):
-        if bound is not None:
-            is_beyond = not x.is_float and bound.number is not None and not x.is_constant
-            is_beyond = is_beyond and (bound.number <= INT_MIN if limit is maximum else bound.number >= INT_MAX)
-            x = x if is_beyond else limit(x, reshape(bound, []) if bound.shape else bound)
-    return x
-
-
 @lowers("HardSigmoid")
 def hard_sigmoid(node: Node) -> Tensor:
-    return _clipped(node[0] * node.attribute("alpha", 0.2) + node.attribute("beta", 0.5), 0.0, 1.0)
+    return clipped(node[0] * node.attribute("alpha", 0.2) + node.attribute("beta", 0.5), 0.0, 1.0)
 
 
 @lowers("HardSwish")
@@ -121,11 +78,6 @@ def gelu(node: Node) -> Tensor | Lowered:
     return tanh_gelu(node[0]) if is_worth_approximating(node[0]) else node.context.expand(node)
 
 
-def tanh_gelu(x: Tensor) -> Tensor:
-    """In the form of which the optimizer makes MNN's own op, which only approximates the tanh."""
-    return x * 0.5 * (unary("TANH", (x + unary("SQUARE", x) * x * 0.044715) * math.sqrt(2 / math.pi)) + 1)
-
-
 class Activation(NamedTuple):
     """One that another op names in an attribute."""
 
@@ -134,17 +86,17 @@ class Activation(NamedTuple):
 
 
 _NAMED = {
-    "relu": Activation(_rectified),
+    "relu": Activation(rectified),
     "tanh": Activation(lambda x: unary("TANH", x)),
     "sigmoid": Activation(lambda x: unary("SIGMOID", x)),
     "softplus": Activation(lambda x: unary("BNLL", x)),
     "softsign": Activation(lambda x: x / (absolute(x) + 1)),
-    "leakyrelu": Activation(_leaky, (0.01,)),
+    "leakyrelu": Activation(leaky, (0.01,)),
     "thresholdedrelu": Activation(lambda x, alpha: select(x > alpha, x, 0), (1.0,)),
     "elu": Activation(lambda x, alpha: select(x < 0, unary("EXPM1", x) * alpha, x), (1.0,)),
     "affine": Activation(lambda x, alpha, beta: x * alpha + beta, (1.0, 0.0)),
     "scaledtanh": Activation(lambda x, alpha, beta: unary("TANH", x * beta) * alpha, (1.0, 1.0)),
-    "hardsigmoid": Activation(lambda x, alpha, beta: _clipped(x * alpha + beta, 0.0, 1.0), (0.2, 0.5)),
+    "hardsigmoid": Activation(lambda x, alpha, beta: clipped(x * alpha + beta, 0.0, 1.0), (0.2, 0.5)),
     "clip": Activation(lambda x, low, high: between(x, constant(low), constant(high)), (-math.inf, math.inf)),
 }
 
@@ -178,11 +130,7 @@ def _along_axis(op: str, x: Tensor, axis: int) -> Tensor:
         return softmax(x, axis)
     if op == "Hardmax":
         return to_float(equal(positions(x, axis), position_of_extreme(x, axis, largest=True, keep=True)))
-    shifted = x - reduce("MAXIMUM", x, [axis])
-    # The largest term is 1. Summing without it keeps the digits of a log-probability near zero.
-    is_peak = shifted >= 0
-    others = reduce("SUM", select(is_peak, 0, exp(shifted)), [axis])
-    return shifted - log1p(others + to_float(reduce("SUM", is_peak, [axis]) - 1))
+    return log_softmax(x, axis)
 
 
 @lowers("Identity")

@@ -7,13 +7,13 @@ from onnx import GraphProto, TensorProto
 from graphopt.errors import Refusal
 from graphopt.frontends.onnx.integers import TOO_WIDE, after_rounds, overflows
 from graphopt.frontends.onnx.node import Build, Lowered, Node, Surroundings, Value, lowers
-from graphopt.frontends.onnx.ops.indexing import within_int32
 from graphopt.graph.inference import Fact
 from graphopt.graph.inference.base import INT_MAX
 from graphopt.graph.inference.control import either
 from graphopt.graph.ops.arrange import cut, flipped, gather, length, move_axis, reshape, squeeze, unsqueeze
 from graphopt.graph.ops.builder import constant, declare
 from graphopt.graph.ops.compute import maximum, select
+from graphopt.graph.ops.indexing import within_int32
 from graphopt.graph.sizes import fresh
 from graphopt.graph.tensor import Tensor
 from graphopt.mnn import tables as t

@@ -8,8 +8,8 @@ import numpy as np
 from onnx import TensorProto, helper
 
 from graphopt.frontends.onnx.integers import as_float, has_exact_remainder, reach_of
-from graphopt.frontends.onnx.model import FLOAT_TYPES
 from graphopt.frontends.onnx.node import Node, lowers
+from graphopt.frontends.onnx.protos import FLOAT_TYPES
 from graphopt.graph.inference.base import SMALL
 from graphopt.graph.ops.arrange import fill, shape_of
 from graphopt.graph.ops.builder import binary, constant

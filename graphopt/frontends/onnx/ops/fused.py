@@ -7,10 +7,10 @@ from onnx import TensorProto
 
 from graphopt.errors import Refusal
 from graphopt.frontends.onnx.node import Lower, Lowered, Node, Value, lowers
-from graphopt.frontends.onnx.ops.activations import activation_named, tanh_gelu
+from graphopt.frontends.onnx.ops.activations import activation_named
 from graphopt.frontends.onnx.ops.convolution import convolution
-from graphopt.frontends.onnx.ops.dense import general_product, matrix_product
-from graphopt.frontends.onnx.ops.normalization import normalized
+from graphopt.frontends.onnx.ops.dense import general_product
+from graphopt.graph.ops.activations import tanh_gelu
 from graphopt.graph.ops.arrange import (
     arange,
     concat,
@@ -27,6 +27,8 @@ from graphopt.graph.ops.arrange import (
 )
 from graphopt.graph.ops.builder import constant
 from graphopt.graph.ops.compute import matmul, reduce, select, softmax, to_float, unary
+from graphopt.graph.ops.dense import matrix_product
+from graphopt.graph.ops.normalization import normalized
 from graphopt.graph.tensor import Tensor
 
 _LOWEST = float(np.finfo(np.float32).min)

@@ -3,8 +3,8 @@
 from onnx import TensorProto
 
 from graphopt.errors import Refusal
-from graphopt.frontends.onnx.model import FLOAT_TYPES
 from graphopt.frontends.onnx.node import Lowered, Node, lowers
+from graphopt.frontends.onnx.protos import FLOAT_TYPES
 from graphopt.graph.ops.arrange import arange, fill, positions, reshape
 from graphopt.graph.ops.builder import constant
 from graphopt.graph.ops.compute import equal, to_float, to_int, unary

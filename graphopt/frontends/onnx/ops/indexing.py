@@ -2,17 +2,13 @@
 
 from graphopt.errors import Refusal
 from graphopt.frontends.onnx.node import Node, lowers
-from graphopt.frontends.onnx.ops.shapes import product_of
-from graphopt.graph.inference.base import INT_MAX, INT_MIN
 from graphopt.graph.ops.arrange import (
     along,
     arange,
     expand,
     gather,
-    gather_elements,
     item,
     length,
-    move_axis,
     nonzero,
     permute,
     positions,
@@ -20,23 +16,19 @@ from graphopt.graph.ops.arrange import (
     shape_of,
     squeeze,
     unsqueeze,
-    vector,
 )
-from graphopt.graph.ops.builder import constant, emit
+from graphopt.graph.ops.builder import constant
 from graphopt.graph.ops.compute import (
-    EXACT_IN_FLOAT,
     equal,
-    exact_product,
     floats_only,
     select,
     to_int,
     unequal,
 )
-from graphopt.graph.ops.scatter import scatter_runs
+from graphopt.graph.ops.indexing import elements_at, gather_nd, scatter_elements, scatter_nd, within_int32
 from graphopt.graph.ops.slices import is_natural, slice_axis
 from graphopt.graph.tensor import Tensor
 from graphopt.mnn import tables as t
-from graphopt.mnn.tables import OpType
 
 _REDUCTIONS = {"add": "ADD", "mul": "MUL"}
 
@@ -60,11 +52,6 @@ def sliced(node: Node) -> Tensor:
     return x
 
 
-def within_int32(value: Tensor) -> Tensor:
-    """No axis is longer than an int32 can count, so a sentinel beyond that means the same as the last one within."""
-    return value if value.number is None else constant(min(max(value.number, INT_MIN + 1), INT_MAX))
-
-
 @lowers("Gather")
 def gathered(node: Node) -> Tensor:
     x, axis = node[0], node.attribute("axis", 0)
@@ -75,39 +62,6 @@ def gathered(node: Node) -> Tensor:
 def gathered_elements(node: Node) -> Tensor:
     x, axis = node[0], node.attribute("axis", 0)
     return elements_at(x, _from_start(node[1], x, axis), x.axis(axis))
-
-
-def elements_at(x: Tensor, indices: Tensor, axis: int) -> Tensor:
-    if axis or _may_be_huge(x):  # along a later axis, MNN's op would need `x` transposed
-        return by_offsets(x, _all_coordinates(indices, axis))
-    return gather_elements(x, indices, axis)
-
-
-def _may_be_huge(x: Tensor) -> bool:
-    """MNN turns coordinates into offsets in float32, and so misses elements beyond 2^24."""
-    return x.size is None or x.size > EXACT_IN_FLOAT
-
-
-def _offsets(x: Tensor, coordinates: list[Tensor]) -> Tensor:
-    """Among the parts of `x` that so many coordinates pick, with exact arithmetic."""
-    offsets = coordinates[0]
-    for axis, coordinate in enumerate(coordinates[1:], 1):
-        offsets = exact_product(offsets, length(x, axis)) + coordinate
-    return offsets
-
-
-def by_offsets(x: Tensor, coordinates: list[Tensor]) -> Tensor:
-    """x[coordinates]"""
-    return gather(reshape(x, vector(-1, shape_of(x, len(coordinates)))), _offsets(x, coordinates), 0)
-
-
-def _all_coordinates(indices: Tensor, axis: int) -> list[Tensor]:
-    """The indices along their axis, and along each other one the place of the index."""
-    return [indices if each == axis else positions(indices, each) for each in range(indices.rank)]
-
-
-def _columns(indices: Tensor, width: int) -> list[Tensor]:
-    return [gather(indices, constant(column), -1) for column in range(width)]
 
 
 def _coordinates(indices: Tensor, x: Tensor, first_axis: int = 0) -> tuple[Tensor, int]:
@@ -123,12 +77,7 @@ def _coordinates(indices: Tensor, x: Tensor, first_axis: int = 0) -> tuple[Tenso
 @lowers("GatherND")
 def gathered_nd(node: Node) -> Tensor:
     x, batch = node[0], node.attribute("batch_dims", 0)
-    indices, width = _coordinates(node[1], x, batch)
-    # MNN's own `batch_dims` reads every item from the first, and for no indices its op gives the wrong shape.
-    if batch or _may_be_huge(x) or indices.size is None:
-        columns = _columns(indices, width)
-        return by_offsets(x, [*(positions(columns[0], axis) for axis in range(batch)), *columns])
-    return emit(OpType.GatherND, [x, indices])
+    return gather_nd(x, *_coordinates(node[1], x, batch), batch)
 
 
 def _reduction(node: Node) -> t.BinaryOp | None:
@@ -144,15 +93,7 @@ def scattered_nd(node: Node) -> Tensor:
     x, updates, main = node[0], node[2], _reduction(node)
     if updates.size == 0:
         return x
-    indices, width = _coordinates(node[1], x)
-    if _may_be_huge(x):
-        run = product_of(x, width, None)
-        offsets = exact_product(_offsets(x, _columns(indices, width)), run)
-        return scatter_runs(x, offsets, reshape(updates, vector(-1, run)), main)
-    if indices.rank - 1 != width:  # MNN takes the updates to have as many leading axes as a row has coordinates
-        leading = [-1] + [1] * (width - 1)
-        indices, updates = reshape(indices, [*leading, width]), reshape(updates, vector(*leading, shape_of(x, width)))
-    return emit(OpType.ScatterNd, [indices, updates, shape_of(x), x], main)
+    return scatter_nd(x, *_coordinates(node[1], x), updates, main)
 
 
 @lowers("Scatter", "ScatterElements", limits="No `reduction` but `add` or `mul` of floats")
@@ -161,12 +102,7 @@ def scattered_elements(node: Node) -> Tensor:
     axis = x.axis(node.attribute("axis", 0))
     if node[2].size == 0:
         return x
-    if _may_be_huge(x):
-        offsets = _offsets(x, _all_coordinates(_from_start(node[1], x, axis), axis))
-        return scatter_runs(x, offsets, reshape(node[2], [-1, 1]), main)
-    # GPUs crash if the op is given an axis, so bring that one first.
-    operands = [move_axis(operand, axis, 0) for operand in (x, _from_start(node[1], x, axis), node[2])]
-    return move_axis(emit(OpType.ScatterElements, operands, main), 0, axis)
+    return scatter_elements(x, _from_start(node[1], x, axis), node[2], axis, main)
 
 
 @lowers("NonZero", limits="Not of a scalar")

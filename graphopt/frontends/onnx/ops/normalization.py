@@ -3,14 +3,14 @@
 import numpy as np
 
 from graphopt.errors import Refusal
-from graphopt.frontends.onnx.empties import lengthened, open_axes, shortened
+from graphopt.frontends.onnx.empties import open_axes
 from graphopt.frontends.onnx.node import Lowered, Node, lowers
 from graphopt.graph.ops.arrange import along, reshape, shape_of
-from graphopt.graph.ops.compute import layer_norm, packed, unary
+from graphopt.graph.ops.compute import layer_norm, unary
+from graphopt.graph.ops.empties import lengthened, shortened
+from graphopt.graph.ops.normalization import normalized, scale_channels
 from graphopt.graph.tensor import Tensor
 from graphopt.mnn import tables as t
-from graphopt.mnn.tables import OpType
-from graphopt.storage.payload import Zeros
 
 
 def _epsilon(node: Node) -> float:
@@ -26,10 +26,7 @@ def batch_normalization(node: Node) -> Tensor:
     x, gamma, beta, mean, variance = node.operands
     scale = gamma / unary("SQRT", variance + _epsilon(node))
     offset = beta - mean * scale
-    if x.rank == 4 and offset.is_constant:
-        main = t.Scale(channels=offset.fixed_dims()[0], scaleData=scale.payload, biasData=offset.payload)
-        return packed(OpType.Scale, [x], main)
-    return x * along(scale, 1, x.rank) + along(offset, 1, x.rank)
+    return scale_channels(x, scale, offset)
 
 
 @lowers("LayerNormalization", "RMSNormalization", "SimplifiedLayerNormalization")
@@ -41,19 +38,6 @@ def layer_normalization(node: Node) -> Tensor | Lowered:
     empty = open_axes(node, range(node[0].axis(axis))) if node[0].shape else []
     y = normalized(lengthened(node[0], empty, 0), node[1], node.optional(2), _epsilon(node), axis, is_rms)
     return shortened(y, empty, like=node[0])
-
-
-def normalized(
-    x: Tensor, gamma: Tensor, beta: Tensor | None, epsilon: float, axis: int = -1, is_rms: bool = False
-) -> Tensor:
-    axes = list(range(axis if axis < 0 else x.axis(axis) - x.rank, 0))
-    main = t.LayerNorm(axis=axes, epsilon=epsilon, useRMSNorm=is_rms)
-    # The op's own scale and bias do not broadcast.
-    if x.shape and all(part.is_constant and part.shape == x.shape[axes[0] :] for part in (gamma, beta or gamma)):
-        main.gamma, main.beta = gamma.payload, beta.payload if beta else Zeros(gamma.payload.nbytes)
-        return layer_norm(x, main)
-    scaled = layer_norm(x, main) * gamma
-    return scaled + beta if beta else scaled
 
 
 @lowers("InstanceNormalization", "GroupNormalization")

@@ -7,13 +7,13 @@ from onnx import TensorProto
 
 from graphopt.compat.clip_bounds import LARGEST_FLOAT
 from graphopt.errors import Refusal
-from graphopt.frontends.onnx.model import FLOAT_TYPES, LEVELS, type_name
+from graphopt.frontends.common.quantized_weights import Quantization
 from graphopt.frontends.onnx.node import Lowered, Node, Value, lowers
-from graphopt.frontends.onnx.ops.dense import linear
-from graphopt.frontends.onnx.quantized.levels import Quantization
+from graphopt.frontends.onnx.protos import FLOAT_TYPES, LEVELS, type_name
 from graphopt.graph.ops.arrange import along, reshape
 from graphopt.graph.ops.builder import constant
 from graphopt.graph.ops.compute import maximum, minimum, round_to_even, to_float, to_int
+from graphopt.graph.ops.dense import linear
 from graphopt.graph.tensor import Tensor
 from graphopt.mnn.values import Array
 

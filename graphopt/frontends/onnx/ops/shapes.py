@@ -2,13 +2,12 @@
 
 import numpy as np
 
-from graphopt.errors import Refusal
 from graphopt.frontends.onnx.node import Lowered, Node, Value, lowers
 from graphopt.graph.inference.base import INT_MAX, INT_MIN, fits_int32
 from graphopt.graph.ops import arrange
-from graphopt.graph.ops.arrange import cut, item, length, literal, permute, reshape, shape_of, vector
+from graphopt.graph.ops.arrange import cut, item, length, literal, permute, reshape, shape_of
 from graphopt.graph.ops.builder import constant, emit
-from graphopt.graph.ops.compute import reduce
+from graphopt.graph.ops.shapes import flatten, move_blocks, product_of
 from graphopt.graph.tensor import Tensor
 from graphopt.mnn import tables as t
 from graphopt.mnn.tables import OpType
@@ -24,11 +23,6 @@ def size(node: Node) -> Tensor:
     return product_of(node[0], 0, None)
 
 
-def product_of(x: Tensor, start: int, stop: int | None) -> Tensor:
-    """The number of elements in a run of axes."""
-    return reduce("PROD", shape_of(x, start, stop), [0], keep=False)
-
-
 @lowers("Reshape")
 def reshaped(node: Node) -> Tensor:
     x, wanted = node[0], node[1]
@@ -36,14 +30,6 @@ def reshaped(node: Node) -> Tensor:
     if node.attribute("allowzero", 0) and 0 in (wanted.elements or ()):
         return constant(np.zeros(wanted.ints("shape")), x.is_float)
     return reshape(x, literal(wanted) if node.attribute("allowzero", 0) else wanted)
-
-
-def flatten(x: Tensor, axis: int) -> Tensor:
-    if axis and x.size is None:  # a Reshape's 0 and -1 would lose the other length of an empty tensor
-        return emit(OpType.Flatten, [x], t.Flatten(axis=axis))
-    if axis <= 1:
-        return reshape(x, [0 if axis else 1, -1])
-    return reshape(x, vector(-1, product_of(x, axis, None)))
 
 
 @lowers("Flatten")
@@ -120,19 +106,7 @@ def tile(node: Node) -> Tensor:
 
 
 @lowers("DepthToSpace", "SpaceToDepth")
-def move_blocks(node: Node) -> Tensor:
+def blocks_moved(node: Node) -> Tensor:
     x, block = node[0], node.attribute("blocksize")
     blocks_first = node.choice("mode", "DCR", "CRD") == "DCR"
-    if x.rank != 4:
-        raise Refusal("its input does not have four dimensions")
-    channels, height, width = (length(x, axis) for axis in (1, 2, 3))
-    # Axes go from (batch, channel, row, row in block, column, column in block) to where the channels have them.
-    order = [0, 3, 5, 1, 2, 4] if blocks_first else [0, 1, 3, 5, 2, 4]
-    if node.op == "SpaceToDepth":
-        rows, columns = height / block, width / block
-        blocks = permute(reshape(x, vector(0, channels, rows, block, columns, block)), order)
-        return reshape(blocks, vector(0, channels * block**2, rows, columns))
-    depth = channels / block**2
-    groups = vector(block, block, depth) if blocks_first else vector(depth, block, block)
-    blocks = permute(reshape(x, vector(0, groups, height, width)), np.argsort(order).tolist())
-    return reshape(blocks, vector(0, depth, height * block, width * block))
+    return move_blocks(x, block, to_depth=node.op == "SpaceToDepth", blocks_first=blocks_first)

@@ -4,28 +4,22 @@ import numpy as np
 
 from graphopt.errors import Refusal
 from graphopt.frontends.onnx.node import Node, lowers
-from graphopt.frontends.onnx.ops.indexing import by_offsets, within_int32
-from graphopt.frontends.onnx.ops.windows import overlap_add, windows_of
+from graphopt.frontends.onnx.ops.windows import windows_of
 from graphopt.graph.ops.arrange import (
     along,
-    arange,
     concat,
     cut,
-    fill,
     gather,
     item,
     length,
     move_axis,
-    nonzero,
     reshape,
-    shape_of,
     split,
     unsqueeze,
     vector,
 )
 from graphopt.graph.ops.builder import constant, emit
 from graphopt.graph.ops.compute import (
-    EXACT_IN_FLOAT,
     clamp,
     floats_only,
     maximum,
@@ -37,8 +31,9 @@ from graphopt.graph.ops.compute import (
     to_int,
     unary,
 )
-from graphopt.graph.ops.scatter import scatter_runs
-from graphopt.graph.ops.sort import MAX_SORTED, descending_order
+from graphopt.graph.ops.detection import score_ranks
+from graphopt.graph.ops.indexing import by_offsets, within_int32
+from graphopt.graph.ops.windows import overlap_add
 from graphopt.graph.tensor import Tensor
 from graphopt.mnn import tables as t
 from graphopt.mnn.tables import OpType
@@ -54,25 +49,9 @@ def non_max_suppression(node: Node) -> Tensor:
         boxes = concat([centers - sizes * 0.5, centers + sizes * 0.5], 2)
     most = within_int32(node.optional(2) or constant(0))
     thresholds = [node.optional(3) or constant(0.0), constant(0.0)]
-    return emit(OpType.NonMaxSuppressionV2, [boxes, _merits(scores, node.optional(4)), maximum(most, 0), *thresholds])
-
-
-def _merits(scores: Tensor, threshold: Tensor | None) -> Tensor:
-    """Numbers in the order of the scores, of which none are equal: the lower index wins. 0 is below the threshold.
-
-    They are integers, since float16 has too few values. MNN's op reads their bits as floats, which keeps their order.
-    """
-    if (scores.size or 0) >= MAX_SORTED:
-        raise Refusal("it has 2^23 scores or more")
-    flat = reshape(scores, [-1])
-    passes = flat > reshape(threshold, []) if threshold else fill(shape_of(flat), constant(1))
-    # One more candidate, which is dropped again, so that there is always something to sort.
-    flat, passes = concat([flat, constant([0.0])], 0), concat([passes, constant([1])], 0)
-    candidates = reshape(nonzero(passes), [-1])
-    order = descending_order(gather(flat, candidates, 0), scores.size + 1 if scores.size else MAX_SORTED)
-    merits = reshape(EXACT_IN_FLOAT - arange(0, length(candidates, 0)), [-1, 1])
-    spread = scatter_runs(fill(shape_of(flat), constant(0)), gather(candidates, order, 0), merits)
-    return reshape(reshape(cut(spread, 0, 0, length(flat, 0) - 1), [1, 1, -1]), shape_of(scores))
+    return emit(
+        OpType.NonMaxSuppressionV2, [boxes, score_ranks(scores, node.optional(4)), maximum(most, 0), *thresholds]
+    )
 
 
 @lowers("RoiAlign", limits="`max` only with a `sampling_ratio`")

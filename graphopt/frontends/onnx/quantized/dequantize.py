@@ -16,7 +16,8 @@ from onnx import NodeProto, TensorProto, helper, numpy_helper
 
 from graphopt.compat.clip_bounds import LARGEST_FLOAT
 from graphopt.errors import FormatError, Refusal
-from graphopt.frontends.onnx.model import LEVELS, OnnxModel, graphs_in, needed_nodes, opsets_of
+from graphopt.files.onnx_file import StoredTensor
+from graphopt.frontends.onnx.protos import LEVELS, graphs_in, needed_nodes, opsets_of
 from graphopt.frontends.onnx.quantized.expansions import EXPANSIONS, MICROSOFT
 from graphopt.mnn.int8 import Int8Grid
 from graphopt.mnn.values import Array, stored_values
@@ -30,6 +31,7 @@ _KEEP_THE_RANGE = {*_MOVERS, "AveragePool", "Concat", "GlobalAveragePool", "Glob
 _NEVER_NEGATIVE = {"Abs", "Exp", "HardSigmoid", "Relu", "Sigmoid", "Softmax"}
 
 Bounds = tuple[float, float]
+ReadTensor = Callable[[TensorProto], StoredTensor]
 
 
 class _Twin(NamedTuple):
@@ -47,11 +49,11 @@ def is_quantized(proto: onnx.ModelProto) -> bool:
     return any(node.op_type in QUANTISED_OPS for graph in graphs_in(proto.graph) for node in graph.node)
 
 
-def unrounded(model: OnnxModel) -> Unrounded:
-    proto = copy.deepcopy(model.proto)
+def unrounded(original: onnx.ModelProto, read: ReadTensor) -> Unrounded:
+    proto = copy.deepcopy(original)
     if MICROSOFT not in opsets_of(proto):
         proto.opset_import.append(helper.make_opsetid(MICROSOFT, 1))
-    rewriter = _Rewriter(model, opsets_of(proto).get("", 0))
+    rewriter = _Rewriter(read, opsets_of(proto).get("", 0))
     with np.errstate(over="raise"):
         rewriter.rewrite(proto.graph)
     return Unrounded(proto, rewriter.grids)
@@ -69,8 +71,8 @@ def _damaged(node: NodeProto, cause: str) -> FormatError:
 class _Rewriter:
     """It is the `Writer` of the expansions."""
 
-    def __init__(self, model: OnnxModel, opset: int) -> None:
-        self._model, self.opset = model, opset
+    def __init__(self, read: ReadTensor, opset: int) -> None:
+        self._read, self.opset = read, opset
         self.grids: dict[Bounds, Int8Grid] = {}
         self._nodes: list[NodeProto] = []
         self._numbers = itertools.count()
@@ -123,7 +125,7 @@ class _Rewriter:
         if (tensor := self._tensors.get(name)) is None:
             return None
         with suppress(Refusal):
-            dtype, dims, data = self._model.tensor(tensor)
+            dtype, dims, data = self._read(tensor)
             return stored_values(data, dtype).array().astype(dtype.replace("bfloat16", "float32")).reshape(dims)
         return None
 

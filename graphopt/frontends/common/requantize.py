@@ -3,7 +3,7 @@
 from collections.abc import Iterable, Mapping
 
 from graphopt.compat.releases import ZERO_POINTS
-from graphopt.frontends.onnx.quantized.levels import Quantization, restore_levels
+from graphopt.frontends.common.quantized_weights import Quantization, restore_levels
 from graphopt.graph.program import Program
 from graphopt.mnn.int8 import Int8Grid
 from graphopt.mnn.weights import CONVOLUTIONS, DECONVOLUTIONS

@@ -11,10 +11,10 @@ from graphopt.errors import OptionError, UnsupportedError, naming
 from graphopt.mnn.values import Array, array_values
 from graphopt.storage.overwrite import head_of
 from graphopt.weights.destination import Destination
+from graphopt.weights.formats.neon.from_mnn import mnn_stages
+from graphopt.weights.formats.neon.from_torch import torch_stages
+from graphopt.weights.formats.neon.stage import ACTIVATIONS, Stage
 from graphopt.weights.selection import matches
-from graphopt.weights.stages import ACTIVATIONS, Stage
-from graphopt.weights.stages.from_mnn import mnn_stages
-from graphopt.weights.stages.from_torch import torch_stages
 from graphopt.weights.tensors import TensorSet, some_names
 
 _BLOCK = 10

@@ -5,7 +5,7 @@ import re
 import numpy as np
 
 from graphopt.mnn.values import Array
-from graphopt.weights.stages import Stage, cannot_hold, dense_stage, floats
+from graphopt.weights.formats.neon.stage import Stage, cannot_hold, dense_stage, floats
 from graphopt.weights.tensors import TensorSet
 
 _PARAMETER = re.compile(r"(?:(.*)\.)?((?:weight|bias)(?:_ih|_hh)?)(?:_l([0-9]{1,6}))?(_reverse)?", re.DOTALL)

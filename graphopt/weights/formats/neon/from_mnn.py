@@ -11,8 +11,8 @@ from graphopt.mnn.scope import READ_ONLY_SHAPES, Scope
 from graphopt.mnn.tables import Op, OpType
 from graphopt.mnn.values import Array
 from graphopt.weights.formats import mnn
+from graphopt.weights.formats.neon.stage import Stage, cannot_hold, dense_stage, floats
 from graphopt.weights.slots import find_slots
-from graphopt.weights.stages import Stage, cannot_hold, dense_stage, floats
 from graphopt.weights.tensors import TensorSet, WeightAndBias
 
 _MOVE_VALUES = {

@@ -4,12 +4,11 @@ import functools
 import itertools
 from typing import NamedTuple
 
-from graphopt.frontends.onnx.node import Node, lowers
-from graphopt.frontends.onnx.ops.indexing import by_offsets
-from graphopt.frontends.onnx.ops.resize import tap_weights
 from graphopt.graph.ops.arrange import along, arange, gather, length, move_axis, unsqueeze
 from graphopt.graph.ops.builder import constant
 from graphopt.graph.ops.compute import absolute, clamp, maximum, minimum, round_to_even, to_float, to_int, unary
+from graphopt.graph.ops.indexing import by_offsets
+from graphopt.graph.ops.resize import tap_weights
 from graphopt.graph.tensor import Tensor
 
 _CUBIC = -0.75
@@ -20,7 +19,7 @@ class _Tap(NamedTuple):
     weight: Tensor
 
 
-class _Sampler(NamedTuple):
+class GridSampler(NamedTuple):
     mode: str
     padding: str
     aligns_corners: bool
@@ -55,12 +54,7 @@ class _Sampler(NamedTuple):
         return clamp(at, 0, size - 1)
 
 
-@lowers("GridSample")
-def grid_sample(node: Node) -> Tensor:
-    mode = node.choice("mode", "linear", "bilinear", "nearest", "cubic", "bicubic").removeprefix("bi")
-    padding = node.choice("padding_mode", "zeros", "border", "reflection")
-    sampler = _Sampler(mode, padding, bool(node.attribute("align_corners", 0)))
-    x, grid = node[0], node[1]
+def grid_sample(x: Tensor, grid: Tensor, sampler: GridSampler) -> Tensor:
     taps = [  # the grid gives the last axis first
         sampler.taps(gather(grid, constant(x.rank - 1 - axis), -1), to_float(length(x, axis)))
         for axis in range(2, x.rank)
