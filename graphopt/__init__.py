@@ -40,7 +40,7 @@ if TYPE_CHECKING:
     from graphopt.api.weights import import_weights as import_weights
     from graphopt.api.weights import list_weights as list_weights
     from graphopt.errors import *  # noqa: F403
-    from graphopt.graph.op_graph import Graph as Graph
+    from graphopt.graph.networkx_graph import Graph as Graph
     from graphopt.passes.reports import CutReport as CutReport
     from graphopt.passes.reports import OptimizeReport as OptimizeReport
     from graphopt.passes.reports import QuantizeReport as QuantizeReport
@@ -69,7 +69,7 @@ _EXPORTS = {
     "api.weights": "ImportReport export_weights import_weights list_weights",
     "errors": "GraphoptError FileError FormatError LimitError OptionError PassError RunError UnsupportedError "
     "VerificationError WeightFileError",
-    "graph.op_graph": "Graph",
+    "graph.networkx_graph": "Graph",
     "passes.reports": "CutReport OptimizeReport QuantizeReport",
     "passes.rules": "rule",
     "runtime.options": "Verify",

@@ -35,7 +35,7 @@ def inspect(model: ModelSource) -> InspectReport:
     if isinstance(model, HasState):
         return inspect_document(document_of(model))
     if is_onnx(model):
-        from graphopt.frontends.onnx.inspection import inspect_onnx
+        from graphopt.analysis.inspect_onnx import inspect_onnx
         from graphopt.frontends.onnx.model import OnnxModel, name_of
 
         with naming(name_of(model)):

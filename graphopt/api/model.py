@@ -20,7 +20,7 @@ from graphopt.storage.stream import Progress
 
 if TYPE_CHECKING:
     from graphopt.analysis.inspect import InspectReport
-    from graphopt.graph.op_graph import Graph
+    from graphopt.graph.networkx_graph import Graph
     from graphopt.passes.reports import CutReport, OptimizeReport, QuantizeReport
     from graphopt.weights.model_weights import ModelWeights
 
@@ -40,12 +40,12 @@ class Model(HasState):
     @property
     def graph(self) -> Graph:
         """The main op graph, a networkx MultiDiGraph whose nodes are the `Op` tables."""
-        return self._state.program.graphs[0]
+        return self._state.program.networkx_graphs[0]
 
     @property
     def subgraphs(self) -> dict[str, Graph]:
         """The op graphs that If and While ops call, by name."""
-        return {graph.name: graph for graph in self._state.program.graphs[1:]}
+        return {graph.name: graph for graph in self._state.program.networkx_graphs[1:]}
 
     @property
     def weights(self) -> ModelWeights:
