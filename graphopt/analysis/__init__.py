@@ -1,1 +1,1 @@
-"""Questions about models that change nothing: inspect, check, diff and verify."""
+"""Questions about models, which change nothing. Each command has a folder or a file, with its report and its page."""

@@ -1,4 +1,4 @@
-"""What a model holds, told from its tables alone."""
+"""What a model holds, found without reading its weights."""
 
 import heapq
 import os
@@ -26,7 +26,7 @@ _LARGEST = 10
 @dataclass(frozen=True)
 class InputInfo:
     name: str
-    shape: list[int]  # -1 for an open dimension
+    shape: list[int]  # -1 for a dynamic dimension
     dtype: str
     layout: str
 

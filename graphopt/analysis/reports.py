@@ -1,7 +1,10 @@
-"""The results of `check`, `diff` and `verify`. They live apart so that importing graphopt does not import NumPy."""
+"""The result of `check`."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import Literal
+
+from graphopt.analysis.diff.report import DiffReport as DiffReport
+from graphopt.analysis.verify.report import VerifyReport as VerifyReport
 
 
 @dataclass(frozen=True)
@@ -19,60 +22,3 @@ class CheckReport:
     findings: list[Finding]
     min_runtime: str = "3.0.0"  # the oldest MNN release that runs it
     min_runtime_reason: str | None = None  # what rules out those before
-
-
-@dataclass(frozen=True)
-class Difference:
-    kind: Literal["added", "removed", "changed", "weights"]
-    op: str | None  # None for the model as a whole
-    field: str | None
-    message: str
-    relative_l2: float | None = None  # between the decoded weights, where both have one shape
-
-
-@dataclass(frozen=True)
-class DiffReport:
-    a: str
-    b: str
-    same: bool
-    ops_a: int
-    ops_b: int
-    differences: list[Difference]
-
-
-@dataclass(frozen=True)
-class OutputComparison:
-    """A figure is None where it means nothing, or is infinite."""
-
-    name: str
-    ok: bool
-    relative_l2: float | None  # over all samples together
-    worst_relative_l2: float | None  # of one sample; the tolerance usually applies to this
-    max_error: float | None
-    cosine: float | None
-    top1_agreement: float | None
-    kl_divergence: float | None
-    problem: str | None
-
-
-@dataclass(frozen=True)
-class VerifyReport:
-    ok: bool
-    tolerance: float
-    samples: int
-    input_shapes: dict[str, list[int]]  # of the first sample
-    outputs: list[OutputComparison]
-    first_difference: str | None  # the first tensor, in the reference's order, that is outside the tolerance
-    runtime: str | None = None  # what the second model ran on, unless that was this machine's CPU in float32
-    pooled: bool = False  # the tolerance applies to all samples together, as that of a search does
-    notes: list[str] = field(default_factory=list)
-    perplexity: list[float | None] | None = None  # of two language models on text: the reference's, then the other's
-    first_layer: str | None = None  # the layer behind `first_difference`, by the name that --skip takes
-    worst_sample: str | None = None  # the name of the one with the largest error
-    made_up_inputs: str | None = None  # what values they held, if no samples were given
-
-    @property
-    def culprit(self) -> str | None:
-        """Where the models first part, in words."""
-        layer = f", from the layer '{self.first_layer}'" if self.first_layer else ""
-        return self.first_difference and f"the tensor '{self.first_difference}'{layer}"

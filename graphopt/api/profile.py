@@ -4,9 +4,9 @@ from __future__ import annotations
 
 from dataclasses import replace
 
-from graphopt.analysis.html.contents import profile_page
 from graphopt.analysis.html.writer import page_at
 from graphopt.analysis.profile import profiler
+from graphopt.analysis.profile.page import profile_page
 from graphopt.analysis.profile.report import ProfileReport
 from graphopt.api.options import PageOptions
 from graphopt.api.signature import public
@@ -15,7 +15,6 @@ from graphopt.files.load import LoadOptions
 from graphopt.llm.inputs import arrays_of
 from graphopt.llm.texts import is_text
 from graphopt.quantization.options import QuantizeOptions
-from graphopt.quantization.recipe import Setting
 from graphopt.runtime.options import Verify
 from graphopt.storage.stream import Progress
 
@@ -55,8 +54,7 @@ def profile(
         program, given = state_of(model, loading).program, settings.given()
         if program.document.companions and is_text(settings.inputs):
             settings = replace(settings, inputs=arrays_of(program.document, str(settings.inputs)))
-        setting = Setting(trial.bits, trial.block or 0, trial.symmetric, int8=trial.int8)
-        report = profiler.profile(program, setting, settings, progress)
+        report = profiler.profile(program, trial, settings, progress)
         if write:
             write(profile_page(report, given))
     return report

@@ -6,12 +6,12 @@ import os
 from contextlib import AbstractContextManager, ExitStack, nullcontext, suppress
 from pathlib import Path
 
-from graphopt.analysis.html.contents import verify_page
 from graphopt.analysis.html.writer import page_at
-from graphopt.analysis.reports import VerifyReport
 from graphopt.analysis.verify.compare import compare
 from graphopt.analysis.verify.divergence import TensorError, errors_along
+from graphopt.analysis.verify.page import verify_page
 from graphopt.analysis.verify.pair import Pair
+from graphopt.analysis.verify.report import VerifyReport
 from graphopt.analysis.verify.text import compare_on_text
 from graphopt.api.options import PageOptions
 from graphopt.api.run import runnable_of

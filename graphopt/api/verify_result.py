@@ -1,11 +1,11 @@
-"""`--verify`: judge a finished model against what it was made from, by what was done to it."""
+"""The `verify` option: judge a finished model against what it was made from, by what was done to it."""
 
 from contextlib import nullcontext
 from dataclasses import replace
 from pathlib import Path
 
-from graphopt.analysis.reports import VerifyReport
 from graphopt.analysis.verify.compare import compare
+from graphopt.analysis.verify.report import VerifyReport
 from graphopt.analysis.verify.text import EXACT_KL, INTEGER_KL, compare_on_text
 from graphopt.api.state import ModelState, fixed_shapes
 from graphopt.errors import VerificationError, option
@@ -34,18 +34,8 @@ def verify_result(
     else:
         report = _compare(document, state, Runnable.of(staged, f"the new {path}"), options, progress)
     if not report.ok:
-        where = f"; the difference starts at {report.culprit}" if report.culprit else ""
-        where += (
-            f"; the inputs were made up, so try real ones with {option('Verify.inputs')}"
-            if report.made_up_inputs
-            else ""
-        )
         there = f"on {report.runtime}, " if report.runtime else ""
-        name, how = _worst(report)
-        raise VerificationError(
-            f"{path} was not written: {there}its output '{name}' differs from {document.name}'s ({how}){where}",
-            report,
-        )
+        raise VerificationError(f"{path} was not written: {there}{_failure(report, document.name)}", report)
     return report
 
 
@@ -68,10 +58,13 @@ def _compare(
         )
 
 
-def _worst(report: VerifyReport) -> tuple[str, str]:
-    worst = next(output for output in report.outputs if not output.ok)
-    if worst.problem:
-        return worst.name, worst.problem
-    error = worst.relative_l2 if report.pooled else worst.worst_relative_l2
-    measure, error = ("KL", worst.kl_divergence) if report.perplexity else ("relative L2 error", error)
-    return worst.name, f"{measure} {error:.3g}, tolerance {report.tolerance:g}"
+def _failure(report: VerifyReport, original: str) -> str:
+    output = next(output for output in report.outputs if not output.ok)
+    measure = "KL" if report.perplexity else "relative L2 error"
+    how = output.problem or f"{measure} {report.judged_error(output):.3g}, tolerance {report.tolerance:g}"
+    parts = [f"its output '{output.name}' differs from {original}'s ({how})"]
+    if report.culprit:
+        parts.append(f"the difference starts at {report.culprit}")
+    if report.made_up_inputs:
+        parts.append(f"the inputs were made up, so try real ones with {option('Verify.inputs')}")
+    return "; ".join(parts)

@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from graphopt.errors import RunError
+from graphopt.errors import RunError, option
 from graphopt.mnn import tables as t
 from graphopt.mnn.document import Document
 from graphopt.runtime.process import Runtime
@@ -26,8 +26,9 @@ def examine(runtime: Runtime, target: Target) -> Capability:
     is_float16 = (target.precision, target.backend) != ("high", "cpu") and _rounds_to_float16(runtime, target)
     if target.precision == "low" and not is_float16:
         raise RunError(
-            f"{who} ignores --precision low on the back end {target.backend}, and would compute in float32; "
-            "give --python a runtime that has float16, such as that of an ARMv8.2 core"
+            f"{who} ignores {option('precision', 'low')} on the back end {target.backend}, "
+            "and would compute in float32; "
+            f"give {option('python')} a runtime that has float16, such as that of an ARMv8.2 core"
         )
     settings = [target.backend, "float16" if is_float16 else "float32", *["low memory"] * target.low_memory]
     return Capability(f"{who} ({', '.join(settings)})", is_float16)

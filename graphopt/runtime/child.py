@@ -28,10 +28,10 @@ if sys.platform == "win32":
     _kernel.CreateJobObjectW.restype = _kernel.OpenProcess.restype = wintypes.HANDLE
     _EXTENDED_LIMITS, _KILL_ON_JOB_CLOSE, _SET_QUOTA_AND_TERMINATE = 9, 0x2000, 0x101
 
-    class _Family:
+    class _ProcessGroup:
         """A job object. Windows ends its processes when our handle is closed, however that happens."""
 
-        group = None
+        id = None
 
         def __init__(self) -> None:
             self._job = wintypes.HANDLE(_kernel.CreateJobObjectW(None, None))
@@ -52,7 +52,7 @@ if sys.platform == "win32":
             _kernel.CloseHandle(self._job)
 else:
 
-    class _Family:
+    class _ProcessGroup:
         """A process group. Its leader waits on a pipe that closes when we die, even by SIGKILL, and then kills it."""
 
         def __init__(self) -> None:
@@ -62,7 +62,7 @@ else:
             self._leader = subprocess.Popen(
                 script, shell=True, stdin=subprocess.PIPE, stdout=quiet, stderr=quiet, process_group=0
             )
-            self.group = self._leader.pid
+            self.id = self._leader.pid
 
         def adopt(self, pid: int) -> None:
             """It was started in the group."""
@@ -70,17 +70,17 @@ else:
         def lend_the_terminal(self, loans: ExitStack) -> None:
             """If the group was stopped for wanting it, as when `ssh` asks for a password."""
             with suppress(OSError):
-                pid, status = os.waitpid(self.group, os.WNOHANG | os.WUNTRACED)
+                pid, status = os.waitpid(self.id, os.WNOHANG | os.WUNTRACED)
                 if pid and os.WIFSTOPPED(status) and os.WSTOPSIG(status) in (signal.SIGTTIN, signal.SIGTTOU):
                     terminal = os.open("/dev/tty", os.O_RDWR)
                     loans.callback(os.close, terminal)
-                    os.tcsetpgrp(terminal, self.group)
+                    os.tcsetpgrp(terminal, self.id)
                     loans.callback(_take_back, terminal)
-                    os.killpg(self.group, signal.SIGCONT)
+                    os.killpg(self.id, signal.SIGCONT)
 
         def kill(self) -> None:
             with suppress(OSError), self._leader:
-                os.killpg(self.group, signal.SIGKILL)
+                os.killpg(self.id, signal.SIGKILL)
 
     def _take_back(terminal: int) -> None:
         before = signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGTTOU])  # which would stop us for trying
@@ -91,14 +91,13 @@ else:
 
 class Child:
     def __init__(self, command: Sequence[str], log: IO[bytes]) -> None:
-        self._family, pipe = _Family(), subprocess.PIPE
+        self._group, pipe = _ProcessGroup(), subprocess.PIPE
         try:
-            group = self._family.group
-            self._process = subprocess.Popen(command, stdin=pipe, stdout=pipe, stderr=log, process_group=group)
+            self._process = subprocess.Popen(command, stdin=pipe, stdout=pipe, stderr=log, process_group=self._group.id)
         except BaseException:
-            self._family.kill()
+            self._group.kill()
             raise
-        self._family.adopt(self._process.pid)
+        self._group.adopt(self._process.pid)
         self._talking: threading.Thread | None = None
 
     def talk(self, exchange: Callable[[IO[bytes], IO[bytes]], T], seconds: float) -> T:
@@ -119,7 +118,7 @@ class Child:
             while not wait([result], min(_POLL, seconds)).done:
                 if time.monotonic() > deadline:
                     raise Overdue
-                self._family.lend_the_terminal(loans)
+                self._group.lend_the_terminal(loans)
         return result.result()
 
     def exit_code(self) -> int | None:
@@ -129,8 +128,8 @@ class Child:
         return None
 
     def kill(self) -> None:
-        self._family.kill()
-        self._process.kill()  # it may have left the family
+        self._group.kill()
+        self._process.kill()  # it may have left the group
         self._process.wait()
         if self._talking:
             self._talking.join(1)

@@ -52,10 +52,10 @@ class RelativeError:
 class Distance:
     """Accumulates the difference between a reference output and a candidate's."""
 
-    def __init__(self, name: str = "", source: str = "", floor: float = 0.0) -> None:
-        """`source` is the type of the op that computed it. No difference up to `floor` counts against it."""
-        self._name, self._source, self._floor = name, source, floor
-        self._worst_above_floor = 0.0
+    def __init__(self, name: str = "", source: str = "", noise: float = 0.0) -> None:
+        """`source` is the type of the op that computed it. No difference up to `noise` counts against it."""
+        self._name, self._source, self._noise = name, source, noise
+        self._worst_above_noise = 0.0
         self.problem: str | None = None  # why the two cannot be measured against each other
         self.worst_relative_l2 = 0.0
         self.max_error = 0.0
@@ -67,6 +67,12 @@ class Distance:
         self._squared_b = self._dot = 0.0
         self._rows = self._agreeing_rows = 0
         self._divergence = 0.0
+
+    @classmethod
+    def between(cls, reference: NDArray[Any], candidate: NDArray[Any]) -> "Distance":
+        distance = cls()
+        distance.add(reference, candidate)
+        return distance
 
     def add(self, reference: NDArray[Any], candidate: NDArray[Any]) -> None:
         self.last_errors = math.inf, math.inf
@@ -90,10 +96,10 @@ class Distance:
         self.worst_relative_l2 = max(self.worst_relative_l2, own.l2)
         largest = float(np.abs(error).max(initial=0))
         self.max_error = max(self.max_error, largest)
-        above_floor = own.l2 if largest > self._floor else 0.0
-        self._worst_above_floor = max(self._worst_above_floor, above_floor)
+        above_noise = own.l2 if largest > self._noise else 0.0
+        self._worst_above_noise = max(self._worst_above_noise, above_noise)
         if is_comparable:
-            self.last_errors = above_floor, own.l2
+            self.last_errors = above_noise, own.l2
         self.finite_values += a.size
         self._error += own
         self._squared_b += float(np.vdot(b, b))
@@ -134,7 +140,7 @@ class Distance:
 
     def is_within(self, tolerance: float, *, pooled: bool = False) -> bool:
         """On each sample, or else on all together."""
-        error = self.relative_l2 if pooled and self._worst_above_floor else self._worst_above_floor
+        error = self.relative_l2 if pooled and self._worst_above_noise else self._worst_above_noise
         return self.problem is None and error <= tolerance
 
 

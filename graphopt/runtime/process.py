@@ -15,7 +15,7 @@ from typing import IO, Any, ClassVar, Self
 
 from numpy.typing import NDArray
 
-from graphopt.errors import RunError, TimeLimitError, file_errors
+from graphopt.errors import RunError, TimeLimitError, file_errors, option
 from graphopt.runtime import worker
 from graphopt.runtime.child import Child, Overdue
 from graphopt.runtime.runnable import Runnable
@@ -36,7 +36,7 @@ _TIMEOUT, _LOOP_TIMEOUT, _START_TIMEOUT = 3600, 60, 120
 
 
 class Outputs(Arrays):
-    """Arrays by name. A packed one comes in NCHW order; `layouts` says how the runtime held each."""
+    """Arrays by name. An NC4HW4 one comes in NCHW order; `layouts` says how the runtime held each."""
 
     layouts: dict[str, str]
 
@@ -85,12 +85,12 @@ class Runtime:
 
     def describe(self, target: Target) -> dict[str, Any]:
         """The target's `version` and `machine`, and whether it `has_backend`."""
-        self._aim_at(target, "MNN")
+        self._select(target, "MNN")
         self._name = "MNN"
         return self._ask("start", {"verb": "describe", "config": target.config()})[0]
 
     def load(self, model: Runnable) -> None:
-        self._aim_at(model.target, "onnxruntime" if model.is_onnx else "MNN")
+        self._select(model.target, "onnxruntime" if model.is_onnx else "MNN")
         self._name, self._prepare = model.name, model.prepare
         if model.has_loop and not model.target.timeout:
             self._timeout = _LOOP_TIMEOUT
@@ -111,7 +111,7 @@ class Runtime:
         outputs.layouts = reply["layouts"]
         return outputs
 
-    def _aim_at(self, target: Target, package: str) -> None:
+    def _select(self, target: Target, package: str) -> None:
         if target.python is None:
             require(package)
         # A process keeps the first settings that it gave a GPU.
@@ -132,7 +132,10 @@ class Runtime:
         files = {"model.mnn": model.path} | ({"model.mnn.weight": weights} if weights else {})
         for name in model.external_paths:
             if PurePosixPath(name).is_absolute() or ".." in PurePosixPath(name).parts:
-                raise RunError(f"{model.name} reads {name}, which cannot be sent along; run `graphopt externalize`")
+                raise RunError(
+                    f"{model.name} reads {name}, which is outside its folder and cannot be sent along; "
+                    "run `graphopt externalize` first"
+                )
             files[name] = folder / name
         for name, path in files.items():
             self._send_file(name, path)
@@ -169,7 +172,8 @@ class Runtime:
         except Overdue:
             self._stop()
             raise TimeLimitError(
-                f"the runtime{where} did not {action} {self._name} within {self._timeout:g} s; raise --timeout"
+                f"the runtime{where} did not {action} {self._name} within {self._timeout:g} s; "
+                f"raise {option('timeout')}"
             ) from None
         except (EOFError, OSError):
             code = child.exit_code()
@@ -216,7 +220,7 @@ class Runtime:
             self._stop()
             if not isinstance(error, Overdue):
                 raise
-            advice = f"; raise --timeout if it is only slow, and note that {_UNCHANGED}" if python else ""
+            advice = f"; raise {option('timeout')} if it is only slow, and note that {_UNCHANGED}" if python else ""
             said = self._said(said_before)
             raise TimeLimitError(f"{name} did not start within {seconds:g} s{said}{advice}") from None
 

@@ -8,9 +8,9 @@ import graphopt
 from graphopt import Verify
 from graphopt.mnn import tables as t
 from graphopt.mnn.tables import OpType
+from graphopt.runtime.input_arrays import seeded_sample
 from graphopt.runtime.metrics import Distance
 from graphopt.runtime.runnable import Runnable
-from graphopt.runtime.samples import seeded_sample
 from tests.support.mnn import mnnconvert
 from tests.support.nets import Builder, floats, two_convolutions
 from tests.support.places import FIXTURES, listing

@@ -3,7 +3,7 @@
 import numpy as np
 
 from graphopt.mnn.interface import interface_of
-from graphopt.runtime.samples import seeded_sample
+from graphopt.runtime.input_arrays import seeded_sample
 from tests.support.mnn import stored_net
 
 

@@ -8,7 +8,7 @@ from typing import Any, Literal, NamedTuple
 import numpy as np
 
 from graphopt.analysis.diff.op_pairs import pair_ops
-from graphopt.analysis.reports import Difference, DiffReport
+from graphopt.analysis.diff.report import Difference, DiffReport
 from graphopt.errors import FormatError
 from graphopt.mnn.contents import encoding_name, main_shape, main_values
 from graphopt.mnn.document import Document

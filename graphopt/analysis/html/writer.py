@@ -4,27 +4,24 @@ import json
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Any
 
-from graphopt.errors import OptionError, path_of
+from graphopt.analysis.html.parts import Page
+from graphopt.errors import OptionError, option, path_of
 from graphopt.options import PathLike
 from graphopt.storage.atomic_write import atomic_write
 from graphopt.storage.overwrite import OverwritePolicy, head_of
 from graphopt.storage.payload import Memory
 
-Page = dict[str, Any]
-"""As `page.js` describes it."""
-
 
 @contextmanager
 def page_at(path: PathLike | None, force: bool = False) -> Iterator[Callable[[Page], None] | None]:
-    """The means to write it, if there is a path. Its place is taken before the work begins."""
+    """A function that writes the page, if there is a path. Its place is taken before the work begins."""
     if path is None:
         yield None
         return
     target = path_of(path, "the page")
     if target.suffix.lower() not in (".html", ".htm"):
-        raise OptionError(f"--html takes a file name that ends in .html, not {target}")
+        raise OptionError(f"{option('html')} takes a file name that ends in .html, not {target}")
     policy = OverwritePolicy(force)
     with atomic_write(target, policy) as write:
         policy.check(target, _objection)

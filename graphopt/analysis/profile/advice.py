@@ -24,13 +24,13 @@ def overflow_warning(report: ProfileReport) -> str | None:
     return f"{len(names):,} layers overflow float16 on these samples. The first is '{names[0]}'."
 
 
-def sample_arguments(path: str | None, options: Mapping[str, Any]) -> str:
+def sample_arguments(path: object, options: Mapping[str, Any]) -> str:
     """What follows --calibration or --inputs in a command, to give it the samples that `profile` had."""
 
     def text(value: Any) -> str:
         return str(value) if isinstance(value, str | Real) else ",".join(map(str, value))
 
-    words = [path or "SAMPLES", *["--bgr"] * bool(options.get("bgr"))]
+    words = [path if isinstance(path, str) else "SAMPLES", *["--bgr"] * bool(options.get("bgr"))]
     words += [f"--{name}={text(options[name])}" for name in ("mean", "std", "fit") if options.get(name) is not None]
     words += [f"--input-shape={name}={text(dims)}" for name, dims in options.get("input_shapes", {}).items()]
     return shlex.join(words)

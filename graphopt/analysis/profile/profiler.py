@@ -1,22 +1,21 @@
 """Gather each layer's figures."""
 
+import math
 from collections.abc import Iterator, Mapping
 from dataclasses import replace
 
 from graphopt.analysis.profile.report import LayerProfile, ProfileReport
-from graphopt.analysis.verify.feed import samples_for
+from graphopt.analysis.verify.inputs import samples_for
 from graphopt.compat.float16 import FLOAT16_MAX
-from graphopt.errors import GraphoptError, OptionError, RunError
+from graphopt.errors import GraphoptError, OptionError, RunError, option
 from graphopt.graph.program import Program
 from graphopt.mnn.interface import interface_of
 from graphopt.mnn.records import op_records
 from graphopt.mnn.tables import Op, OpType
 from graphopt.passes.optimize import choose_passes, optimize
 from graphopt.quantization.float16.overflow import make_safe
-from graphopt.quantization.quantizer import Quantizer
-from graphopt.quantization.recipe import Setting
-from graphopt.quantization.request import Request
-from graphopt.quantization.search import Goal
+from graphopt.quantization.options import QuantizeOptions
+from graphopt.quantization.sensitivity import layer_errors
 from graphopt.quantization.weights.layers import find_layers
 from graphopt.runtime.capability import examine
 from graphopt.runtime.multiply_adds import multiply_adds
@@ -34,25 +33,22 @@ _THIN_HEADROOM = 4
 _MOST_ERROR = 1e3  # stands for NaN, which JSON lacks
 
 
-def profile(program: Program, setting: Setting, options: Verify, progress: Progress | None) -> ProfileReport:
-    if setting.int8 and options.inputs is None:
-        raise OptionError("--int8 needs --inputs, to find the range of each tensor")
+def profile(program: Program, trial: QuantizeOptions, options: Verify, progress: Progress | None) -> ProfileReport:
+    if trial.int8 and options.inputs is None:
+        raise OptionError(f"{option('int8')} needs {option('inputs')}, to find the range of each tensor")
     samples = samples_for(interface_of(program.document.net).inputs, options)
     first, notes, has_samples = next(iter(samples)), list(samples.notes), options.inputs is not None
-    quantizer = None
-    if setting != Setting():
-        few = list(samples[:: -(-len(samples) // _SAMPLES_FOR_ERRORS)])
-        request = Request(setting, None, (), None, few if setting.int8 else None, Goal(None, None, external=True))
-        quantizer = Quantizer(program.copy(), request, progress)
+    errors = {}
+    if trial.given():
+        few = list(samples[:: math.ceil(len(samples) / _SAMPLES_FOR_ERRORS)])
+        errors = {name: min(error, _MOST_ERROR) for name, error in layer_errors(program, trial, few, progress).items()}
+        if not has_samples:
+            notes.append(f"the errors are on noise; pass {option('inputs')} for those on real data")
     runtime, times = _times(program, first, options.target, notes)
     graph = program.graphs[0]
     with snapshot(program.document) as model:
         ranges = ranges_of(model, computed_tensors(graph), samples, progress)
         work = multiply_adds(graph, model, first)
-    errors = {}
-    if quantizer:
-        errors = {name: min(error, _MOST_ERROR) for name, error in quantizer.errors_alone(few).items()}
-        notes += [] if has_samples else ["the errors are on noise; pass --inputs for those on real data"]
     layers = list(_layers(program, ranges, has_samples, work, times, errors))
     notes += [f"'{name}' holds NaN or infinity in float32" for name, own in ranges.items() if not own.is_finite][:1]
     is_tight = any(layer.float16_headroom and layer.float16_headroom < _THIN_HEADROOM for layer in layers)
@@ -62,7 +58,7 @@ def profile(program: Program, setting: Setting, options: Verify, progress: Progr
         runtime=runtime,
         samples=len(samples) * has_samples,
         input_shapes={name: list(array.shape) for name, array in first.items()},
-        quantization=_flags(setting),
+        quantization=_flags(trial),
         bytes=sum(layer.bytes for layer in layers),
         multiply_adds=sum(work.values()),
         milliseconds=None if times is None else sum(times.values()),
@@ -79,14 +75,15 @@ def _can_be_made_safe(program: Program, samples: SampleSet, notes: list[str], pr
         report = optimize(copy, choose_passes((), (), ()), {}, static=False, approximate=False)
         make_safe(copy, samples, report, progress)
     except GraphoptError as refusal:
-        notes.append(f"--fp16-safe was tried, and does not help: {refusal}")
+        notes.append(f"`graphopt optimize --fp16-safe` was tried, and does not help: {refusal}")
         return False
     return True
 
 
-def _flags(setting: Setting) -> str | None:
-    flags = ["--int8"] if setting.int8 else [f"--bits {setting.bits}"] if setting.bits else []
-    flags += [f"--block {setting.block}"] * bool(setting.block) + ["--symmetric"] * setting.symmetric
+def _flags(trial: QuantizeOptions) -> str | None:
+    """For the `graphopt quantize` command that the report suggests."""
+    flags = ["--int8"] if trial.int8 else [f"--bits {trial.bits}"] if trial.bits else []
+    flags += [f"--block {trial.block}"] * bool(trial.block) + ["--symmetric"] * trial.symmetric
     return " ".join(flags) or None
 
 
@@ -103,7 +100,7 @@ def _times(program: Program, sample: Arrays, target: Target, notes: list[str]) -
         except RunError:
             runtime.load(model.on(target))
             runtime.run(sample)  # if this fails too, it is the fault to tell
-            notes.append("it needs MNN's Module API, which does not time single ops")
+            notes.append("ops were not timed: the model needs MNN's Module API, which does not time single ops")
             return description, None
     if target.backend != "cpu":
         notes.append("each time includes reading the op's result back from the GPU")

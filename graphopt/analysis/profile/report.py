@@ -7,9 +7,9 @@ from dataclasses import dataclass
 class LayerProfile:
     """A figure is None where it does not apply, or was not measured."""
 
-    name: str  # as `--skip` takes it
+    name: str  # as `skip` takes it
     kind: str
-    shape: list[int] | None  # of its output on the first sample; of a table, its own
+    shape: list[int] | None  # of its output on the first sample; of an embedding table, its own
     bytes: int
     multiply_adds: int
     milliseconds: float | None

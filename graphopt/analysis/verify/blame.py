@@ -1,4 +1,4 @@
-"""From a tensor to the layer behind it. Tensors and ops have names of their own, and --skip takes an op's."""
+"""From a tensor to the layer behind it. Tensors and ops have names of their own, and `skip` takes an op's."""
 
 import math
 from collections import deque
@@ -21,9 +21,8 @@ def _main_graph(pair: Pair) -> tuple[Scope, list[str]] | None:
     for model in (pair.reference, pair.candidate):
         if not model.is_onnx:
             scope = Scope(read_net(SourceFile(model.path)))
-            return scope, scope.tensor_names if model is pair.reference else list(
-                map(pair.old_name, scope.tensor_names)
-            )
+            names = scope.tensor_names
+            return scope, names if model is pair.reference else list(map(pair.old_name, names))
     return None
 
 

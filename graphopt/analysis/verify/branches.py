@@ -4,7 +4,7 @@ from collections.abc import Iterable
 from dataclasses import replace
 from typing import NamedTuple
 
-from graphopt.errors import RunError, file_errors
+from graphopt.errors import RunError, file_errors, option
 from graphopt.mnn import tables as t
 from graphopt.mnn.model_file import read_net
 from graphopt.mnn.scope import Scope, scopes
@@ -14,9 +14,9 @@ from graphopt.storage.payload import Payload
 from graphopt.storage.scratch import scratch_folder
 from graphopt.storage.source import SourceFile
 from graphopt.storage.stream import write_payloads
+from graphopt.text import some
 from graphopt.wire.flatbuf.writer import encode
 
-_MOST_NAMED = 3
 _MOST_WATCHED = 1000  # branches that share subgraphs can unfold to any number
 
 
@@ -95,17 +95,14 @@ def notes_on_branches(model: Runnable, samples: Iterable[Arrays]) -> list[str]:
         flags = {main.tensor_names[flag.tensor]: flag for flag in watcher.flags_in(main)}
         taken = {flags[name].branch for name in _raised(model, net, list(flags), samples)} if flags else set()
     except (RunError, KeyError, RecursionError):  # the verdict stands
-        return ["it could not be told which branches of its Ifs ran, so some may not have been compared"]
+        return ["graphopt could not tell which branches of the If ops ran, so some may not have been compared"]
     missed = [flag.branch for flag in flags.values() if flag.branch not in taken and flag.around in {None, *taken}]
     notes = []
     if missed:
-        more = f" and {len(missed) - _MOST_NAMED} more" if len(missed) > _MOST_NAMED else ""
-        named = ", ".join(missed[:_MOST_NAMED])
-        notes.append(
-            f"{named}{more} never ran on these inputs; to compare all of the model, add --inputs that go there"
-        )
+        advice = f"to compare all of the model, add {option('Verify.inputs')} that go there"
+        notes.append(f"{some(missed)} never ran on these inputs; {advice}")
     if watcher.unwatched:
-        notes.append("it has an If inside a loop, and it is not known whether both of its branches ran")
+        notes.append("the model has an If inside a loop, and it is not known whether both of its branches ran")
     return notes
 
 

@@ -1,4 +1,4 @@
-"""Two models that run side by side, each in its own process and on its own core."""
+"""Two models that run side by side, each in its own process."""
 
 from collections.abc import Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor

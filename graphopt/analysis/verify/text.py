@@ -7,9 +7,9 @@ from pathlib import Path
 
 import numpy as np
 
-from graphopt.analysis.reports import VerifyReport
-from graphopt.analysis.verify.compare import summary_of
-from graphopt.errors import OptionError, RunError
+from graphopt.analysis.verify.measure import summary_of
+from graphopt.analysis.verify.report import VerifyReport
+from graphopt.errors import OptionError, RunError, option
 from graphopt.llm.engine import Engine
 from graphopt.llm.texts import SELF, is_text, read_texts
 from graphopt.mnn.values import Array
@@ -31,7 +31,9 @@ def compare_on_text(
 ) -> VerifyReport:
     """The reference runs here in float32 on unrounded activations. Its tokenizer serves both."""
     if options.inputs is not None and not is_text(options.inputs):
-        raise OptionError("LLM folders are compared on text; give --inputs a text file, a .jsonl file or a folder")
+        raise OptionError(
+            f"LLM folders are compared on text; give {option('Verify.inputs')} a text file, a .jsonl file or a folder"
+        )
     texts = None if options.inputs in (None, SELF) else read_texts(Path(str(options.inputs)))
     target, distance, losses, notes = options.target, Distance("logits"), np.zeros(2), []
     with Runtime() as here, Runtime() as there, ThreadPoolExecutor(1) as pool, np.errstate(all="ignore"):
@@ -41,7 +43,9 @@ def compare_on_text(
         first, second = Engine(here, reference, Target(timeout=options.timeout)), Engine(there, candidate, target)
         windows = first.windows(texts, _MOST_TOKENS) if texts else first.own_samples(_OWN_TOKENS, 64, progress)
         if texts and second.windows(texts, _MOST_TOKENS) != windows:
-            notes.append(f"{candidate.name} makes other tokens of this text; both were given those of {reference.name}")
+            notes.append(
+                f"{candidate.name} tokenizes this text differently; both were given the tokens of {reference.name}"
+            )
         for number, ids in enumerate(windows, 1):
             expecting, following = first.logits(ids), ids[1:]
             ahead = pool.submit(next, expecting, None)  # so that the two run side by side
@@ -51,7 +55,7 @@ def compare_on_text(
                 if wanted is None or wanted.shape != found.shape:
                     raise RunError(f"{reference.name} and {candidate.name} do not have the same vocabulary")
                 distance.add(wanted, found)
-                losses += [_surprise(logits, following) for logits in (wanted, found)]
+                losses += [_cross_entropy(logits, following) for logits in (wanted, found)]
                 following = following[len(found) :]
             ahead.result()
             if progress:
@@ -61,13 +65,13 @@ def compare_on_text(
     output = replace(output, ok=output.kl_divergence is not None and output.kl_divergence <= tolerance)
     perplexity = [float(each) if math.isfinite(each) else None for each in np.exp(losses / (tokens - len(windows)))]
     runtime = capability.description if capability else None
-    notes.append("the tolerance is on KL")
+    notes.append("the tolerance applies to the KL divergence")
     return VerifyReport(
         output.ok, tolerance, len(windows), {"tokens": [tokens]}, [output], None, runtime, True, notes, perplexity
     )
 
 
-def _surprise(logits: Array, following: list[int]) -> float:
-    """The sum of the negative logarithms of the chances that each row gives its next token."""
+def _cross_entropy(logits: Array, following: list[int]) -> float:
+    """Of each row with its next token, summed."""
     tokens = following[: len(logits)]
     return -float(log_softmax(logits[: len(tokens)])[np.arange(len(tokens)), tokens].sum(dtype=np.float64))

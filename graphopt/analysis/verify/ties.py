@@ -6,7 +6,7 @@ from graphopt.mnn.values import Array
 from graphopt.runtime.process import Arrays
 
 
-def in_the_references_order(expected: Arrays, found: Arrays, scores: Array, tolerance: float, floor: float) -> Arrays:
+def in_the_references_order(expected: Arrays, found: Arrays, scores: Array, tolerance: float, noise: float) -> Arrays:
     """`found`, with rows changing places wherever their `scores` are within the tolerance of each other.
 
     `scores` are the reference's. The rows are those of each output that has the shape of the scores, or starts with it.
@@ -15,10 +15,10 @@ def in_the_references_order(expected: Arrays, found: Arrays, scores: Array, tole
     if not names or scores.dtype.kind != "f":
         return found
     ours, theirs = ({name: side[name].reshape(scores.size, -1) for name in names} for side in (expected, found))
-    mended, count = {name: rows.copy() for name, rows in theirs.items()}, np.squeeze(scores).shape[-1]
+    reordered, count = {name: rows.copy() for name, rows in theirs.items()}, np.squeeze(scores).shape[-1]
     # Rows are the same if integers are equal, and floats are within ten times the tolerance of their usual size.
     slack = {
-        name: (rows.dtype.kind == "f") * (10 * tolerance * np.abs(rows).mean() + floor) for name, rows in ours.items()
+        name: (rows.dtype.kind == "f") * (10 * tolerance * np.abs(rows).mean() + noise) for name, rows in ours.items()
     }
 
     def agree(wanted: Array | int, others: Array) -> Array:
@@ -30,17 +30,17 @@ def in_the_references_order(expected: Arrays, found: Arrays, scores: Array, tole
         misplaced = ranking[~agree(ranking, ranking)]
         spare, dropped = misplaced, []
         for place in misplaced:
-            margin = tolerance * abs(flat[place]) + floor
+            margin = tolerance * abs(flat[place]) + noise
             near = spare[np.abs(flat[spare] - flat[place]) <= margin]
             if (twins := near[agree(place, near)]).size:
                 spare = spare[spare != twins[0]]
                 for name in names:
-                    mended[name][place] = theirs[name][twins[0]]
+                    reordered[name][place] = theirs[name][twins[0]]
             elif abs(flat[place] - flat[ranking[-1]]) <= margin:  # it lost its place to an equal from beyond the last
                 dropped.append(place)
         for name in names if 2 * len(dropped) < count else ():  # or too little would be left to compare
-            mended[name][dropped] = ours[name][dropped]
-    return found | {name: rows.reshape(found[name].shape) for name, rows in mended.items()}
+            reordered[name][dropped] = ours[name][dropped]
+    return found | {name: rows.reshape(found[name].shape) for name, rows in reordered.items()}
 
 
 def _has_rows(output: Array, scores: Array) -> bool:

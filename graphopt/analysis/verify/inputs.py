@@ -1,4 +1,4 @@
-"""Give two models the same samples, though one may take as pixels what the other takes as floats."""
+"""Give two models the same inputs, even if one takes pixels where the other takes floats."""
 
 from collections.abc import Sequence
 from dataclasses import replace
@@ -25,7 +25,7 @@ def matched(reference: Runnable, candidate: Runnable, options: Verify) -> tuple[
             if port.name in shapes:  # in either's layout
                 shapes[port.name] = ImageInput.of(port, shapes[port.name]).pixel_dims(alpha=other.dims[-1] == 4)
             port = other._replace(layout=port.layout)
-        # A rewrite may have fixed what the original leaves open.
+        # A rewrite may have fixed the original's dynamic dimensions.
         ports.append(port._replace(dims=other.dims) if port.is_open or not port.dims else port)
     if prepare:
         options = replace(options, mean=None, std=None, bgr=False, input_shapes=shapes)
