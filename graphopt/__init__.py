@@ -67,7 +67,8 @@ _EXPORTS = {
     "api.serialize": "to_bytes to_external_bytes",
     "api.verify": "verify",
     "api.weights": "ImportReport export_weights import_weights list_weights",
-    "errors": "GraphoptError FileError FormatError LimitError OptionError PassError RunError UnsupportedError "
+    "errors": "GraphoptError FileError FormatError LimitError OptionError PassError RunError TimeLimitError "
+    "UnsupportedError "
     "VerificationError WeightFileError",
     "graph.networkx_graph": "Graph",
     "passes.reports": "CutReport OptimizeReport QuantizeReport",

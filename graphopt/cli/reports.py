@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import shlex
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Iterable
 from typing import TYPE_CHECKING
 
@@ -19,6 +19,7 @@ if TYPE_CHECKING:
 
 _WORTH_A_LINE = 0.01  # of the model's bytes, for weights that were not moved or not quantized
 _MAX_OUTPUTS = 10
+_MAX_REASONS = 3
 
 
 def show_saved(report: SaveReport, call: Call) -> None:
@@ -67,8 +68,9 @@ def _next_step(report: SaveReport) -> str | None:
 def _say_placement(report: SaveReport, verbose: bool) -> None:
     if report.external_records:
         total = count(report.external_records + report.inline_records, "op")
-        shared = f" Storing equal weights once saved {size(report.shared_bytes)}." if report.shared_bytes else ""
-        say(f"The weights of {report.external_records:,} of {total} are in the weight file.{shared}")
+        say(f"Of the {total} with weights, {report.external_records:,} use the weight file.")
+        if report.shared_bytes:
+            say(f"Storing equal weights once saved {size(report.shared_bytes)}.")
     for kept in report.kept_inline:
         if verbose or kept.bytes > _WORTH_A_LINE * _total(report.after):
             say(f"Kept inline, {size(kept.bytes)} in {some_names(kept.ops, 1)}: {kept.reason}.")
@@ -89,10 +91,9 @@ def _say_optimized(report: OptimizeReport, verbose: bool) -> None:
 
 
 def _say_quantized(report: QuantizeReport, verbose: bool) -> None:
-    before, after = sum(report.bytes_before.values()), sum(report.bytes_after.values())
-    encodings = ", ".join(dict.fromkeys(layer.encoding_after for layer in report.layers))
-    changed = f"Encoded {count(len(report.layers), 'layer')} as {encodings}" if report.layers else "No layer changed"
-    say(f"{changed}. The weights went from {size(before)} to {size(after)}.")
+    after, counts = sum(report.bytes_after.values()), Counter(layer.encoding_after for layer in report.layers)
+    encodings = " and ".join(f"{count(number, 'layer')} as {encoding}" for encoding, number in counts.most_common())
+    say(f"Encoded {encodings}, in {size(after)} of weights." if report.layers else "No layer changed.")
     if int8 := report.int8:
         say(
             f"In int8: {int8.convolutions:,} of {count(int8.all_convolutions, 'convolution')} and "
@@ -104,11 +105,9 @@ def _say_quantized(report: QuantizeReport, verbose: bool) -> None:
         _say_layers(report)
     elif report.layers:
         worst = max(report.layers, key=lambda layer: layer.error)
-        say(f"The weights of '{worst.name}' changed most, by {worst.error:.2%}. --verbose lists every layer.")
-        if adjusted := [layer.name for layer in report.layers if layer.note]:
-            say(
-                f"{count(len(adjusted), 'layer')} needed another setting than was asked for: {some_names(adjusted, 1)}."
-            )
+        say(f"The weights of the layer '{worst.name}' changed most, by {worst.error:.2%}. --verbose lists every layer.")
+        for reason, number in Counter(layer.note for layer in report.layers if layer.note).most_common(_MAX_REASONS):
+            say(f"For {count(number, 'layer')}: {reason}.")
     by_reason = defaultdict(list)
     for layer in report.left_alone:
         by_reason[layer.reason].append(layer)
@@ -141,21 +140,29 @@ def say_min_runtime(report: SaveReport | InspectReport | CheckReport) -> None:
     say(f"Needs {needs}, for {reason}." if reason else f"Runs on {needs}.")
 
 
-def _say_verified(report: VerifyReport) -> None:
-    """In a line, after a write: it has passed."""
-    measure = "KL divergence" if report.perplexity else "relative L2 error"
-    figures = [output.kl_divergence if report.perplexity else output.worst_relative_l2 for output in report.outputs]
-    figures = [output.relative_l2 for output in report.outputs] if report.pooled else figures
+def _verdict(report: VerifyReport) -> str:
+    if report.perplexity:
+        measure, figures = "KL divergence", [output.kl_divergence for output in report.outputs]
+    elif report.pooled:
+        measure, figures = "relative L2 error over all samples", [output.relative_l2 for output in report.outputs]
+    else:
+        measure, figures = "relative L2 error", [output.worst_relative_l2 for output in report.outputs]
+    if not report.ok and any(output.problem for output in report.outputs):
+        return "the outputs do not match"
     worst = figure(max((each for each in figures if each is not None), default=None))
+    return f"the {measure} is {worst}, {'within' if report.ok else 'outside'} the tolerance of {report.tolerance:g}"
+
+
+def _say_verified(report: VerifyReport) -> None:
+    """In a line, after a write."""
     samples = count(report.samples, "made-up sample" if report.made_up_inputs else "sample")
-    say(f"Verified on {samples}: the {measure} is {worst}, within the tolerance of {report.tolerance:g}.")
+    say(f"Verified on {samples}: {_verdict(report)}.")
     if report.runtime:
         say(f"Run on {report.runtime}, against float32 here.")
 
 
 def say_comparison(report: VerifyReport, verbose: bool) -> None:
-    together = ", over all samples together" if report.pooled else ""
-    say(f"{'Within' if report.ok else 'Outside'} the tolerance of {report.tolerance:g}{together}.")
+    say(f"{'Passed' if report.ok else 'Failed'}: {_verdict(report)}.")
     inputs = some((f"{name} {shape(dims)}" for name, dims in report.input_shapes.items()), 4)
     say(f"Compared on {count(report.samples, 'sample')}: {inputs}")
     if report.made_up_inputs:
@@ -180,7 +187,8 @@ def say_comparison(report: VerifyReport, verbose: bool) -> None:
     if len(shown) < len(report.outputs):
         say(f"  These are the worst of {len(report.outputs):,} outputs; --verbose shows all.")
     if report.perplexity:
-        say(f"The perplexity is {' against '.join(figure(each, '.4g') for each in reversed(report.perplexity))}.")
+        reference, other = (figure(each, ".4g") for each in report.perplexity)
+        say(f"The perplexity is {reference} for the reference, and {other} for the other model.")
     say_notes(report.notes, verbose)
     if not report.ok and report.samples > 1 and report.worst_sample:
         say(f"They differ most on {report.worst_sample}.")

@@ -7,7 +7,7 @@ from graphopt.api.reports import SaveReport, SetReport
 from graphopt.cli.command import MODEL, OUTPUT_OR_IN_PLACE, Argument, Call, Command, UsageError
 from graphopt.cli.display import say, say_table
 from graphopt.cli.reports import say_comparison, say_notes, show_saved
-from graphopt.text import size, some
+from graphopt.text import count, size, some
 
 
 def _run(
@@ -26,11 +26,11 @@ def _show(report: SaveReport | SetReport, call: Call) -> None:
     if isinstance(report, SaveReport):
         show_saved(report, call)
         return
-    rows = [("", "before", "after", "MNN")]
+    rows = [("", "before", "after", "oldest MNN")]
     for model in report.models:
         before = size(model.before.model_bytes + model.before.weight_bytes)
         rows.append((str(model.after.model), before, size(model.after.model_bytes), model.min_runtime))
-    say("Wrote")
+    say(f"Wrote {count(len(report.models), 'model')} and their weight file.")
     say_table([*rows, (report.weights, "", size(report.weight_bytes), "")], "<>>>")
     say(f"Storing equal weights once saved {size(report.shared_bytes)}.")
     if removed := [name for model in report.models for name in model.removed_files]:
