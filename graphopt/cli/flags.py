@@ -10,7 +10,7 @@ from graphopt.api.options import VERIFY
 from graphopt.api.signature import option_groups
 from graphopt.cli.command import Argument, Command, UsageError
 from graphopt.files.load import LoadOptions
-from graphopt.options import FLAG, TENSORS, Option, Options
+from graphopt.options import FLAG, SAMPLES, TENSORS, Option, Options
 from graphopt.runtime.options import ImageOptions, Verify
 
 _WIDTH = 100
@@ -163,6 +163,8 @@ def _value(flag: Flag, given: bool | list[str]) -> Any:
     if isinstance(given, bool):
         return given
     values = list(_each_value(flag, given))
+    if flag.option.kind is SAMPLES and len(values) > 1:
+        return values
     if not flag.option.kind.repeats:
         return values[-1]
     if isinstance(values[0], dict):

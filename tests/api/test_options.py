@@ -109,13 +109,15 @@ def test_each_keyword_has_a_flag(name):
 def test_values_may_start_with_a_dash_and_come_in_any_order():
     command = command_named("cut")
     words = ["--outputs", "a", "b", "-o", "-out.mnn", "m.mnn", "--rename", "a=b=c", "--outputs=-c", "--verify"]
-    given = flags.parse("cut", command, flags.flags_of(command), [*words, "--mean", "-1,0,1", "--samples", "s"])
+    given = flags.parse(
+        "cut", command, flags.flags_of(command), [*words, "--mean", "-1,0,1", "--samples", "s", "--samples", "t"]
+    )
     assert given == {
         "model": "m.mnn",
         "output": "-out.mnn",
         "outputs": ["a", "b", "-c"],
         "rename": {"a=b": "c"},
-        "verify": {"inputs": "s", "mean": "-1,0,1"},
+        "verify": {"inputs": ["s", "t"], "mean": "-1,0,1"},
     }
 
 
