@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import os
-import re
 from contextlib import ExitStack
 from dataclasses import replace
 from functools import partial
@@ -26,10 +25,9 @@ from graphopt.storage.payload import Memory
 from graphopt.storage.stream import Progress
 
 if TYPE_CHECKING:
+    from graphopt.quantization.calibration import Calibrator
     from graphopt.quantization.reports import QuantizeReport
-
-_MAX_RECIPE_BYTES = 16 << 20
-_SAVED_RECIPE_LINE = r'|\[\[rule]]|layers = \[|    ".*",|]|(version|bits|block|symmetric|fp16_scales|int8|skip) = \w+'
+    from graphopt.runtime.samples import Samples
 
 
 @public(
@@ -109,10 +107,9 @@ def _recipe_path(given: PathLike | None, output: PathLike) -> Path | None:
 
 
 def _recipe_objection(path: Path) -> str | None:
-    """One that the user wrote, or added comments to, could not be made again."""
-    lines = head_of(path, _MAX_RECIPE_BYTES).decode("utf-8-sig", "replace").splitlines()
-    is_saved = lines and lines[0].startswith("version = ") and all(re.fullmatch(_SAVED_RECIPE_LINE, x) for x in lines)
-    return None if is_saved else "it is not a recipe that graphopt saved"
+    from graphopt.quantization.recipe import MAX_RECIPE_BYTES, is_saved_recipe
+
+    return None if is_saved_recipe(head_of(path, MAX_RECIPE_BYTES)) else "it is not a recipe that graphopt saved"
 
 
 def quantize_state(
@@ -126,41 +123,26 @@ def quantize_state(
     """`external` says how the model will be saved, which a search for a size must know."""
     from graphopt.analysis.check.devices import ENCODING_HAZARDS, warnings_of
     from graphopt.llm.texts import is_text
-    from graphopt.quantization.quantizer import Quantizer
-    from graphopt.quantization.recipe import Setting
-    from graphopt.quantization.request import Request
-    from graphopt.quantization.search import Goal
+    from graphopt.quantization.quantizer import no_progress, quantize
 
-    widths = [bits for bits in (options.bits, 16 * options.fp16 or None, 32 * options.fp32 or None) if bits is not None]
-    if len(widths) > 1:
-        raise OptionError(f"give only one of {option('bits')}, {option('fp16')} and {option('fp32')}")
-    calibrator = None
+    calibration: Samples | Calibrator | None = state.take_samples(samples, target.input_shapes)
     if state.document.companions and is_text(samples.calibration):
-        from graphopt.llm.calibration import round_for_text
+        from graphopt.llm.calibration import calibrate_on_text
 
-        calibrator = partial(round_for_text, str(samples.calibration))
-    calibration = state.take_samples(samples, target.input_shapes)
+        options.refuse_for_language_model()
+        calibration = partial(calibrate_on_text, str(samples.calibration))
     state.require_runtime(target.min_runtime)
     if options.recipe is not None:
         recover(path_of(options.recipe, "the recipe"))
-    bits = widths[0] if widths else None
-    setting = Setting(bits, options.block or 0, options.symmetric, options.fp16_scales, options.int8)
-    goal = Goal(options.max_error, options.max_size, state.is_external(external))
-    request = Request(
-        setting,
-        options.embedding_bits,
-        options.skip,
-        options.recipe,
+    state.program, report, expected_error = quantize(
+        state.program,
+        options,
         calibration,
-        goal,
-        options.widths,
-        state.min_runtime,
-        calibrator,
+        min_runtime=state.min_runtime,
+        external=state.is_external(external),
+        progress=progress or no_progress,
     )
-    quantizer = Quantizer(state.program, request, progress)
-    report, expected_error = quantizer.run()
-    state.program = quantizer.program
-    state.expect_error(expected_error, is_pooled=request.searches)
+    state.expect_error(expected_error, is_pooled=options.searches)
     if not state.is_cut:
         state.input_shapes = {**state.input_shapes, **target.input_shapes}
     state.refuse_newer_features()

@@ -1,11 +1,12 @@
-"""Round a language model's weights for text, one block at a time: only that block is ever run or held."""
+"""Calibrate a language model on text, one block at a time: only that block is ever run or held."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
 
-from graphopt.errors import UnsupportedError
+from graphopt.errors import UnsupportedError, option
 from graphopt.graph.op_graph import Graph
 from graphopt.graph.program import Program
 from graphopt.graph.tensor import Tensor
@@ -14,57 +15,56 @@ from graphopt.llm.inputs import fixed_inputs, table_of
 from graphopt.llm.texts import SELF, read_texts
 from graphopt.mnn import tables as t
 from graphopt.mnn.document import Document
-from graphopt.mnn.encodings import Integers, Packed, Writable
+from graphopt.mnn.encodings import Integers, Packed
 from graphopt.mnn.tables import MNN_DATA_FORMAT as Layout
 from graphopt.mnn.tables import Op, OpType
 from graphopt.mnn.weights import Weights
 from graphopt.passes.fuse.paths import MOVERS
 from graphopt.quantization.algorithms.gptq import Compensation
 from graphopt.quantization.algorithms.moments import Moments, ReceptiveField
-from graphopt.quantization.quantizer import Quantizer
-from graphopt.quantization.recipe import Setting
-from graphopt.quantization.request import Request
-from graphopt.quantization.search import Goal
-from graphopt.quantization.weights.layers import Layer
-from graphopt.quantization.weights.rounder import Results, Rounder
+from graphopt.quantization.calibration import Compensations
+from graphopt.quantization.options import QuantizeOptions
+from graphopt.quantization.plan import Plan
+from graphopt.quantization.quantizer import quantize
 from graphopt.runtime.process import Runtime
 from graphopt.runtime.runnable import snapshot
-from graphopt.runtime.target import TWO_THREADS, Target
+from graphopt.runtime.target import TWO_THREADS
 from graphopt.storage.stream import Progress
 
 _TOKENS_OF_TEXT, _OWN_TOKENS, _OWN_LENGTH = 1 << 14, 1 << 13, 320
 _POINTWISE = ReceptiveField((1, 1), (1, 1), (1, 1), (0, 0, 0, 0), depthwise=False)
 
 
-def round_for_text(
-    text: str, program: Program, rounder: Rounder, wanted: Mapping[Layer, Sequence[Writable]], progress: Progress
-) -> Results:
+def calibrate_on_text(text: str, plan: Plan, progress: Progress) -> Compensations:
+    program = plan.program
+    if any(op.type == OpType.MoE for op in program.graphs[0]):
+        raise UnsupportedError(
+            f"{program.name} has a MoE op, whose experts cannot be calibrated on text; leave out {option('calibration')}"
+        )
     texts = None if text == SELF else read_texts(Path(text))
     graph = program.graphs[0]
     ends = list(_ends_of_blocks(graph))
     with written_out(_small_enough_to_run(program).document) as folder, Runtime() as runtime:
-        engine = Engine(runtime, folder, Target(low_memory=True, threads=2))
+        engine = Engine(runtime, folder, replace(TWO_THREADS, low_memory=True))
         if texts:
             samples = engine.windows(texts, _TOKENS_OF_TEXT)
         else:
             samples = engine.own_samples(_OWN_TOKENS, _OWN_LENGTH, progress)
     stream = _Stream(program, samples)
-    waiting = {layer.op: layer for layer, encodings in wanted.items() if isinstance(encodings[0], Packed)}
-    results: Results = {}
+    waiting = {layer.op: layer for layer in plan.fixed}
+    dense = {layer.op for layer, to in plan.fixed.items() if isinstance(to, Packed) and _is_dense(layer.op)}
     for number, end in enumerate(ends, 1):
         ops = graph.needed_for(end, stream.tensors)
-        layers = [waiting.pop(op) for op in graph.scope.ops if op in ops and op in waiting and _is_dense(op)]
+        layers = [waiting.pop(op) for op in graph.scope.ops if op in ops and op in waiting and op in dense]
         taps = dict.fromkeys(graph.input(layer.op) for layer in layers)
         moments = stream.advance(end if number < len(ends) else [], list(taps))
         for x in taps:
             own = [layer for layer in layers if graph.input(layer.op) is x]
-            # A table also serves as it is, so its rounding must not lean too far on what the output layer sees.
+            # An output layer may be the embedding table too, so its rounding must not rely too much on its inputs.
             compensation = Compensation(moments.pop(x), is_damped=any(layer.feeds_the_llm_engine for layer in own))
-            for layer in own:
-                results[layer] = rounder.round(layer, wanted[layer], compensation, may_clip=True)
+            yield from ((layer, compensation) for layer in own)
         progress("Calibrating each block", number, len(ends))
-    rest = (layer for layer in wanted if layer not in results)
-    return results | {layer: rounder.round(layer, wanted[layer], None, may_clip=True) for layer in list(rest)}
+    yield from ((layer, None) for layer in waiting.values())
 
 
 def _is_dense(op: Op) -> bool:
@@ -76,9 +76,7 @@ def _small_enough_to_run(program: Program) -> Program:
     """At 8 bits, which write the same kind of text as floats do, in a quarter of the memory and the time."""
     if any(weights and isinstance(weights.encoding, Integers) for weights in map(Weights.of, program.graphs[0])):
         return program
-    request = Request(Setting(8, block=64), None, (), None, None, Goal(None, None, external=True))
-    Quantizer(copy := program.copy(), request, None).run()
-    return copy
+    return quantize(program.copy(), QuantizeOptions(bits=8, block=64)).program
 
 
 def _ends_of_blocks(graph: Graph) -> Iterator[list[Tensor]]:

@@ -1,1 +1,1 @@
-"""`quantize`: which layers there are, what each should become, and putting the result into the model."""
+"""Store a model's weights in another encoding, or make it compute in int8. Read pipeline.py first."""

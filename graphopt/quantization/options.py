@@ -1,13 +1,17 @@
-"""The options of `quantize`."""
+"""The options of `quantize`, and which of them go together. Every command imports this, so it needs no NumPy."""
 
 from __future__ import annotations
 
+import math
 import operator
 import re
 from typing import Any, Literal
 
+from graphopt.errors import OptionError, option
 from graphopt.options import FLAG, INTEGER, NAMES, NUMBER, PATH, Kind, Options, PathLike, declare, option_group, several
 
+SEARCHED_BIT_WIDTHS = (2, 3, 4, 5, 6, 7, 8, 16)
+BIT_WIDTHS = (*SEARCHED_BIT_WIDTHS, 32)  # 16 and 32 are floats
 _UNITS = {"": 1, "k": 10**3, "m": 10**6, "g": 10**9, "ki": 2**10, "mi": 2**20, "gi": 2**30}
 
 
@@ -60,3 +64,51 @@ class QuantizeOptions(Options):
         default=(),
     )
     save_recipe: PathLike | None = declare(PATH, "Also write each layer's setting as a recipe.", metavar="FILE.toml")
+
+    @property
+    def bit_width(self) -> int | None:
+        return 16 if self.fp16 else 32 if self.fp32 else self.bits
+
+    @property
+    def searches(self) -> bool:
+        return self.max_error is not None or self.max_size is not None
+
+    def validate(self) -> None:
+        if self.bits not in (None, *BIT_WIDTHS):
+            raise OptionError(f"{option('bits')} must be from 2 to 8, not {self.bits}")
+        if (self.block or 0) < 0:
+            raise OptionError(f"{option('block')} cannot be negative")
+        if self.max_error is not None and not 0 < self.max_error < math.inf:
+            raise OptionError(f"{option('max_error')} must be a positive number")
+        if not set(self.widths) <= set(SEARCHED_BIT_WIDTHS):
+            raise OptionError(f"{option('widths')} takes bit widths from 2 to 8, and 16 for float16")
+        if self.widths and not self.searches:
+            raise OptionError(f"{option('widths')} needs {option('max_error')} or {option('max_size')}")
+        if len(targets := self._given_of("bits", "fp16", "fp32", "max_error", "max_size")) > 1:
+            raise OptionError(f"give only one of {' and '.join(targets)}")
+        if self.int8 and self.bit_width not in (None, 8):
+            raise OptionError(f"{option('int8')} takes 8-bit weights; a recipe can give single layers other bit widths")
+        if self.int8 and (others := self._given_of("max_size", "widths", "block", "fp16_scales")):
+            raise OptionError(f"{option('int8')} cannot be used with {others[0]}: it needs one encoding of the weights")
+
+    def refuse_incomplete(self, has_samples: bool) -> None:
+        """The checks that hold only once we are to quantize, and know whether there are calibration samples."""
+        if not (self.bit_width or self.int8 or self.searches or self.recipe is not None):
+            targets = ", ".join(map(option, ("bits", "int8", "fp16", "fp32", "max_error", "max_size")))
+            raise OptionError(f"give one of {targets} or {option('recipe')}")
+        if not has_samples and (needy := self._given_of("int8", "max_error", "max_size")):
+            raise OptionError(f"{needy[0]} needs {option('calibration')}: samples to run the model on")
+        for_integers = self._given_of("block", "symmetric", "fp16_scales") + [option("calibration")] * has_samples
+        if self.bit_width in (16, 32) and self.recipe is None and for_integers:
+            raise OptionError(
+                f"{for_integers[0]} is for integer weights, and cannot be used with float{self.bit_width}"
+            )
+
+    def refuse_for_language_model(self) -> None:
+        if others := self._given_of("int8", "max_error", "max_size"):
+            raise OptionError(f"{others[0]} cannot be used with a language model; use {option('bits')}")
+
+    def _given_of(self, *names: str) -> list[str]:
+        """As the caller would write them. A `block` of 0 asks for nothing."""
+        given = self.given()
+        return [option(name) for name in names if name in given and (name != "block" or self.block)]

@@ -1,32 +1,25 @@
 """Say what became of each layer."""
 
 from collections import Counter
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection
 
 from graphopt.mnn.encodings import Packed
-from graphopt.quantization.algorithms.gptq import Rounded
+from graphopt.quantization.plan import Plan
 from graphopt.quantization.recipe import Setting, write_recipe
 from graphopt.quantization.reports import QuantizedLayer, QuantizeReport, UntouchedLayer
+from graphopt.quantization.rounding import Rounding
 from graphopt.quantization.weights.encoding_choice import block_of
 from graphopt.quantization.weights.layers import Layer
 
 
-def report_on(
-    layers: Sequence[Layer],
-    others: Sequence[UntouchedLayer],
-    results: Mapping[Layer, Rounded],
-    notes: Mapping[Layer, str | None],
-    in_int8: Collection[Layer],
-) -> QuantizeReport:
-    changed, untouched, settings = [], list(others), {}
-    for layer in layers:
-        note = notes.get(layer)
+def report_on(plan: Plan, rounding: Rounding, notes: list[str], in_int8: Collection[Layer] = ()) -> QuantizeReport:
+    results, layer_notes = plan.with_tied(rounding.results), plan.layer_notes | rounding.layer_notes
+    changed, untouched, settings = [], list(plan.untouched), {}
+    for layer in plan.layers:
+        note = layer_notes.get(layer)
         if layer not in results:
-            untouched.append(
-                UntouchedLayer(
-                    layer.name, layer.kind, layer.encoding.name, layer.nbytes, note or "its table was left alone"
-                )
-            )
+            reason = note or "its embedding table was left alone"
+            untouched.append(UntouchedLayer(layer.name, layer.kind, layer.encoding.name, layer.nbytes, reason))
             settings[layer.name] = Setting()
             continue
         encoded, bias_change, _ = results[layer]
@@ -62,12 +55,5 @@ def report_on(
     for other in untouched:
         before[other.encoding] += other.bytes
         after[other.encoding] += other.bytes
-    return QuantizeReport(
-        dict(before.most_common()),
-        dict(after.most_common()),
-        changed,
-        untouched,
-        None,
-        0,
-        write_recipe(settings),
-    )
+    totals = dict(before.most_common()), dict(after.most_common())
+    return QuantizeReport(*totals, changed, untouched, None, 0, write_recipe(settings), [*plan.notes, *notes])

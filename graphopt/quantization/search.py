@@ -1,12 +1,12 @@
-"""Choose each layer's width to meet a target for the output error, or for the size.
+"""Stage 4, if there is a target for the output error or for the size: choose each layer's bit width.
 
-Each layer is tried alone, to see how much its error moves the outputs. Taking those effects to add up ranks all the
-mixtures from smallest to best, and real runs then pick one of them.
+Each layer is tried alone, to see how much its error moves the outputs. Combinations of bit widths are then ranked,
+assuming that the errors of layers add up, and real runs pick one of them.
 """
 
 import math
 from bisect import bisect_left
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import cache
 from typing import NamedTuple
@@ -14,35 +14,23 @@ from typing import NamedTuple
 from graphopt.errors import UnsupportedError
 from graphopt.quantization.algorithms.allocation import Allocation, Option, filled, frontier, size_of
 from graphopt.quantization.algorithms.gptq import Rounded
-from graphopt.quantization.trials import Reference, Trials, on_two_cores
+from graphopt.quantization.calibration import CalibrationSet
+from graphopt.quantization.options import SEARCHED_BIT_WIDTHS
+from graphopt.quantization.plan import Plan
+from graphopt.quantization.rounding import Rounding
+from graphopt.quantization.trials import PROBE_SAMPLES, Reference, SearchErrors, Trials, errors_alone
 from graphopt.quantization.weights.layers import Layer
-from graphopt.runtime.process import Arrays, Runtime
+from graphopt.runtime.process import Runtime
 from graphopt.runtime.target import TWO_THREADS
 from graphopt.storage.stream import Progress
 
 # Coarse enough to stand out from float noise, and fine enough that the effect is still about linear.
 _PROBE_BITS = 4
-# Ranking needs only the order of magnitude, and trying each layer is most of the time.
-_PROBE_SAMPLES = 3
-
-Candidates = Mapping[Layer, Sequence[Rounded]]
-
-
-class Goal(NamedTuple):
-    max_error: float | None
-    max_size: int | None
-    external: bool
 
 
 class Trial(NamedTuple):
     nbytes: int
     error: float
-
-
-class Found(NamedTuple):
-    chosen: dict[Layer, Rounded]
-    choosing_error: float  # on the samples that it was chosen by
-    unseen_error: float  # on those that had no part in anything
 
 
 Measure = Callable[[Allocation], Trial]
@@ -52,97 +40,86 @@ def _bits(rounded: Rounded) -> int:
     return rounded.encoded.encoding.bits
 
 
+def _relative_loss(version: Rounded, probe: Rounded) -> float:
+    """Losses compare only if both were rounded the same way."""
+    if (version.bias_change is None) == (probe.bias_change is None) and probe.loss:
+        return version.loss / probe.loss
+    return (version.encoded.error / probe.encoded.error) ** 2 if probe.encoded.error else 0.0
+
+
 @dataclass
 class Search:
+    plan: Plan
+    rounding: Rounding
     trials: Trials
-    candidates: Candidates
-    fixed: Mapping[Layer, Rounded]  # the layers whose width is given
-    with_followers: Callable[[Mapping[Layer, Rounded]], Mapping[Layer, Rounded]]  # adds those that are tied to a table
+    external: bool  # whether the result will have a weight file
     progress: Progress
 
-    def run(self, goal: Goal, choosing: Sequence[Arrays], unseen: Sequence[Arrays]) -> Found:
-        original, half = self.trials.original, (len(choosing) + 1) // 2
+    def run(self, data: CalibrationSet) -> tuple[dict[Layer, Rounded], SearchErrors]:
+        original, target, half = self.trials.original, self.plan.options, (len(data.choosing) + 1) // 2
         with Runtime() as runtime:
             runtime.load(original.on(TWO_THREADS))
-            # Each half must meet the goal, which leaves a margin for the samples to come.
-            halves = [Reference(runtime, original.name, part) for part in (choosing[:half], choosing[half:]) if part]
-            last = Reference(runtime, original.name, unseen)
-            options = self._options(halves[0], goal.external)
-            ranked = frontier(options)
+            # Each half must meet the target, which leaves a margin for the samples to come.
+            parts = data.choosing[:half], data.choosing[half:]
+            halves = [Reference(runtime, original.name, part) for part in parts if part]
+            unseen = Reference(runtime, original.name, data.unseen)
+            options = self._options(halves[0])
 
             def attempt(allocation: Allocation, references: Sequence[Reference]) -> Trial:
-                results = self.with_followers({**self.fixed, **self._chosen(allocation)})
-                with self.trials.whole(results, external=goal.external) as model:
+                results = self.plan.with_tied(self.rounding.results | self._chosen(allocation))
+                with self.trials.whole(results, external=self.external) as model:
                     runtime.load(model.on(TWO_THREADS))
                     error = 0.0
                     for reference in references:
-                        if error <= (goal.max_error or math.inf):
+                        if error <= (target.max_error or math.inf):
                             error = max(error, reference.error(runtime))
                     return Trial(model.nbytes, error)
 
             @cache
             def measured(allocation: Allocation) -> Trial:
-                self.progress("Trying mixtures", min(measured.cache_info().currsize, 11), 12)
+                self.progress("Trying combinations", min(measured.cache_info().currsize, 11), 12)
                 return attempt(allocation, halves)
 
-            if goal.max_error is not None:
-                best = self._smallest_within(goal.max_error, options, ranked, measured)
+            if target.max_error is not None:
+                best = self._smallest_within(target.max_error, options, measured)
             else:
-                best = self._best_that_fits(goal.max_size or 0, options, ranked, measured)
-            return Found(self._chosen(best), measured(best).error, attempt(best, [last]).error)
+                best = self._best_that_fits(target.max_size or 0, options, measured)
+            return self._chosen(best), SearchErrors(measured(best).error, attempt(best, [unseen]).error)
 
     def _chosen(self, allocation: Allocation) -> dict[Layer, Rounded]:
-        return {
-            layer: versions[choice]
-            for (layer, versions), choice in zip(self.candidates.items(), allocation, strict=True)
-        }
+        candidates = self.rounding.candidates
+        return {layer: candidates[layer][choice] for layer, choice in zip(candidates, allocation, strict=True)}
 
-    def _single_widths(self) -> list[Allocation]:
-        """Each width for every layer that can have it, with tables at their usual 8 bits."""
+    def _uniform_allocations(self) -> list[Allocation]:
+        """Each bit width for every layer that can have it, with embedding tables at their usual 8 bits."""
 
-        def nearest(versions: Sequence[Rounded], bits: int) -> int:
-            return min(
-                range(len(versions)), key=lambda at: (_bits(versions[at]) < bits, abs(_bits(versions[at]) - bits))
+        def nearest(layer: Layer, bits: int) -> int:
+            bits = max(bits, 8) if layer.role == "embedding" else bits
+            possible = list(map(_bits, self.rounding.candidates[layer]))
+            return possible.index(min(possible, key=lambda own: (own < bits, abs(own - bits))))
+
+        return [tuple(nearest(layer, bits) for layer in self.rounding.candidates) for bits in SEARCHED_BIT_WIDTHS]
+
+    def _options(self, reference: Reference) -> list[list[Option]]:
+        """The size and the expected damage of each candidate. Only one of each layer, the probe, is run."""
+        candidates, options = self.rounding.candidates, []
+        probes = {layer: min(candidates[layer], key=lambda x: abs(_bits(x) - _PROBE_BITS)) for layer in candidates}
+        changes = {layer: self.plan.with_tied({layer: probe}) for layer, probe in probes.items()}
+        for layer, error in errors_alone(changes, self.trials.patched, reference, self.progress, PROBE_SAMPLES).items():
+            damage, copies = min(error, 1e3) ** 2 + 1e-14, 1 if self.external else len(changes[layer])
+            options.append(
+                [
+                    Option(x.encoded.nbytes * copies, damage * _relative_loss(x, probes[layer]))
+                    for x in candidates[layer]
+                ]
             )
+        return options
 
-        return [
-            tuple(
-                nearest(versions, max(bits, 8) if layer.role == "embedding" else bits)
-                for layer, versions in self.candidates.items()
-            )
-            for bits in (*range(2, 9), 16)
-        ]
-
-    def _options(self, reference: Reference, external: bool) -> list[list[Option]]:
-        def options_of(layer: Layer, runtime: Runtime) -> list[Option]:
-            versions = self.candidates[layer]
-            probe = min(versions, key=lambda version: abs(_bits(version) - _PROBE_BITS))
-            alone = self.with_followers({layer: probe})
-            with self.trials.patched(alone) as model:
-                runtime.load(model)
-                damage = min(reference.error(runtime, _PROBE_SAMPLES), 1e3) ** 2 + 1e-14
-            copies = 1 if external else len(alone)
-
-            def share(version: Rounded) -> float:
-                """Its loss, relative to the probe's. Losses compare only if they were rounded the same way."""
-                if (version.bias_change is None) == (probe.bias_change is None) and probe.loss:
-                    return version.loss / probe.loss
-                return (version.encoded.error / probe.encoded.error) ** 2 if probe.encoded.error else 0.0
-
-            return [Option(version.encoded.nbytes * copies, damage * share(version)) for version in versions]
-
-        return list(on_two_cores(options_of, self.candidates, self.progress).values())
-
-    def _smallest_within(
-        self,
-        limit: float,
-        options: list[list[Option]],
-        ranked: list[Allocation],
-        measured: Measure,
-    ) -> Allocation:
+    def _smallest_within(self, limit: float, options: list[list[Option]], measured: Measure) -> Allocation:
         def passes(allocation: Allocation) -> bool:
             return measured(allocation).error <= limit
 
+        ranked = frontier(options)
         at = bisect_left(ranked, True, key=passes)
         if at == len(ranked):
             raise UnsupportedError(
@@ -150,27 +127,23 @@ class Search:
                 f"the most accurate choice has {measured(ranked[-1]).error:.3g}"
             )
         best = ranked[at]
-        for single in reversed([s for s in self._single_widths() if size_of(options, s) < size_of(options, best)]):
-            if not passes(single):
+        smaller = [each for each in self._uniform_allocations() if size_of(options, each) < size_of(options, best)]
+        for uniform in reversed(smaller):
+            if not passes(uniform):
                 break
-            best = single
+            best = uniform
         return best
 
-    def _best_that_fits(
-        self,
-        limit: int,
-        options: list[list[Option]],
-        ranked: list[Allocation],
-        measured: Measure,
-    ) -> Allocation:
+    def _best_that_fits(self, limit: int, options: list[list[Option]], measured: Measure) -> Allocation:
+        ranked = frontier(options)
         smallest = measured(ranked[0]).nbytes
         if smallest > limit:
             raise UnsupportedError(
-                f"{self.trials.original.name}: {limit:,} bytes cannot be met: the least is {smallest:,}"
+                f"{self.trials.original.name}: a size of {limit:,} bytes cannot be met: the least is {smallest:,}"
             )
-        # Tables and padding vary a little with the choice, so the real size has the last word.
+        # Flatbuffer tables and padding vary a little with the choice, so the real size has the last word.
         budget = limit - (smallest - size_of(options, ranked[0]))
         while (best := filled(options, ranked, budget) or ranked[0]) and (excess := measured(best).nbytes - limit) > 0:
             budget = min(budget, size_of(options, best)) - excess
-        singles = [single for single in self._single_widths() if size_of(options, single) <= budget][-1:]
-        return min((a for a in (best, *singles) if measured(a).nbytes <= limit), key=lambda a: measured(a).error)
+        uniform = [each for each in self._uniform_allocations() if size_of(options, each) <= budget][-1:]
+        return min((a for a in (best, *uniform) if measured(a).nbytes <= limit), key=lambda a: measured(a).error)

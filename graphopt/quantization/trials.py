@@ -1,12 +1,12 @@
-"""Run versions of the model that is being quantized."""
+"""Run versions of the model that is being quantized, and measure their error."""
 
 import math
 import queue
-from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager, suppress
+from contextlib import AbstractContextManager, ExitStack, contextmanager, suppress
 from dataclasses import replace
-from typing import Self, TypeVar
+from typing import NamedTuple, Self
 
 import numpy as np
 
@@ -16,7 +16,9 @@ from graphopt.mnn.model_file import read_net
 from graphopt.mnn.scope import scopes
 from graphopt.mnn.weights import Weights
 from graphopt.quantization.algorithms.gptq import Rounded
-from graphopt.quantization.weights.layers import Layer, put_convolution, put_weights
+from graphopt.quantization.algorithms.nearest import WORKERS
+from graphopt.quantization.apply import put_convolution, put_weights
+from graphopt.quantization.weights.layers import Layer
 from graphopt.runtime.metrics import RelativeError
 from graphopt.runtime.process import Arrays, Runtime
 from graphopt.runtime.runnable import Runnable, snapshot
@@ -26,28 +28,16 @@ from graphopt.storage.stream import Progress, write_payloads
 from graphopt.wire.flatbuf.table import Table, changed
 from graphopt.wire.flatbuf.writer import encode
 
-T = TypeVar("T")
+# Ranking layers needs only the order of magnitude of their errors, and trying each layer is most of the time.
+PROBE_SAMPLES = 3
+_MAX_RUNTIMES = 4  # at a time, since each holds a whole model
+
+Results = Mapping[Layer, Rounded]
 
 
-def on_two_cores(trial: Callable[[Layer, Runtime], T], layers: Collection[Layer], progress: Progress) -> dict[Layer, T]:
-    """Try each layer, on whichever of two runtimes is idle."""
-    idle: queue.SimpleQueue[Runtime] = queue.SimpleQueue()
-
-    def work(layer: Layer) -> T:
-        runtime = idle.get()
-        try:
-            return trial(layer, runtime)
-        finally:
-            idle.put(runtime)
-
-    found: dict[Layer, T] = {}
-    with Runtime() as first, Runtime() as second, ThreadPoolExecutor(2) as pool:
-        idle.put(first)
-        idle.put(second)
-        for layer, result in zip(layers, pool.map(work, layers), strict=True):
-            found[layer] = result
-            progress("Trying each layer", len(found), len(layers))
-    return found
+class SearchErrors(NamedTuple):
+    choosing: float  # on the samples by which the search chose
+    unseen: float  # on those that had no part in anything
 
 
 class Trials:
@@ -57,7 +47,7 @@ class Trials:
         self._stored = read_net(SourceFile(original.path))
 
     @contextmanager
-    def whole(self, results: Mapping[Layer, Rounded], *, external: bool) -> Iterator[Runnable]:
+    def whole(self, results: Results, *, external: bool) -> Iterator[Runnable]:
         """The model as it would be saved with these layers replaced."""
         version = self._program.copy()
         put_weights(version, results)
@@ -65,7 +55,7 @@ class Trials:
             yield model
 
     @contextmanager
-    def patched(self, results: Mapping[Layer, Rounded]) -> Iterator[Runnable]:
+    def patched(self, results: Results) -> Iterator[Runnable]:
         """For a few layers: a model file that holds those, and takes the rest from the original's weight file."""
         if any(layer.role != "convolution" for layer in results):  # which takes other ops
             with self.whole(results, external=True) as model:
@@ -88,7 +78,7 @@ class Trials:
 
 
 class Reference:
-    """The original's outputs on some samples, which are kept in memory."""
+    """The original's outputs on some samples, which are kept in memory. `error` is the metric of every search."""
 
     def __init__(self, loaded: Runtime, name: str, samples: Sequence[Arrays]) -> None:
         self._samples = samples
@@ -113,3 +103,33 @@ class Reference:
                     return math.inf
                 errors[name] += RelativeError.of(array - wanted, wanted)
         return max(error.l2 for error in errors.values())
+
+
+def errors_alone(
+    changes: Mapping[Layer, Results],
+    version: Callable[[Results], AbstractContextManager[Runnable]],
+    reference: Reference,
+    progress: Progress,
+    at_most: int | None = None,
+) -> dict[Layer, float]:
+    """For each layer, the error of the version with only its changes. Each is tried on whichever runtime is idle."""
+    idle: queue.SimpleQueue[Runtime] = queue.SimpleQueue()
+
+    def error_of(results: Results) -> float:
+        runtime = idle.get()
+        try:
+            with version(results) as model:
+                runtime.load(model)
+                return reference.error(runtime, at_most)
+        finally:
+            idle.put(runtime)
+
+    errors: dict[Layer, float] = {}
+    with ExitStack() as stack:
+        for _ in range(count := min(WORKERS, _MAX_RUNTIMES)):
+            idle.put(stack.enter_context(Runtime()))
+        pool = stack.enter_context(ThreadPoolExecutor(count))
+        for layer, error in zip(changes, pool.map(error_of, changes.values()), strict=True):
+            errors[layer] = error
+            progress("Trying each layer", len(errors), len(changes))
+    return errors

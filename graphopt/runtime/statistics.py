@@ -1,66 +1,13 @@
-"""What a model's tensors hold on the calibration samples."""
+"""Run a model, and read its inner tensors."""
 
 import math
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
-from typing import NamedTuple, Protocol
+from collections.abc import Iterable, Iterator, Sequence
 
-import numpy as np
-
-from graphopt.errors import UnsupportedError
-from graphopt.mnn.values import Array
-from graphopt.quantization.algorithms.moments import Moments, ReceptiveField
-from graphopt.runtime.metrics import sum_of_squares
 from graphopt.runtime.process import Arrays, Outputs, Runtime
 from graphopt.runtime.runnable import Runnable
-from graphopt.runtime.samples import SampleSet
 from graphopt.runtime.target import TWO_THREADS, Target
 
-# A sample whose values are ten times the usual size would count as a hundred others.
-_OUTLYING_ENERGY = 100
 _TENSORS_PER_RUN, _RUNS_OF_A_DEEP_MODEL = 96, 8
-
-
-class Watcher(Protocol):
-    def add(self, x: Array, sample: int) -> None: ...
-
-
-class Tap(NamedTuple):
-    """A tensor, and how some layers look at it."""
-
-    tensor: str
-    field: ReceptiveField
-
-
-class Spread(NamedTuple):
-    """Of one tensor on one sample."""
-
-    low: float
-    high: float
-    energy: float  # the mean square
-
-
-class Outlier(NamedTuple):
-    tensor: str  # where it stands out most
-    peak: float
-    weight: float  # at which it counts as one usual sample
-
-
-@dataclass(frozen=True)
-class CalibrationStatistics:
-    spreads: dict[str, list[Spread]]  # for each tensor, on each sample
-    moments: dict[Tap, Moments]
-
-    def outliers(self) -> dict[int, Outlier]:
-        """The samples, by number, that would drown the others."""
-        found: dict[int, Outlier] = {}
-        for tensor, spreads in self.spreads.items():
-            energies = sorted(spread.energy for spread in spreads if spread.energy)
-            for number, (low, high, energy) in enumerate(spreads):
-                weight = energies[(len(energies) - 1) // 2] / energy if energy else 1
-                if weight < (found[number].weight if number in found else 1 / _OUTLYING_ENERGY):
-                    found[number] = Outlier(tensor, max(-low, high), weight)
-        return found
 
 
 def observe(
@@ -82,35 +29,3 @@ def in_batches(tensors: Sequence[str]) -> list[Sequence[str]]:
     """A run holds all the tensors that are observed. A very deep model has larger batches, not ever more of them."""
     size = max(_TENSORS_PER_RUN, math.ceil(len(tensors) / _RUNS_OF_A_DEEP_MODEL))
     return [tensors[start : start + size] for start in range(0, len(tensors), size)]
-
-
-def gather_statistics(
-    model: Runnable,
-    taps: Sequence[Tap],
-    samples: SampleSet,
-    outliers: Mapping[int, Outlier],
-    progress: Callable[[int], None],
-    watchers: Mapping[str, Watcher] | None = None,
-) -> CalibrationStatistics:
-    """Run the model once on each sample. A watcher is shown its tensor on each one that is not an outlier."""
-    names = [*(tap.tensor for tap in taps), *(watchers or ())]
-    statistics = CalibrationStatistics({name: [] for name in names}, {tap: Moments(tap.field) for tap in taps})
-    with np.errstate(all="ignore"):
-        for number, seen in enumerate(observe(model, statistics.spreads, samples)):
-            for name, spreads in statistics.spreads.items():
-                x = seen[name]
-                spreads.append(
-                    Spread(float(x.min()), float(x.max()), sum_of_squares(x) / x.size) if x.size else Spread(0, 0, 0)
-                )
-                if not np.isfinite(spreads[-1]).all():
-                    where = f"on {samples.names[number]}, the tensor '{name}'"
-                    raise UnsupportedError(f"{model.name}: {where} holds NaN or infinity")
-            for (name, _), moments in statistics.moments.items():
-                if (x := seen[name]).size:
-                    weight = outliers[number].weight if number in outliers else 1
-                    moments.add(np.moveaxis(x, -1, 1) if seen.layouts[name] == "NHWC" else x, weight)
-            for name, watcher in (watchers or {}).items():
-                if number not in outliers and seen[name].size:
-                    watcher.add(seen[name], number)
-            progress(number + 1)
-    return statistics

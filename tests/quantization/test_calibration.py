@@ -6,9 +6,9 @@ import pytest
 import graphopt
 from graphopt.compat.padding import explicit_pads
 from graphopt.mnn import tables as t
+from graphopt.quantization import calibration
 from graphopt.quantization.algorithms.allocation import Option, filled, frontier, size_of
 from graphopt.quantization.algorithms.moments import ReceptiveField
-from graphopt.quantization.weights import rounder as rounding
 from tests.support.mnn import relative_error
 from tests.support.nets import Builder
 from tests.support.places import FIXTURES, listing
@@ -54,7 +54,7 @@ def test_calibration_cuts_the_error_at_the_same_size(options, measure, samples):
 def test_working_in_groups_changes_nothing(measure, samples, monkeypatch, tmp_path):
     measure(4, calibration=samples)
     whole, steps = (tmp_path / "q.mnn").read_bytes(), []
-    monkeypatch.setattr(rounding, "COVARIANCE_BYTES", 1)
+    monkeypatch.setattr(calibration, "COVARIANCE_BYTES", 1)
     measure(4, calibration=samples, progress=lambda *step: steps.append(step))
     assert (tmp_path / "q.mnn").read_bytes() == whole
     assert ("Calibrating, part 4 of 4", 12, 12) in steps

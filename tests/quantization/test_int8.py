@@ -111,9 +111,9 @@ def test_channels_of_unlike_sizes_are_evened_out(run, tmp_path):
 @pytest.mark.parametrize(
     ("options", "words"),
     [
-        ({"calibration": None}, "needs --calibration"),
+        ({"calibration": None}, "needs `calibration`"),
         ({"bits": 4}, "8-bit weights"),
-        ({"block": 32}, "takes no --max-size"),
+        ({"block": 32}, "cannot be used with `block`"),
         ({"min_runtime": "3.0.0"}, "needs MNN 3.5.0"),
         ({"skip": ["*"]}, "no layer that can be made"),
         ({"max_error": 1e-6}, "cannot be met"),

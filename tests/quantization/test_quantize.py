@@ -274,7 +274,7 @@ def test_skips_and_recipes(tmp_path):
         ("int6", None),
         ("int3", 32),
     ]
-    assert [layer.reason for layer in report.left_alone] == ["--skip says so", f"rule 3 of {recipe} says so"]
+    assert [layer.reason for layer in report.left_alone] == ["`skip` says so", f"rule 3 of {recipe} says so"]
     recipe.write_text(report.recipe)
     quantized(TRANSFORMER, tmp_path / "again.mnn", recipe=recipe)
     assert (tmp_path / "again.mnn").read_bytes() == (tmp_path / "q.mnn").read_bytes()

@@ -14,9 +14,10 @@ from graphopt.quantization.int8.activations import Extremes, Histogram, best_gri
 from graphopt.quantization.int8.annotation import lowest_level, mark
 from graphopt.quantization.int8.equalization import Lanes
 from graphopt.quantization.int8.regions import TABLED, Regions, arithmetic, plan, tabled
+from graphopt.quantization.statistics import Outlier, Watcher, gather_statistics
 from graphopt.runtime.runnable import Runnable, snapshot
 from graphopt.runtime.samples import SampleSet
-from graphopt.runtime.statistics import Outlier, Watcher, gather_statistics, in_batches
+from graphopt.runtime.statistics import in_batches
 from graphopt.storage.stream import Progress
 
 _MARGIN = 1.25  # for samples that reach further than these did

@@ -1,17 +1,18 @@
-"""`--int8`: calibrate the activations, and choose the layers that stay in float to meet `--max-error`."""
+"""Try sets of layers in int8, choose those that stay in float to meet `max_error`, and apply the choice."""
 
 from bisect import bisect_left
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 
-from graphopt.errors import UnsupportedError
+from graphopt.errors import UnsupportedError, option
 from graphopt.graph.program import Program
 from graphopt.mnn.weights import CONVOLUTIONS, Weights
-from graphopt.quantization.algorithms.gptq import Rounded
+from graphopt.quantization.apply import put_weights
 from graphopt.quantization.int8.calibration import Calibration
 from graphopt.quantization.reports import Int8Report
-from graphopt.quantization.trials import Reference, on_two_cores
-from graphopt.quantization.weights.layers import Layer, put_weights
+from graphopt.quantization.statistics import Outlier
+from graphopt.quantization.trials import PROBE_SAMPLES, Reference, Results, SearchErrors, errors_alone
+from graphopt.quantization.weights.layers import Layer
 from graphopt.runtime.multiply_adds import multiply_adds
 from graphopt.runtime.process import Arrays, Runtime
 from graphopt.runtime.runnable import Runnable, snapshot
@@ -19,32 +20,27 @@ from graphopt.runtime.samples import SampleSet
 from graphopt.runtime.target import TWO_THREADS
 from graphopt.storage.stream import Progress
 
-# Ranking needs only the order of magnitude, and trying each layer is most of the time.
-_PROBE_SAMPLES = 3
 _SECOND_CHANCES = 8
-
-Results = Mapping[Layer, Rounded]
 
 
 class Int8Layers:
-    """The layers that may compute in int8. Making this equalizes the program, so round its weights afterwards."""
+    """The layers that may compute in int8. Call `equalize`, then `calibrate`, and only then round their weights."""
 
-    def __init__(
-        self,
-        program: Program,
-        layers: Sequence[Layer],
-        changeable: Collection[Layer],
-        samples: SampleSet,
-        progress: Progress,
-    ) -> None:
-        self._program, self._samples, self._progress, self.layers = program, samples, progress, layers
+    def __init__(self, program: Program, layers: Sequence[Layer], samples: SampleSet, progress: Progress) -> None:
+        self._program, self._samples, self._progress = program, samples, progress
         self._calibration = Calibration(samples, progress)
-        self._calibration.equalize(program, {layer.op for layer in layers}, {layer.op for layer in changeable})
-        for layer in changeable:
+        self._layers = layers
+
+    def equalize(self, equalizable: Collection[Layer]) -> dict[int, Outlier]:
+        """Rescale these layers' weights. Returns the samples that stand out."""
+        convolutions = {layer.op for layer in self._layers}
+        self._calibration.equalize(self._program, convolutions, {layer.op for layer in equalizable})
+        for layer in equalizable:
             if weights := Weights.of(layer.op):
                 layer.values = weights.values()
-        self._outputs = {layer: program.graphs[0].output(layer.op).name for layer in layers}
-        self.outliers = self._calibration.outliers
+        # Equalization renames the tensors that it changes.
+        self._outputs = {layer: self._program.graphs[0].output(layer.op).name for layer in self._layers}
+        return self._calibration.outliers
 
     def calibrate(self, model: Runnable) -> None:
         """`model` is a snapshot of the program."""
@@ -76,37 +72,34 @@ class Int8Layers:
             runtime.load(model.on(TWO_THREADS))
             return max(reference.error(runtime) for reference in references)
 
-    def errors_alone(self, results: Results, reference: Reference, at_most: int | None) -> dict[Layer, float]:
+    def errors_alone(self, results: Results, reference: Reference, at_most: int | None = None) -> dict[Layer, float]:
         """How far each layer moves the outputs, if it alone computes in int8."""
+        changes = {layer: {layer: results[layer]} for layer in self._layers if layer in results}
+        return errors_alone(changes, lambda own: self.version(own, own), reference, self._progress, at_most)
 
-        def error_of(layer: Layer, runtime: Runtime) -> float:
-            with self.version({layer: results[layer]}, [layer]) as model:
-                runtime.load(model)
-                return reference.error(runtime, at_most)
-
-        return on_two_cores(error_of, [layer for layer in self.layers if layer in results], self._progress)
-
-    def within(self, limit: float, results: Results, samples: Sequence[Arrays]) -> tuple[list[Layer], float]:
-        """The layers that put the most multiply-adds in int8 and meet `limit`, and their error."""
+    def within(
+        self, limit: float, results: Results, samples: Sequence[Arrays], unseen: Sequence[Arrays]
+    ) -> tuple[list[Layer], SearchErrors]:
+        """The layers that put the most multiply-adds in int8 and meet `limit` on `samples`."""
         # Each half must meet it, which leaves a margin for the samples to come.
         halves = [self.reference(part) for part in (samples[::2], samples[1::2]) if part]
         errors: dict[frozenset[Layer], float] = {}
 
         def passes(chosen: Collection[Layer]) -> bool:
             if (key := frozenset(chosen)) not in errors:
-                self._progress("Trying mixtures", min(len(errors), 15), 16)
+                self._progress("Trying combinations", min(len(errors), 15), 16)
                 errors[key] = self.error(results, key, halves)
             return errors[key] <= limit
 
-        best = [layer for layer in self.layers if layer in results]
+        best = [layer for layer in self._layers if layer in results]
         if not passes(best):
-            best = self._fewer(self.errors_alone(results, halves[0], _PROBE_SAMPLES), passes)
+            best = self._fewer(self.errors_alone(results, halves[0], PROBE_SAMPLES), passes)
         if not best:
             raise UnsupportedError(
                 f"{self._model.name}: an error of {limit:g} cannot be met with any layer in int8: "
-                f"the least was {min(errors.values()):.3g}; try --max-error without --int8"
+                f"the least was {min(errors.values()):.3g}; try it without {option('int8')}"
             )
-        return best, errors[frozenset(best)]
+        return best, SearchErrors(errors[frozenset(best)], self.error(results, best, [self.reference(unseen)]))
 
     def _fewer(self, alone: Mapping[Layer, float], passes: Callable[[list[Layer]], bool]) -> list[Layer]:
         def work(layer: Layer) -> int:

@@ -1,1 +1,1 @@
-"""Find the weights that can be quantized, encode them, and put them back."""
+"""The kinds of weights that a model holds, and the encodings that each can take."""

@@ -24,17 +24,17 @@ class Choice(NamedTuple):
 
 def block_of(layer: Layer, encoding: Writable) -> int | None:
     """The input channels that share a scale, unless all do."""
-    if not isinstance(encoding, Packed) or encoding.group == layer.values.size // layer.rows:
+    if not isinstance(encoding, Packed) or encoding.group == layer.row_length:
         return None
     return encoding.group // math.prod(layer.shape[2:])
 
 
-def choose(layer: Layer, setting: Setting, floor: Release) -> Choice:
+def choose(layer: Layer, setting: Setting, min_runtime: Release) -> Choice:
     bits = setting.bits
     if bits is None or bits > 8:
         return Choice(None if bits is None else FLOATS[bits])
     if layer.role == "constant":
-        return Choice(None, "the runtime has no integer form for a constant that is not an embedding table")
+        return Choice(None, "the runtime has no integer encoding for a constant that is not an embedding table")
     if layer.is_grouped:
         return Choice(FLOAT16, "a grouped convolution with integer weights gives garbage in low-memory mode")
     if layer.op.type == OpType.Deconvolution and layer.values.size % layer.rows:
@@ -48,16 +48,16 @@ def choose(layer: Layer, setting: Setting, floor: Release) -> Choice:
             bits, note = 4, f"{what} has 4 or 8 bits"
         if layer.is_decoded_by_ops:
             block = 0 if bits == 8 else block or _TABLE_BLOCK
-    group = layer.values.size // layer.rows
+    group = layer.row_length
     if layer.op.type == OpType.Convolution or layer.is_decoded_by_ops:
         inputs, area = layer.shape[1], math.prod(layer.shape[2:])
         channels = _block_for(inputs, block, block_unit(area)) if block else inputs
         if channels != block < inputs and block == setting.block != 0:
             note = f"blocks of {block} do not suit its {inputs} input channels on every core"
-        if channels < inputs and area > 1 and floor < BLOCKS_ON_A_KERNEL.first:
+        if channels < inputs and area > 1 and min_runtime < BLOCKS_ON_A_KERNEL.first:
             channels, note = inputs, f"blocks on its kernel need MNN {BLOCKS_ON_A_KERNEL.first}"
         group = channels * area
-        if not layer.is_decoded_by_ops and inputs % 8 and floor < ODD_CHANNELS.first:
+        if not layer.is_decoded_by_ops and inputs % 8 and min_runtime < ODD_CHANNELS.first:
             return Choice(FLOAT16, f"integer weights on {inputs} input channels need MNN {ODD_CHANNELS.first}")
         grouping = Grouping(bits, inputs, area, group)
         if bits == 4 and not layer.is_decoded_by_ops and (group < _NARROWEST or breaks_dot_product_cores(grouping)):

@@ -1,8 +1,8 @@
-"""Find what can be quantized, and put new weights in."""
+"""Find the layers whose weights can be quantized."""
 
 import math
 from collections import Counter
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from typing import Literal, NamedTuple
 
@@ -14,21 +14,19 @@ from graphopt.mnn.contents import element_count, encoding_name, weights_in
 from graphopt.mnn.document import Document
 from graphopt.mnn.encodings import Encoding
 from graphopt.mnn.int8 import int8_convolutions
-from graphopt.mnn.records import Record, blob_of, op_records, size_of
-from graphopt.mnn.scope import scopes
+from graphopt.mnn.records import Record, op_records, size_of
 from graphopt.mnn.tables import MNN_DATA_FORMAT as Layout
 from graphopt.mnn.tables import Blob, Op, OpType
 from graphopt.mnn.values import Values, segment_values
 from graphopt.mnn.weights import CONVOLUTIONS, DECONVOLUTIONS, Weights
 from graphopt.passes.fuse.paths import MOVERS
-from graphopt.quantization.algorithms.gptq import Rounded
+from graphopt.quantization.apply import put_weights as put_weights
 from graphopt.quantization.reports import UntouchedLayer
-from graphopt.quantization.weights.embeddings import FLOAT_BLOBS, Embedding, embedding_of, put_table
-from graphopt.quantization.weights.recurrent import matrices_in, put_matrix
-from graphopt.quantization.weights.reencode import put
+from graphopt.quantization.weights.embeddings import FLOAT_BLOBS, Embedding, embedding_of
+from graphopt.quantization.weights.recurrent import matrices_in
 from graphopt.storage.content import sample
 from graphopt.storage.payload import Payload, same_bytes
-from graphopt.wire.flatbuf.table import drop_defaults, has_unknown
+from graphopt.wire.flatbuf.table import has_unknown
 
 # Up to here a constant is not worth a line in the report, let alone its scales.
 _SMALL = 1024
@@ -76,6 +74,10 @@ class Layer:
     def rows(self) -> int:
         """What scales go by. For a deconvolution these are not its output channels, but back ends count on as many."""
         return self.shape[1] if self.op.type == OpType.Deconvolution else self.shape[0]
+
+    @property
+    def row_length(self) -> int:
+        return self.values.size // self.rows
 
 
 def find_layers(program: Program) -> tuple[list[Layer], list[UntouchedLayer]]:
@@ -178,7 +180,7 @@ def _convolution(document: Document, graph: Graph, weights: Weights, place: Plac
     if weights.are_inputs:
         return "it takes its weights from its inputs"
     if in_int8 or weights.are_for_int8_activations:
-        return "it runs between int8 tensors, which were calibrated for these weights"
+        return "it computes in int8, and its activations were calibrated for these weights"
     if not weights.are_whole:
         return "its weights or bias do not fit its shape"
     return Layer(
@@ -206,36 +208,3 @@ def _constant(record: Record, place: Place) -> Layer | str:
     if values.size != math.prod(shape):
         return "its data does not fit its shape"
     return Layer(record.name, "constant", place, record.op, shape, values, FLOAT_BLOBS[blob.dataType], record.nbytes)
-
-
-def put_weights(program: Program, results: Mapping[Layer, Rounded]) -> None:
-    """`program` is the one that the layers were found in, or an unedited copy of it."""
-    document = program.document
-    all_ops = [list(scope.ops) for scope in scopes(document.net)]
-    tables = []
-    for layer, rounded in results.items():
-        op, encoded = all_ops[layer.place.graph][layer.place.op], rounded.encoded
-        if weights := Weights.of(op):
-            put_convolution(document, layer, weights, rounded)
-        elif layer.is_decoded_by_ops:
-            tables.append((layer, op, encoded))
-        elif isinstance(op.main, Blob):
-            op.main = blob_of(encoded.data, encoded.encoding.name, layer.shape, op.main.dataFormat)
-    if tables:
-        with program.rewriting() as graphs:
-            for layer, op, encoded in tables:
-                x = graphs[layer.place.graph].output(op)
-                if layer.role == "embedding":
-                    put_table(x, encoded)
-                else:
-                    put_matrix(x, layer.name.rpartition(":")[2] if layer.place.graph else layer.name, encoded)
-    program.tables_may_change()
-
-
-def put_convolution(document: Document, layer: Layer, weights: Weights, rounded: Rounded) -> None:
-    put(document, weights, rounded.encoded)
-    if weights.op.type == OpType.Convolution and not layer.is_grouped:
-        weights.common.inputCount = layer.shape[1]  # low-memory mode gives garbage without it
-    drop_defaults(weights.common)
-    if rounded.bias_change is not None and rounded.bias_change.any():
-        weights.bias += rounded.bias_change
