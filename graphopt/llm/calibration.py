@@ -39,7 +39,7 @@ def calibrate_on_text(text: str, plan: Plan, progress: Progress) -> Compensation
     program = plan.program
     if any(op.type == OpType.MoE for op in program.graphs[0]):
         raise UnsupportedError(
-            f"{program.name} has a MoE op, whose experts cannot be calibrated on text; leave out {option('calibration')}"
+            f"{program.name} has a MoE op, which cannot be calibrated on text; leave out {option('calibration')}"
         )
     texts = None if text == SELF else read_texts(Path(text))
     graph = program.graphs[0]
@@ -106,7 +106,7 @@ class _Stream:
 
     def advance(self, end: Sequence[Tensor], taps: Sequence[Tensor]) -> dict[Tensor, Moments]:
         """Run on to `end`. Returns the second moments of the taps: the engine's layers take no bias."""
-        moments = {x: Moments(_POINTWISE, is_centred=False) for x in taps}
+        moments = {x: Moments(_POINTWISE, is_centered=False) for x in taps}
         if not (wanted := list(dict.fromkeys([*end, *taps]))):
             return moments
         with snapshot(self._part(wanted)) as model, Runtime() as runtime:

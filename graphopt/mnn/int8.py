@@ -1,4 +1,4 @@
-"""Tensors that have an int8 grid, and what the runtime then runs in int8."""
+"""Tensors that have a scale and a zero point, and what the runtime then runs in int8."""
 
 from collections import defaultdict
 from collections.abc import Sequence
@@ -21,7 +21,7 @@ _JOIN_THEIR_INPUTS = {OpType.Concat, OpType.Pack, OpType.Select, OpType.Raster, 
 
 
 class Int8Grid(NamedTuple):
-    """value = (level - zero) * scale, with the level from `low` to `high`."""
+    """value = (q - zero) * scale, where the quantized value q goes from `low` to `high`."""
 
     scale: float
     zero: int
@@ -56,11 +56,11 @@ def tensors_with_grids(scope: Scope, only: DataType | None = None) -> set[int]:
 def int8_convolutions(scope: Scope) -> set[Op]:
     """The convolutions that have `quantInfo` on both sides, given or inherited."""
     int8 = tensors_with_grids(scope, DataType.DT_INT8)
-    any_grid = tensors_with_grids(scope)
+    quantized = tensors_with_grids(scope)
     return {
         op
         for op in (scope.ops if int8 else ())
-        if op.type in CONVOLUTIONS and int8.issuperset(op.inputs) and any_grid.issuperset(op.outputs)
+        if op.type in CONVOLUTIONS and int8.issuperset(op.inputs) and quantized.issuperset(op.outputs)
     }
 
 
@@ -74,9 +74,9 @@ def data_tensors(op: Op) -> list[int]:
 
 
 def outgrows_an_image(dims: Sequence[object] | None) -> bool:
-    """A GPU then hands a convolution back to the CPU, which sees its grids and takes its floats for int8 levels.
+    """A GPU then hands a convolution back to the CPU, which sees its `quantInfo` and reads its floats as int8.
 
-    `dims` are those of a packed tensor. An open size counts as 1.
+    `dims` are those of an NC4HW4 tensor. A dynamic dimension counts as 1.
     """
     sizes = [size if isinstance(size, int) else 1 for size in dims or ()]
     batch, channels, height, width = [*sizes, 1, 1, 1, 1][:4]

@@ -77,7 +77,7 @@ class Weights:
 
     @property
     def int8_data(self) -> Payload | None:
-        """The weights that old int8 convolutions keep in a table of their own, and that have no float form."""
+        """The weights that old int8 convolutions keep in a field of their own. They cannot be read as floats."""
         return self.table.symmetricQuan.weight if self.table.symmetricQuan else None
 
     @property

@@ -16,7 +16,7 @@ class OptimizeReport:
     changes: dict[str, int]  # by pass, for those that changed anything
     notes: list[str]
     approximate_gain: int = 0  # how many more ops `approximate` would remove
-    lossy: bool = False  # float16 weights were rounded again, or GELU took its tanh form
+    lossy: bool = False  # float16 weights were rounded again, or GELU was approximated with tanh
 
 
 @dataclass(frozen=True)

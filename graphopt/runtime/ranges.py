@@ -85,9 +85,9 @@ def ranges_of(
     for batch in batches:
         for seen in observe(model, batch, samples):
             for name in batch:
-                ranges.setdefault(name, Range(seen[name].shape, octaves=Counter() if name in by_octave else None)).add(
-                    seen[name]
-                )
+                if name not in ranges:
+                    ranges[name] = Range(seen[name].shape, octaves=Counter() if name in by_octave else None)
+                ranges[name].add(seen[name])
             done += 1
             if progress:
                 progress("Measuring ranges", done, len(batches) * len(samples))

@@ -1,4 +1,4 @@
-"""`--fp16-safe`. Each model here goes wrong in float16 until it is mended."""
+"""`--fp16-safe`. Each model here goes wrong in float16 until it is fixed."""
 
 import shlex
 

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
-from dataclasses import dataclass
 from enum import IntEnum
 from typing import TYPE_CHECKING, NamedTuple
 
@@ -38,9 +37,15 @@ def data_of(conv: Convolution2D) -> Payload:
     return data
 
 
-@dataclass(frozen=True)
 class Encoding:
     """How weights are stored: a value, which holds no weights itself. This class stands for the unknown ones."""
+
+    # These two are written out, since each dataclass that generates them makes every command start later.
+    def __eq__(self, other: object) -> bool:
+        return type(other) is type(self) and vars(other) == vars(self)
+
+    def __hash__(self) -> int:
+        return hash((type(self), *vars(self).values()))
 
     @property
     def name(self) -> str:
@@ -108,8 +113,7 @@ class Writable(Encoding, ABC):
         """Fill the fields of a convolution that has no weights."""
 
 
-@dataclass(frozen=True)
-class Encoded:
+class Encoded(NamedTuple):
     """A whole tensor in a new encoding."""
 
     encoding: Writable

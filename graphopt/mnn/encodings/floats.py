@@ -16,7 +16,7 @@ if TYPE_CHECKING:
     from graphopt.mnn.values import Array, Values
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False, repr=False)
 class Float(Writable):
     bits: int
 
@@ -56,7 +56,6 @@ FLOAT32, FLOAT16 = Float(32), Float(16)
 FLOATS = {32: FLOAT32, 16: FLOAT16}
 
 
-@dataclass(frozen=True)
 class SparseFloat(Encoding):
     """The weights that are not zero, and the position of each."""
 

@@ -1,4 +1,4 @@
-"""Grids: evenly spaced values that a group of weights is rounded to."""
+"""The scale and offset of each group of weights."""
 
 from typing import NamedTuple
 
@@ -16,7 +16,7 @@ class Grid(NamedTuple):
     stored: Array
 
     def indexes(self, weights: Array, top: int) -> Array:
-        """The nearest index for each of `weights`, which has a last axis more than the grid. Still as floats."""
+        """The nearest index for each of `weights`, which has a last axis more than the scales. Still as floats."""
         steps = weights - self.lowest[..., None]
         steps *= reciprocal(self.scale)[..., None]
         return np.asarray(np.clip(np.rint(steps, out=steps), 0, top, out=steps))
@@ -33,7 +33,7 @@ def reciprocal(scale: Array) -> Array:
 
 
 def spanning(low: Array, high: Array, encoding: Packed) -> Grid:
-    """The finest grid that reaches from `low` to `high`, exactly as the runtime will read it back."""
+    """The smallest scale, and the offset, that reach from `low` to `high`, exactly as the runtime will read it back."""
     if encoding.symmetric:
         scale = _stored(np.maximum(high / max(1, encoding.middle - 1), low / -encoding.depth), encoding, upward=True)
         return Grid(scale, scale * -encoding.depth, scale[..., None])

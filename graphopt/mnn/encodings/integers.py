@@ -1,4 +1,4 @@
-"""Weights that are stored as integer levels, with a scale and perhaps an offset for each group."""
+"""Weights that are stored as integers, with a scale and perhaps an offset for each group."""
 
 from __future__ import annotations
 
@@ -22,10 +22,10 @@ _LONGEST_HEADER = 1 + 4 * 4 + 1 + 256
 
 
 class Header(NamedTuple):
-    """The start of a packed buffer."""
+    """The start of a bit-packed buffer."""
 
     dims: tuple[int, ...]
-    table: bytes  # of the levels, which the stream indexes. A sparse buffer has it further on
+    table: bytes  # of the quantized values, which the stream indexes. A sparse buffer has it further on
     nbytes: int
 
     @property
@@ -63,14 +63,14 @@ def _is_old_int8(quan: IDSTQuan) -> bool:
     return quan.type == Idst.RAW_INT8 and quan.aMin == 0 and abs(quan.quantScale) < 1e-6
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False, repr=False)
 class Integers(Encoding, ABC):
     bits: int  # 0 if only a header that is out of reach could tell
     group: int  # consecutive weights that share a scale; likewise
     symmetric: bool = False
     half_scales: bool = False
-    # Store the weight at the middle level, not the lowest. It is small, so float16 keeps it well, and the LLM
-    # engine reads embeddings no other way. Runtimes before 3.0 know only the lowest.
+    # Store the weight of the middle quantized value, not of the lowest. It is small, so float16 keeps it well, and
+    # the LLM engine reads embeddings no other way. Runtimes before 3.0 know only the lowest.
     centered: bool = False
 
     @classmethod
@@ -103,19 +103,19 @@ class Integers(Encoding, ABC):
         return header and math.prod(header.dims)
 
     @abstractmethod
-    def levels(self, conv: Convolution2D) -> Values:
+    def quantized_values(self, conv: Convolution2D) -> Values:
         """The int8 values, before scaling."""
 
     def decode(self, conv: Convolution2D) -> Values:
         from graphopt.mnn.encodings.levels import dequantized
 
-        quan, levels, scales = quan_of(conv), self.levels(conv), self._scales(conv)
-        if scales.size % self.scales_per_group or not levels.size or levels.size % self.groups(conv):
+        quan, quantized, scales = quan_of(conv), self.quantized_values(conv), self._scales(conv)
+        if scales.size % self.scales_per_group or not quantized.size or quantized.size % self.groups(conv):
             raise FormatError(
-                f"its {levels.size:,} weights do not divide evenly among its {scales.size:,} scale values"
+                f"its {quantized.size:,} weights do not divide evenly among its {scales.size:,} scale values"
             )
         factor = 1 if _is_old_int8(quan) or quan.has_scaleInt else quan.quantScale
-        return dequantized(levels, scales, self.symmetric, 0 if self.centered else quan.aMin or -128, factor)
+        return dequantized(quantized, scales, self.symmetric, 0 if self.centered else quan.aMin or -128, factor)
 
     def _scales(self, conv: Convolution2D) -> Values:
         from graphopt.mnn.values import segment_values
@@ -148,9 +148,8 @@ class Integers(Encoding, ABC):
         return Packed(max(2, self.bits or 8), *astuple(self)[1:])
 
 
-@dataclass(frozen=True)
 class Packed(Integers, Writable):
-    """A header with a table of the levels, then an index into it for each weight, of `bits` bits."""
+    """A header with a lookup table of the quantized values, then an index into it for each weight, of `bits` bits."""
 
     @property
     def top(self) -> int:
@@ -162,19 +161,19 @@ class Packed(Integers, Writable):
 
     @property
     def depth(self) -> int:
-        """How many levels of a symmetric grid lie below zero."""
+        """How many quantized values lie below zero, if it is symmetric."""
         return self.middle
 
     @property
     def unit(self) -> int:
         return math.lcm(self.group, 8)  # whole groups, that end on a byte
 
-    def levels(self, conv: Convolution2D) -> Values:
+    def quantized_values(self, conv: Convolution2D) -> Values:
         from graphopt.mnn.encodings.levels import packed_levels
 
         data, header = data_of(conv), _read_header(quan_of(conv))
         if header is None or header.nbytes + header.stream_bytes > data.nbytes:
-            raise FormatError("its packed weights are cut short, or their header is damaged")
+            raise FormatError("its bit-packed weights are cut short, or their header is damaged")
         return packed_levels(data.slice(header.nbytes, header.stream_bytes), math.prod(header.dims), header.table)
 
     def header_bytes(self, conv: Convolution2D) -> int:
@@ -185,7 +184,7 @@ class Packed(Integers, Writable):
         header, fault = _read_header(quan_of(conv)), super().external_fault(conv)
         if fault or (header and header.nbytes + header.stream_bytes == data_of(conv).nbytes):
             return fault
-        return "the packed weights do not fill their buffer, so the runtime would misread the scales after it"
+        return "the bit-packed weights do not fill their buffer, so the runtime would misread the scales after it"
 
     def size(self, rows: int, count: int) -> int:
         scales = count // self.group * self.scales_per_group * (2 if self.half_scales else 4)
@@ -193,28 +192,28 @@ class Packed(Integers, Writable):
 
     @property
     def table(self) -> bytes:
-        return bytes(level & 0xFF for level in range(-self.middle, self.middle))
+        return bytes(value & 0xFF for value in range(-self.middle, self.middle))
 
     def header(self, rows: int, count: int) -> bytes:
-        """Two dimensions and the full table, which is the only form that MNN's memory-mapped mode can size."""
+        """Two dimensions and the full table, which is the only header that MNN's memory-mapped mode can size."""
         dims = rows, count // rows
         start = struct.pack("<B2I" if max(dims) > 0xFFFF else "<B2H", 2, *dims)
         return start + bytes([len(self.table) & 0xFF]) + self.table
 
-    def encode(self, weights: Array, grid: Grid | None = None) -> Piece:
-        """Without a grid, each group's spans its weights."""
+    def encode(self, weights: Array, params: Grid | None = None) -> Piece:
+        """By default, each group's scale and offset just span its weights."""
         from graphopt.mnn.encodings.grid import extremes, spanning
 
         groups = weights.reshape(-1, self.group)
-        grid = grid or spanning(*extremes(groups), self)
-        indexes = grid.indexes(groups, self.top)
-        return Piece(*self.pack(indexes, grid), grid.weights(indexes).ravel())
+        params = params or spanning(*extremes(groups), self)
+        indexes = params.indexes(groups, self.top)
+        return Piece(*self.pack(indexes, params), params.weights(indexes).ravel())
 
-    def pack(self, indexes: Array, grid: Grid) -> tuple[bytes, bytes]:
+    def pack(self, indexes: Array, params: Grid) -> tuple[bytes, bytes]:
         """The bytes of the stream, and those of the scales."""
         from graphopt.mnn.encodings.bits import pack
 
-        scales = grid.stored.astype("float16" if self.half_scales else "float32")
+        scales = params.stored.astype("float16" if self.half_scales else "float32")
         return pack(indexes.astype("uint8", order="C").ravel(), self.bits), scales.tobytes()
 
     def store(self, conv: Convolution2D, encoded: Encoded) -> None:
@@ -231,7 +230,6 @@ class Packed(Integers, Writable):
         conv.quanParameter = quan
 
 
-@dataclass(frozen=True)
 class ForInt8(Packed):
     """Symmetric 8-bit weights that leave out -128: NEON adds two products in 16 bits, which two of those overflow."""
 
@@ -247,35 +245,33 @@ class ForInt8(Packed):
     def depth(self) -> int:
         return 127
 
-    def pack(self, indexes: Array, grid: Grid) -> tuple[bytes, bytes]:
-        return super().pack(indexes + 1, grid)
+    def pack(self, indexes: Array, params: Grid) -> tuple[bytes, bytes]:
+        return super().pack(indexes + 1, params)
 
 
-@dataclass(frozen=True)
 class RawInt8(Integers):
     """A byte for each weight."""
 
     def count(self, conv: Convolution2D) -> int:
         return size_of(quan_of(conv).buffer)
 
-    def levels(self, conv: Convolution2D) -> Values:
+    def quantized_values(self, conv: Convolution2D) -> Values:
         from graphopt.mnn.values import stored_values
 
         return stored_values(data_of(conv), "int8")
 
 
-@dataclass(frozen=True)
 class SparsePacked(Integers):
-    """The steps from each weight that is not zero to the next, then those weights, packed."""
+    """The steps from each weight that is not zero to the next, then those weights, bit-packed."""
 
     @property
     def name(self) -> str:
         return f"sparse {super().name}"
 
-    def levels(self, conv: Convolution2D) -> Values:
-        from graphopt.mnn.encodings.levels import sparse_levels
+    def quantized_values(self, conv: Convolution2D) -> Values:
+        from graphopt.mnn.encodings.levels import sparse_values
 
-        return sparse_levels(data_of(conv), _read_header(quan_of(conv)), self._scales(conv))
+        return sparse_values(data_of(conv), _read_header(quan_of(conv)), self._scales(conv))
 
     def scaling(self, conv: Convolution2D, factors: Array) -> None:
         """Where its zeros lie depends on the scales."""

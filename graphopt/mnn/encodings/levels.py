@@ -1,4 +1,4 @@
-"""Unpack the levels of integer weights, and scale them, a range at a time."""
+"""Unpack integer weights, and scale them, a range at a time."""
 
 import math
 import struct
@@ -15,17 +15,17 @@ from graphopt.storage.payload import Payload
 _DAMAGED = "its sparse weights are cut short or damaged"
 
 
-def dequantized(levels: Values, stored: Values, symmetric: bool, offset_level: int, factor: float = 1) -> Values:
-    """`stored` has a scale for each equal run of levels, after the weight at `offset_level` unless `symmetric`."""
-    width = 1 if symmetric else 2
-    group = levels.size // (stored.size // width)
+def dequantized(quantized: Values, stored: Values, symmetric: bool, offset_at: int, factor: float = 1) -> Values:
+    """`stored` has a scale for each group. Unless `symmetric`, the weight of the value `offset_at` comes before it."""
+    per_group = 1 if symmetric else 2
+    group = quantized.size // (stored.size // per_group)
 
     def read(start: int, stop: int) -> Array:
         first, last = start // group, -(-stop // group)
-        rows = stored.read(width * first, width * last).reshape(-1, width)
-        offsets = np.zeros(len(rows), np.float32) if symmetric else rows[:, 0] - np.float32(offset_level) * rows[:, 1]
+        rows = stored.read(per_group * first, per_group * last).reshape(-1, per_group)
+        offsets = np.zeros(len(rows), np.float32) if symmetric else rows[:, 0] - np.float32(offset_at) * rows[:, 1]
         scales, offsets = rows[:, -1] * np.float32(factor), offsets * np.float32(factor)
-        weights = levels.read(start, stop).astype(np.float32)
+        weights = quantized.read(start, stop).astype(np.float32)
         if start % group or stop % group:
             which = np.arange(start, stop) // group - first
             return np.asarray(weights * scales[which] + offsets[which])
@@ -34,7 +34,7 @@ def dequantized(levels: Values, stored: Values, symmetric: bool, offset_level: i
         grouped += offsets[:, None]
         return weights
 
-    return Values(levels.size, np.dtype(np.float32), read)
+    return Values(quantized.size, np.dtype(np.float32), read)
 
 
 def packed_levels(stream: Payload, count: int, stored_table: bytes) -> Values:
@@ -52,11 +52,11 @@ def packed_levels(stream: Payload, count: int, stored_table: bytes) -> Values:
 
 def _look_up(table: Array, indexes: Array) -> Array:
     if indexes.max(initial=0) >= table.size:
-        raise FormatError("its packed weights point past the end of their table")
+        raise FormatError("its bit-packed weights point past the end of their lookup table")
     return table[indexes]
 
 
-def sparse_levels(buffer: Payload, header: Header | None, scales: Values) -> Values:
+def sparse_values(buffer: Payload, header: Header | None, scales: Values) -> Values:
     if header is None or not 0 < math.prod(header.dims) <= MAX_VALUES:
         raise FormatError(_DAMAGED)
     whole = cache(lambda: _made_dense(buffer.array(np.uint8), header, scales))
@@ -76,15 +76,15 @@ def _made_dense(data: Array, header: Header, stored: Values) -> Array:
     if table_end + (entries * bits + 7) // 8 > data.size:
         raise FormatError(_DAMAGED)
     positions = np.cumsum(unpack(data[at + 5 : steps_end], step_bits, entries), dtype=np.int64)
-    levels = np.zeros((dims[0], math.prod(dims[1:])), np.int8)
-    if entries and positions[-1] >= levels.size:
+    quantized = np.zeros((dims[0], math.prod(dims[1:])), np.int8)
+    if entries and positions[-1] >= quantized.size:
         raise FormatError(_DAMAGED)
-    if stored.size == 2 * dims[0]:  # each row is filled with the level that is nearest to a weight of 0
+    if stored.size == 2 * dims[0]:  # each row is filled with the value that is nearest to a weight of 0
         lowest, scales = stored.array().reshape(-1, 2).T
         with np.errstate(all="ignore"):
             steps_to_zero = np.where(scales > 1e-6, -lowest / scales, 0)
             rounded = np.trunc(steps_to_zero + np.copysign(0.5, steps_to_zero)).astype(np.int64)
-        levels[:] = (rounded - (1 << bits - 1)).astype(np.int8)[:, None]
+        quantized[:] = (rounded - (1 << bits - 1)).astype(np.int8)[:, None]
     table = np.unique(data[steps_end + 1 : table_end].view(np.int8))
-    levels.ravel()[positions] = _look_up(table, unpack(data[table_end:], bits, entries))
-    return levels.ravel()
+    quantized.ravel()[positions] = _look_up(table, unpack(data[table_end:], bits, entries))
+    return quantized.ravel()

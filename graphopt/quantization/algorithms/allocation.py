@@ -46,8 +46,8 @@ def filled(layers: Sequence[Sequence[Option]], allocations: Sequence[Allocation]
     return tuple(chosen) if room >= 0 else None
 
 
-def _rate(cheaper: Option, dearer: Option) -> float:
-    return (cheaper.damage - dearer.damage) / (dearer.nbytes - cheaper.nbytes)
+def _rate(smaller: Option, larger: Option) -> float:
+    return (smaller.damage - larger.damage) / (larger.nbytes - smaller.nbytes)
 
 
 def _worthwhile(options: Sequence[Option]) -> list[int]:

@@ -1,4 +1,4 @@
-"""Choose each group's grid, where some of its weights may be clipped."""
+"""Choose each group's scale and offset, where some of its weights may be clipped."""
 
 import numpy as np
 
@@ -7,18 +7,18 @@ from graphopt.mnn.encodings.grid import Grid, extremes, spanning
 from graphopt.mnn.values import Array
 
 
-def best_grid(groups: Array, encoding: Packed, importance: Array | None = None) -> Grid:
+def best_params(groups: Array, encoding: Packed, importance: Array | None = None) -> Grid:
     """Search each group's range for the least squared error, weighted by `importance`.
 
-    Clipping a few outliers buys a finer grid for the rest. Wide formats have little to gain, and try less.
+    Clipping a few outliers buys a smaller scale for the rest. Large bit widths have little to gain, and try less.
     """
     low, high = extremes(groups)
     center = 0 if encoding.symmetric else groups.mean(-1)
     reach = min(0.5, 3 / encoding.top)
 
     def error_of(new_low: Array, new_high: Array) -> Array:
-        grid = spanning(new_low, new_high, encoding)
-        error = grid.weights(grid.indexes(groups, encoding.top))
+        params = spanning(new_low, new_high, encoding)
+        error = params.weights(params.indexes(groups, encoding.top))
         error -= groups
         return np.asarray(np.einsum("...i,...i->...", error, error if importance is None else error * importance))
 

@@ -13,7 +13,7 @@ import numpy as np
 from graphopt.mnn.encodings import Encoded, Packed
 from graphopt.mnn.encodings.grid import Grid, reciprocal
 from graphopt.mnn.values import CHUNK_VALUES, Array, Values
-from graphopt.quantization.algorithms.clip_search import best_grid
+from graphopt.quantization.algorithms.clip_search import best_params
 from graphopt.quantization.algorithms.moments import Moments
 from graphopt.quantization.algorithms.nearest import Part, assemble, in_parallel, refuse_unfit
 from graphopt.runtime.metrics import RelativeError
@@ -39,9 +39,9 @@ class Compensation:
         variance = np.maximum(np.diagonal(covariance, axis1=1, axis2=2), 0)
         # Trust the correlations less when they rest on few rows, and leave no input with no weight at all:
         # one that never varied here may do so on other data.
-        floor = 0.01 * variance.mean(1, keepdims=True) + 1e-4 * np.square(self.mean).mean(1, keepdims=True)
-        floor += np.median(np.linalg.eigvalsh(covariance), 1, keepdims=True) if is_damped else 0
-        self.importance = variance * (1.01 + 0.1 * min(2, size / moments.count)) + np.where(floor > 0, floor, 1)
+        damping = 0.01 * variance.mean(1, keepdims=True) + 1e-4 * np.square(self.mean).mean(1, keepdims=True)
+        damping += np.median(np.linalg.eigvalsh(covariance), 1, keepdims=True) if is_damped else 0
+        self.importance = variance * (1.01 + 0.1 * min(2, size / moments.count)) + np.where(damping > 0, damping, 1)
         covariance[:, np.arange(size), np.arange(size)] = self.importance
         # The inputs that vary most go first, while many columns are left to make up for them.
         self.order = np.argsort(-(self.importance / self.importance.max(1, keepdims=True)).sum(0), kind="stable")
@@ -55,14 +55,8 @@ class Compensation:
         """The weights in each of `encodings`, which differ only in their bits. All go through the columns together."""
         groups, size = self.mean.shape
         step = rows if groups > 1 else max(8, _VALUES_AT_ONCE // (size * len(encodings)) // 8 * 8)
-        parts = [
-            list(
-                self._round_rows(
-                    values.read(start * size, min(start + step, rows) * size).reshape(groups, -1, size), encodings
-                )
-            )
-            for start in range(0, rows, step)
-        ]
+        runs = (values.read(start * size, min(start + step, rows) * size) for start in range(0, rows, step))
+        parts = [list(self._round_rows(run.reshape(groups, -1, size), encodings)) for run in runs]
         return [
             Rounded(
                 assemble((part for part, _, _ in own), rows, values.size, encoding, spill),
@@ -76,20 +70,17 @@ class Compensation:
         refuse_unfit(weights, encodings[0])
         groups, rows, size = weights.shape
         blocks = weights.reshape(groups, rows, -1, encodings[0].group)
-        grids = [self._search(blocks, encoding) for encoding in encodings]
+        all_params = [self._search(blocks, encoding) for encoding in encodings]
 
         # From here on the axes are [group, column, row], with the rows of all encodings side by side.
         def turned(arrays: Sequence[Array]) -> Array:
             return np.concatenate([array.transpose(0, 2, 1) for array in arrays], axis=2)
 
-        scales, lowest = turned([grid.scale for grid in grids]), turned([grid.lowest for grid in grids])
-        per_step, tops = (
-            reciprocal(scales),
-            np.repeat([encoding.top for encoding in encodings], rows).astype(np.float32),
-        )
-        errors = np.ascontiguousarray(
-            turned([weights[:, :, self.order]] * len(encodings))
-        )  # each is a weight until it is rounded
+        scales, lowest = turned([each.scale for each in all_params]), turned([each.lowest for each in all_params])
+        per_step = reciprocal(scales)
+        tops = np.repeat([encoding.top for encoding in encodings], rows).astype(np.float32)
+        # Each is a weight until it is rounded.
+        errors = np.ascontiguousarray(turned([weights[:, :, self.order]] * len(encodings)))
         indexes, losses = np.empty(errors.shape, np.uint8), np.zeros(errors.shape[2])
         for start in range(0, size, _COLUMNS_PER_BLOCK):
             stop = min(start + _COLUMNS_PER_BLOCK, size)
@@ -106,9 +97,9 @@ class Compensation:
             losses += np.einsum("gc,gcr->r", self.costs[:, start:stop], np.square(targets))
 
         changes = (self.mean[:, None, self.order] @ errors)[:, 0]
-        for number, (encoding, grid) in enumerate(zip(encodings, grids, strict=True)):
+        for number, (encoding, params) in enumerate(zip(encodings, all_params, strict=True)):
             own = slice(number * rows, (number + 1) * rows)
-            data, stored = encoding.pack(indexes[:, :, own].transpose(0, 2, 1), grid)
+            data, stored = encoding.pack(indexes[:, :, own].transpose(0, 2, 1), params)
             part = Part(data, stored, RelativeError.of(errors[:, :, own], weights))
             yield part, changes[:, own].ravel(), float(losses[own].sum())
 
@@ -116,7 +107,7 @@ class Compensation:
         importance = self.importance.reshape(len(blocks), 1, *blocks.shape[2:])
         step = max(1, CHUNK_VALUES // 2 // blocks[:, 0].size)
         parts = in_parallel(
-            lambda start: best_grid(blocks[:, start : start + step], encoding, importance),
+            lambda start: best_params(blocks[:, start : start + step], encoding, importance),
             range(0, blocks.shape[1], step),
         )
         return Grid(*(np.concatenate(field, axis=1) for field in zip(*parts, strict=True)))

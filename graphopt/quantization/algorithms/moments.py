@@ -10,7 +10,7 @@ from graphopt.mnn.tables import PadMode
 from graphopt.mnn.values import Array
 from graphopt.mnn.weights import DEPTHWISE, Weights
 
-# More windows than this from one picture tell little that is new.
+# More windows than this from one image tell little that is new.
 _MAX_WINDOWS = 4096
 # Products over few rows are bound by memory, so rows are saved up.
 _ROWS_PER_PRODUCT = 1024
@@ -49,17 +49,16 @@ class ReceptiveField(NamedTuple):
         windows = windows.transpose(0, 2, 3, 1, 4, 5)
         count = int(np.prod(windows.shape[:3]))
         if count > _MAX_WINDOWS:
-            windows = windows[
-                np.unravel_index(np.sort(random.choice(count, _MAX_WINDOWS, replace=False)), windows.shape[:3])
-            ]
+            picked = np.sort(random.choice(count, _MAX_WINDOWS, replace=False))
+            windows = windows[np.unravel_index(picked, windows.shape[:3])]
         rows = windows.reshape(min(count, _MAX_WINDOWS), x.shape[1] if self.depthwise else 1, -1)
         return rows.transpose(1, 0, 2)
 
 
 class Moments:
-    def __init__(self, window: ReceptiveField, *, is_centred: bool = True) -> None:
-        """Unless `is_centred`, the mean is taken for zero, as it must be for a layer that gets no bias."""
-        self._window, self.is_centred = window, is_centred
+    def __init__(self, window: ReceptiveField, *, is_centered: bool = True) -> None:
+        """Unless `is_centered`, the mean is taken for zero, as it must be for a layer that gets no bias."""
+        self._window, self.is_centered = window, is_centered
         self._random = np.random.default_rng(0)
         self._waiting: list[Array] = []
         # Sums are taken about the first rows' mean. About zero, float32 would lose the variance of offset inputs.
@@ -85,7 +84,7 @@ class Moments:
             return
         rows, self._waiting = np.concatenate(self._waiting, axis=1), []
         if self._pivot is None:
-            self._pivot = rows.mean(1, keepdims=True) * np.float32(weight * self.is_centred)
+            self._pivot = rows.mean(1, keepdims=True) * np.float32(weight * self.is_centered)
         rows -= self._pivot
         self.count += rows.shape[1] * weight
         self._sum += rows.sum(1, dtype=np.float64) * weight
@@ -99,7 +98,7 @@ class Moments:
         self._flush()
         covariance, self._products = self._products, None
         assert covariance is not None and self._pivot is not None
-        offset = np.asarray(self._sum / self.count * self.is_centred, np.float32)
+        offset = np.asarray(self._sum / self.count * self.is_centered, np.float32)
         covariance /= self.count
         covariance -= offset[:, :, None] * offset[:, None, :]
         return self._pivot[:, 0] + offset, covariance

@@ -13,7 +13,7 @@ from graphopt.compat.float16 import FLOAT16_MAX
 from graphopt.errors import UnsupportedError
 from graphopt.mnn.encodings import FLOAT16, Encoded, Packed, Writable
 from graphopt.mnn.values import CHUNK_VALUES, Array, Values
-from graphopt.quantization.algorithms.clip_search import best_grid
+from graphopt.quantization.algorithms.clip_search import best_params
 from graphopt.runtime.metrics import RelativeError
 from graphopt.storage.spill import Spill
 
@@ -21,7 +21,7 @@ T = TypeVar("T")
 R = TypeVar("R")
 
 # Only masks hold more than this, and the square of a step must still fit float32.
-_LARGEST_ON_A_GRID = 1e18
+_LARGEST_QUANTIZED = 1e18
 WORKERS = min(8, os.cpu_count() or 1)
 
 
@@ -64,8 +64,8 @@ def refuse_unfit(weights: Array, encoding: Writable) -> None:
         raise Infinite("its weights hold infinity")
     if largest > FLOAT16_MAX and (encoding.half_scales if isinstance(encoding, Packed) else encoding == FLOAT16):
         raise OutOfRange(f"a weight of {largest:.3g} overflows float16")
-    if largest > _LARGEST_ON_A_GRID and isinstance(encoding, Packed):
-        raise OutOfRange(f"a weight of {largest:.3g} is too large for a grid of integers")
+    if largest > _LARGEST_QUANTIZED and isinstance(encoding, Packed):
+        raise OutOfRange(f"a weight of {largest:.3g} is too large to quantize")
 
 
 def encode(values: Values, rows: int, encoding: Writable, spill: Spill, *, may_clip: bool = False) -> Encoded:
@@ -76,7 +76,7 @@ def encode(values: Values, rows: int, encoding: Writable, spill: Spill, *, may_c
         weights = values.read(start, min(start + step, values.size))
         refuse_unfit(weights, encoding)
         if may_clip and isinstance(encoding, Packed):
-            data, scales, decoded = encoding.encode(weights, best_grid(weights.reshape(-1, encoding.group), encoding))
+            data, scales, decoded = encoding.encode(weights, best_params(weights.reshape(-1, encoding.group), encoding))
         else:
             data, scales, decoded = encoding.encode(weights)
         decoded -= weights

@@ -31,18 +31,18 @@ def combined(*parts: tuple[float, Exponent]) -> Exponent:
 
 class Unknowns:
     def __init__(self) -> None:
-        self._is_dear: list[bool] = []
+        self._is_costly: list[bool] = []
         self._solved: dict[int, Exponent] = {}
         self._values: defaultdict[int, float] = defaultdict(float)
 
-    def new(self, *, is_dear: bool = False) -> Exponent:
-        """One that is dear changes only where the others cannot help."""
-        self._is_dear.append(is_dear)
-        return {len(self._is_dear) - 1: 1.0}
+    def new(self, *, is_costly: bool = False) -> Exponent:
+        """One that is costly changes only where the others cannot help."""
+        self._is_costly.append(is_costly)
+        return {len(self._is_costly) - 1: 1.0}
 
     def equate(self, a: Exponent, b: Exponent) -> None:
         if difference := self._reduced(combined((1, a), (-1, b))):
-            unknown = max(difference, key=lambda each: (not self._is_dear[each], each))
+            unknown = max(difference, key=lambda each: (not self._is_costly[each], each))
             coefficient = difference.pop(unknown)
             self._solved[unknown] = combined((-1 / coefficient, difference))
 
@@ -62,7 +62,7 @@ class Unknowns:
             reduced = cost._replace(exponent=self._reduced(cost.exponent))
             for unknown in reduced.exponent:
                 touching[unknown].append(reduced)
-        for free in ([unknown for unknown in touching if not self._is_dear[unknown]], list(touching)):
+        for free in ([unknown for unknown in touching if not self._is_costly[unknown]], list(touching)):
             for _ in range(_MOST_SWEEPS):
                 if not sum(self._improve(unknown, touching[unknown], price) for unknown in free):
                     break

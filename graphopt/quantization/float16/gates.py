@@ -17,11 +17,11 @@ def gated_activations(graph: Graph) -> list[Op]:
 
 
 def bypass_gates(graph: Graph, inputs: Collection[str]) -> int:
-    """Lead large values around each that reads one of these tensors of the main graph. Returns how many there were.
+    """Let large values bypass each hard-swish of the main graph that reads one of `inputs`. Returns their number.
 
     The usual `x * gate` would do too, but the next `optimize` would fuse it again.
     """
-    if graph is not graph.program.graphs[0]:
+    if graph.scope.name is not None:
         return 0
     found = [op for op in gated_activations(graph) if graph.input(op).name in inputs]
     with Builder(graph) as build:

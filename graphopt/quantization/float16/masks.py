@@ -29,7 +29,7 @@ def soften_masks(graph: Graph) -> int:
     return len(masks)
 
 
-def respell_infinity_tests(graph: Graph) -> int:
+def legalize_infinity_tests(graph: Graph) -> int:
     """Attention finds the rows that its mask leaves empty by such a test. Returns how many there were."""
     tests = [test for test in infinity_tests(graph) if graph.is_editable(test[0])]
     with Builder(graph) as build:

@@ -7,9 +7,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from graphopt.analysis.check.findings import some_of
 from graphopt.compat.float16 import FLOAT16_MAX, SMALLEST_NORMAL, SMALLEST_SUBNORMAL, SUBNORMAL_ERROR, inner_gain
-from graphopt.errors import UnsupportedError
+from graphopt.errors import UnsupportedError, option
 from graphopt.graph.op_graph import Graph
 from graphopt.graph.ops.builder import Builder
 from graphopt.graph.program import Program
@@ -24,7 +23,7 @@ from graphopt.quantization.float16.epsilon_sites import lost_epsilons, operation
 from graphopt.quantization.float16.epsilons import bound_logarithms, raise_epsilons
 from graphopt.quantization.float16.exponents import Cost, Exponent
 from graphopt.quantization.float16.gates import bypass_gates, gated_activations
-from graphopt.quantization.float16.masks import only_masks, respell_infinity_tests, soften_masks
+from graphopt.quantization.float16.masks import legalize_infinity_tests, only_masks, soften_masks
 from graphopt.quantization.float16.propagation import Scaling
 from graphopt.quantization.float16.simulation import failure_in_float16
 from graphopt.quantization.trials import Reference
@@ -34,8 +33,9 @@ from graphopt.runtime.ranges import Range, computed_tensors, inner_peak, ranges_
 from graphopt.runtime.runnable import snapshot
 from graphopt.runtime.samples import Samples, SampleSet
 from graphopt.storage.stream import Progress
+from graphopt.text import count, some
 
-# A tensor is moved if it has less headroom than the first, and is then given the second.
+# A tensor whose peak is above FLOAT16_MAX / 4 is rescaled to peak below FLOAT16_MAX / 16.
 _LEAST_HEADROOM, _WANTED_HEADROOM = 4, 16
 # Costs are squared relative errors. Nothing is changed to gain less than 0.1%, nor an op added for less than 1%.
 _PRICE_OF_A_CHANGE, _PRICE_OF_AN_OP = 1e-6, 1e-4
@@ -43,7 +43,7 @@ _SAMPLES_CHECKED = 8
 _RAISED_EPSILONS = SMALLEST_NORMAL, 2.0**-19, SMALLEST_SUBNORMAL  # the first that the samples allow
 _UNNOTICED = EXACT_ERROR / 10
 _OPS_BEFORE_A_POLE = 6
-_IMMOVABLE = "no power of two can be moved there without changing an input, an output or an op that is not linear"
+_IMMOVABLE = "rescaling it would change an input, an output or the result of a nonlinear op"
 
 
 class _Numbers(NamedTuple):
@@ -52,7 +52,7 @@ class _Numbers(NamedTuple):
     what: str
     exponent: Exponent
     peak: float
-    rms: float  # 0 if it may sink
+    rms: float  # 0 if it may underflow
     varies: bool  # from one input to the next
     may_be_dropped: bool = False  # as a mask is by a Softmax, or one branch by a Select
 
@@ -65,9 +65,9 @@ class _Numbers(NamedTuple):
             excess = exponents + np.log2(self.peak / FLOAT16_MAX)
         least, wanted = np.log2([_LEAST_HEADROOM, _WANTED_HEADROOM] if self.varies else [1, 1])
         overflow = (excess + least).clip(0) + (excess + wanted).clip(0, 2) * _PRICE_OF_A_CHANGE / 8 * self.varies
-        return np.asarray(overflow + np.square(self.sinking(exponents)))
+        return np.asarray(overflow + np.square(self.underflow_error(exponents)))
 
-    def sinking(self, exponents: Array) -> Array:
+    def underflow_error(self, exponents: Array) -> Array:
         return _bounded(SUBNORMAL_ERROR / self.rms / np.exp2(exponents) if self.rms else np.zeros_like(exponents))
 
 
@@ -76,26 +76,26 @@ def make_safe(
 ) -> OptimizeReport:
     """`report` is that of the passes, which come first. After a refusal, `program` is of no use."""
     samples = SampleSet(calibration, interface_of(program.document.net).inputs)
-    mender = _Mender(program, samples)
-    mender.attempt(respell_infinity_tests, "test(s) for infinity now take 65,504 for it")
-    mender.attempt(soften_masks, "mask(s) beyond float16 now reach only 10,000")
-    mender.attempt(bound_logarithms, "logarithm(s) now have the lower bound that their epsilon gave them")
-    mender.bypass_tight_gates(progress)
+    fixer = _Fixer(program, samples)
+    fixer.attempt(legalize_infinity_tests, "test", "made {} for infinity treat 65,504 as infinite")
+    fixer.attempt(soften_masks, "mask", "limited {} to 10,000, to fit float16")
+    fixer.attempt(bound_logarithms, "logarithm", "gave {} a lower bound, since float16 loses the epsilon")
+    fixer.bypass_tight_gates(progress)
     # First, so that no power of two is spent on the inverse of an epsilon; and again, since those can shrink one.
-    mender.raise_lost_epsilons(_UNNOTICED)
-    mender.move_powers_of_two(progress)
-    mender.raise_lost_epsilons(_UNNOTICED)
-    mender.raise_lost_epsilons(EXACT_ERROR)
-    mender.refuse_what_is_left(progress)
+    fixer.raise_lost_epsilons(_UNNOTICED)
+    fixer.rescale(progress)
+    fixer.raise_lost_epsilons(_UNNOTICED)
+    fixer.raise_lost_epsilons(EXACT_ERROR)
+    fixer.refuse_what_is_left(progress)
 
-    notes = [*samples.notes, *mender.notes]
-    notes += ["on these samples it is within float16 as it is"] * (not mender.notes)
-    counts, changes = op_counts(program.document.net), {"fp16-safe": mender.changes} if mender.changes else {}
+    notes = [*samples.notes, *fixer.notes]
+    notes += ["on these samples it is within float16 as it is"] * (not fixer.notes)
+    counts, changes = op_counts(program.document.net), {"fp16-safe": fixer.changes} if fixer.changes else {}
     report = replace(report, ops_after=counts.total(), op_counts_after=dict(counts.most_common()))
     return replace(report, changes=report.changes | changes, notes=[*report.notes, *notes])
 
 
-class _Mender:
+class _Fixer:
     def __init__(self, program: Program, samples: SampleSet) -> None:
         self._program, self._samples = program, samples
         with snapshot(program.document) as model:
@@ -111,26 +111,25 @@ class _Mender:
     def _refusal(self, why: str) -> UnsupportedError:
         return UnsupportedError(
             f"{self._program.name} cannot be made safe for float16: {why}. "
-            "Leave out --fp16-safe, and run it in float32 (Precision_High)"
+            f"Leave out {option('fp16_safe')}, and run it in float32 (Precision_High)"
         )
 
-    def attempt(self, mend: Callable[[Graph], int], what: str, tolerance: float = EXACT_ERROR) -> None:
-        """Make a change that is not exact for all inputs, if in float32 the samples cannot tell."""
+    def attempt(self, fix: Callable[[Graph], int], noun: str, note: str, tolerance: float = EXACT_ERROR) -> None:
+        """Make a change that is not exact for all inputs, if the float32 outputs on the samples stay the same."""
 
         def apply_to(version: Program) -> int:
             with version.rewriting() as graphs:
-                return sum(mend(graph) for graph in graphs if graph.scope.is_rewritable())
+                return sum(fix(graph) for graph in graphs if graph.scope.is_rewritable())
 
         if apply_to(trial := self._program.copy()) and self._error_of(trial) <= tolerance:
-            self.changes += (count := apply_to(self._program))
-            self.notes.append(f"{count:,} {what}")
+            self.changes += (fixed := apply_to(self._program))
+            self.notes.append(note.format(count(fixed, noun)))
 
     def raise_lost_epsilons(self, tolerance: float) -> None:
         for value in _RAISED_EPSILONS:
             if any(map(lost_epsilons, self._program.graphs)):
-                self.attempt(
-                    partial(raise_epsilons, value=value), "epsilon(s) too small for float16 were raised", tolerance
-                )
+                fix = partial(raise_epsilons, value=value)
+                self.attempt(fix, "epsilon", "raised {} that float16 cannot hold", tolerance)
 
     def bypass_tight_gates(self, progress: Progress | None) -> None:
         main = self._program.graphs[0]
@@ -141,9 +140,9 @@ class _Mender:
         with snapshot(self._program.document) as model:
             ranges = ranges_of(model, list(gated), self._samples, progress)
         tight = {name for name, op in gated.items() if inner_peak(op, ranges[name]) > FLOAT16_MAX / _LEAST_HEADROOM}
-        self.attempt(partial(bypass_gates, inputs=tight), "hard-swish op(s) now let large values go around them")
+        self.attempt(partial(bypass_gates, inputs=tight), "hard-swish op", "made large values bypass {}")
 
-    def move_powers_of_two(self, progress: Progress | None) -> None:
+    def rescale(self, progress: Progress | None) -> None:
         program, main = self._program, self._program.graphs[0]
         near_poles = {x.name for x in _near_poles(main)}
         with snapshot(program.document) as model:
@@ -162,18 +161,18 @@ class _Mender:
             changed = scaling.apply()
             mark_changed([x for x, exponent in scaling.of.items() if scaling.unknowns.value(exponent)])
         if changed and not (error := self._error_of(program)) <= EXACT_ERROR:
-            raise UnsupportedError(f"{program.name}: --fp16-safe would move its outputs by {error:.3g} in float32")
+            raise UnsupportedError(
+                f"{program.name}: {option('fp16_safe')} would change its outputs by {error:.3g} in float32"
+            )
         if changed:
             self.changes += len(changed)
-            self.notes.append(
-                f"powers of two were moved into or out of {len(changed):,} op(s), first '{changed[0].name}'"
-            )
+            self.notes.append(f"rescaled {count(len(changed), 'op')} by powers of two, first '{changed[0].name}'")
         # Whether a constant, a mask or a branch may overflow is for the simulation to show.
         peaks = {each.what: each.peak * 2 ** scaling.unknowns.value(each.exponent) for each in numbers if each.must_fit}
         if beyond := [f"{what} reaches {peak:.3g}" for what, peak in peaks.items() if peak > FLOAT16_MAX]:
             raise self._refusal(f"{beyond[0]}, which overflows float16, and {_IMMOVABLE}")
         if close := [what for what, peak in peaks.items() if peak > FLOAT16_MAX / 2]:
-            self.notes.append(f"values twice as large would overflow, and {_IMMOVABLE}: {some_of(close)}")
+            self.notes.append(f"{some(close, 1)} would overflow float16 at twice the size, and {_IMMOVABLE}")
 
     def refuse_what_is_left(self, progress: Progress | None) -> None:
         for graph in self._program.graphs:
@@ -183,7 +182,9 @@ class _Mender:
                     "and a larger one changes the outputs"
                 )
             if not graph.scope.is_rewritable():
-                raise self._refusal(f"the ops of '{graph.scope.name or self._program.name}' cannot be tried in float16")
+                raise self._refusal(
+                    f"the ops of '{graph.scope.name or self._program.name}' cannot be simulated in float16"
+                )
         if failure := failure_in_float16(self._program, self._samples, progress):
             raise self._refusal(f"with each value rounded to float16, {failure}")
 

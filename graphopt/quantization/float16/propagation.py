@@ -47,7 +47,7 @@ class Parameter(NamedTuple):
     exponent: Exponent
     scale: Callable[[float], None]
     values: Values | None = None  # if float16 has to hold them
-    multiplies: bool = False  # and so must not sink; what is only added may
+    multiplies: bool = False  # and so must not underflow; what is only added may
 
 
 def float_values(x: Tensor) -> Values | None:
@@ -105,7 +105,7 @@ class Scaling:
         given = self._operand(op, 0, multiplies=True)
         if self._graph.input(op) not in self.of:
             return given
-        self.extra_ops.append(extra := self.unknowns.new(is_dear=True))
+        self.extra_ops.append(extra := self.unknowns.new(is_costly=True))
         self.parameters.append(Parameter(op, extra, lambda k: self._swap(op, 0, self._graph.input(op) * constant(k))))
         return combined((1, given), (1, extra))
 

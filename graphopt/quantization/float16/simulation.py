@@ -68,7 +68,7 @@ def failure_in_float16(program: Program, samples: SampleSet, progress: Progress 
             with snapshot(in_float16(program, arithmetic).document) as rounded:
                 if failure := _compare(exact, rounded, samples, is_comparable):
                     what, sample = failure
-                    start = _first_to_part(computed_tensors(program.graphs[0]), exact, rounded, sample)
+                    start = _first_to_differ(computed_tensors(program.graphs[0]), exact, rounded, sample)
                     return what + (f", starting at the tensor '{start}'" if start else "")
             if progress:
                 progress("Trying float16", number, len(trials))
@@ -94,7 +94,7 @@ def _compare(exact: Runnable, rounded: Runnable, samples: SampleSet, is_comparab
     return None
 
 
-def _first_to_part(tensors: list[str], exact: Runnable, rounded: Runnable, sample: Arrays) -> str | None:
+def _first_to_differ(tensors: list[str], exact: Runnable, rounded: Runnable, sample: Arrays) -> str | None:
     for batch in in_batches(tensors):
         (expected,), (found,) = observe(exact, batch, [sample]), observe(rounded, batch, [sample])
         for name in batch:

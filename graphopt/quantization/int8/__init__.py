@@ -1,1 +1,1 @@
-"""Make a model compute in int8: which ops do, on which grids, and how the runtime is told."""
+"""Make a model compute in int8: which ops do, with which scales and zero points, and how the runtime is told."""

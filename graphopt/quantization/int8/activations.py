@@ -1,4 +1,4 @@
-"""Choose the int8 grid of a tensor from what it held on the samples."""
+"""Choose the scale and zero point of a tensor from what it held on the samples."""
 
 from collections.abc import Callable, Collection, Sequence
 
@@ -11,7 +11,7 @@ Function = Callable[[Array], Array]
 
 _BINS = 2048
 _MOST_VALUES = 1 << 18  # of one tensor on one sample, that are counted
-# A sample that reaches this much further than three quarters of them do is taken for a fluke, and clipped.
+# A sample that reaches this much further than three quarters of them do is taken for an outlier, and clipped.
 _FURTHEST = 4
 _SHRINKS = np.geomspace(1, 1 / 64, 85)
 
@@ -39,7 +39,7 @@ class Extremes:
 
 
 class Histogram:
-    """Of the values that are not zero, which every grid holds exactly. Those beyond its ends count as at them."""
+    """Of the values that are not zero, which every scale keeps exactly. Those beyond its ends count as at them."""
 
     def __init__(self, low: float, high: float) -> None:
         self.low, self.high = low, high
@@ -69,13 +69,13 @@ class Histogram:
         self.counts += np.bincount(bins.astype(np.intp), minlength=_BINS) * weight
 
 
-def best_grid(histograms: Sequence[Histogram], lowest_level: int = -128, reader: Function | None = None) -> Int8Grid:
+def best_params(histograms: Sequence[Histogram], lowest_value: int = -128, reader: Function | None = None) -> Int8Grid:
     """The one with the least squared error over them all. If only `reader` sees the values, its error counts."""
     values, counts = (np.concatenate([getattr(each, name) for each in histograms]) for name in ("centers", "counts"))
     low, high = min(each.low for each in histograms), max(each.high for each in histograms)
-    values, counts, steps = values[counts > 0], counts[counts > 0], 127 - lowest_level
+    values, counts, steps = values[counts > 0], counts[counts > 0], 127 - lowest_value
     if not (values.size and high - low > 1e-30):
-        return Int8Grid(1 / 128, 0, lowest_level)
+        return Int8Grid(1 / 128, 0, lowest_value)
     read = reader or (lambda x: x)
     exact, nudge = read(values), (high - low) / _BINS
     rounding = (counts * np.square((read(values + nudge) - exact) / nudge)).sum() / 12
@@ -90,4 +90,4 @@ def best_grid(histograms: Sequence[Histogram], lowest_level: int = -128, reader:
         low = lows[errors(lows, high).argmin()]
         high = highs[errors(low, highs).argmin()]
     scale = float(np.float32((high - low) / steps))
-    return Int8Grid(scale, lowest_level - round(low / scale), lowest_level)
+    return Int8Grid(scale, lowest_value - round(low / scale), lowest_value)

@@ -1,4 +1,4 @@
-"""Tell the runtime of the regions, in a way that leaves the model the same in float, as GPUs will run it."""
+"""Mark the int8 regions for the runtime. In float, as GPUs run it, the model stays the same."""
 
 from collections.abc import Mapping
 
@@ -15,7 +15,7 @@ from graphopt.mnn.int8 import Int8Grid, breaks_i8mm, spreads_grids
 from graphopt.mnn.records import segments
 from graphopt.mnn.tables import Op, OpType
 from graphopt.mnn.weights import DEPTHWISE, Weights
-from graphopt.quantization.int8.regions import TABLED, Regions, arithmetic, tabled
+from graphopt.quantization.int8.regions import LOOKUP_FUNCTIONS, Regions, arithmetic, lookup_function
 from graphopt.storage.payload import Memory, Payload
 
 # A depthwise kernel holds its bias and zero point in 32 bits, in units of the input's scale times the weights'.
@@ -23,14 +23,14 @@ _LARGEST_BIAS = 2.0**29
 _SMALLEST_DEPTHWISE_SCALE = 1.01e-6  # the runtime raises one below 1e-6
 
 
-def lowest_level(group: list[Tensor], regions: Regions) -> int:
-    """A table has no entry for -128."""
-    return -127 if any(tabled(op) is not None and op in regions.ops for x in group for op in x.uses) else -128
+def lowest_value(group: list[Tensor], regions: Regions) -> int:
+    """A lookup table has no entry for -128."""
+    return -127 if any(lookup_function(op) is not None and op in regions.ops for x in group for op in x.uses) else -128
 
 
-def mark(graph: Graph, regions: Regions, grids: Mapping[Tensor, Int8Grid]) -> None:
-    """`grids` are for every tensor of the regions. The convolutions must have their 8-bit weights."""
-    marks = dict(grids)
+def mark(graph: Graph, regions: Regions, params_of: Mapping[Tensor, Int8Grid]) -> None:
+    """`params_of` are for every tensor of the regions. The convolutions must have their 8-bit weights."""
+    marks = dict(params_of)
     _keep_pools_in_float(graph, regions, marks)
     with Builder(graph):
         for op in regions.ops:
@@ -42,15 +42,17 @@ def mark(graph: Graph, regions: Regions, grids: Mapping[Tensor, Int8Grid]) -> No
             elif breaks_i8mm(op):
                 _add_spare_outputs(graph, op, marks)
     describes = {describe.index: describe for describe in graph.scope.describes}
-    for x, grid in marks.items():
-        info = t.TensorQuantInfo(scale=grid.scale, zero=grid.zero, min=grid.low, max=grid.high, type=t.DataType.DT_INT8)
+    for x, params in marks.items():
+        info = t.TensorQuantInfo(
+            scale=params.scale, zero=params.zero, min=params.low, max=params.high, type=t.DataType.DT_INT8
+        )
         describes.setdefault(x.index, t.TensorDescribe(index=x.index)).quantInfo = info
     graph.scope.table.extraTensorDescribe = [describes[index] for index in sorted(describes)] or None
     graph.find_grids()
 
 
 def _keep_pools_in_float(graph: Graph, regions: Regions, marks: dict[Tensor, Int8Grid]) -> None:
-    """A pool runs in int8 if both its sides have one grid. The last bit of a scale is enough to tell them apart."""
+    """A pool runs in int8 if both its sides have one scale. Its last bit is enough to tell them apart."""
     groups = {x: group for group in regions.groups for x in group}
     for op in graph.ops_in_order():
         if op.type == OpType.Pooling and (x := graph.input(op)) in marks and (y := graph.output(op)) in marks:
@@ -63,13 +65,13 @@ def _fit(graph: Graph, op: Op, marks: dict[Tensor, Int8Grid]) -> None:
     y = graph.output(op)
     before, after = marks[graph.input(op)], marks[y]
     if weights := Weights.of(op):
-        if weights.common.relu6:  # in int8 only the grid clips at 6
+        if weights.common.relu6:  # in int8 only the quantized range clips at 6
             after = marks[y] = after._replace(high=min(after.high, after.zero + round(6 / after.scale)))
         _fit_convolution(weights, before, after)
-    elif (kind := tabled(op)) is not None:
-        values = TABLED[kind]((np.arange(-127, 128) - before.zero) * before.scale)
-        levels = (np.rint(values / after.scale) + after.zero).clip(after.low, after.high)
-        op.type, op.main = OpType.UnaryOp, t.UnaryOp(opType=kind, tableInt8=Payload.of(levels, "int8"))
+    elif (kind := lookup_function(op)) is not None:
+        values = LOOKUP_FUNCTIONS[kind]((np.arange(-127, 128) - before.zero) * before.scale)
+        entries = (np.rint(values / after.scale) + after.zero).clip(after.low, after.high)
+        op.type, op.main = OpType.UnaryOp, t.UnaryOp(opType=kind, tableInt8=Payload.of(entries, "int8"))
     elif op.type == OpType.Eltwise and (operation := arithmetic(op)) is not None:
         op.type, op.main = OpType.BinaryOp, t.BinaryOp(opType=operation)
 
@@ -120,9 +122,9 @@ def _add_spare_outputs(graph: Graph, op: Op, marks: dict[Tensor, Int8Grid]) -> N
 
 
 def _unfuse_relu(graph: Graph, op: Op, main: t.BinaryOp) -> None:
-    """In int8 the flag clamps at level 0, not at the zero point.
+    """In int8 the flag clamps at the quantized value 0, not at the zero point.
 
-    The sum is left to inherit the ReLU's grid, since a ReLU runs in int8 only if both sides have the very same object.
+    The sum inherits the ReLU's `quantInfo`, since a ReLU runs in int8 only if both sides have the very same object.
     """
     builder().move_to(op)
     total = emit(OpType.BinaryOp, graph.inputs(op), t.BinaryOp(opType=main.opType, T=main.T))
@@ -130,9 +132,9 @@ def _unfuse_relu(graph: Graph, op: Op, main: t.BinaryOp) -> None:
 
 
 class _Fences:
-    """The runtime spreads a grid through any op that moves values, and takes most ops between two grids in int8.
+    """The runtime spreads `quantInfo` through copies, and runs most ops between int8 tensors in int8.
 
-    A multiplication by 1 stops both, since its constant has no grid. It stays, for a pass leaves such tensors alone.
+    A multiplication by 1 stops both, since its constant has no `quantInfo`. It stays, because passes leave such tensors alone.
     """
 
     def __init__(self, graph: Graph, marks: dict[Tensor, Int8Grid]) -> None:
@@ -155,7 +157,7 @@ class _Fences:
                 self._split(y.producer, y, marks_inner=True)
 
     def _stays_float(self, op: Op) -> bool:
-        """Between two grids."""
+        """Between two int8 tensors."""
         if op.type == OpType.Pooling:
             return self._marks[self._graph.input(op)][:2] != self._marks[self._graph.output(op)][:2]
         is_unary = isinstance(op.main, t.UnaryOp) and op.main.opType.name not in ("NEG", "ABS", "SIGN")
@@ -168,7 +170,7 @@ class _Fences:
         return self._floats[x]
 
     def _split(self, op: Op, y: Tensor, *, marks_inner: bool) -> None:
-        """Have `op` write a new tensor, which a fence copies to `y`. Only one of the two has the grid."""
+        """Have `op` write a new tensor, which a fence copies to `y`. Only one of the two is int8."""
         graph, readers = self._graph, y.readers
         builder().move_to(op)
         inner = graph.divert(y, OpType.BinaryOp, t.BinaryOp(opType=t.BinaryOpOperation.MUL))

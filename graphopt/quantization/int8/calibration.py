@@ -1,4 +1,4 @@
-"""Measure the tensors that may become int8, even out their channels, and give any set of layers its grids."""
+"""Measure the tensors that may become int8, equalize their channels, and find their scales and zero points."""
 
 from collections.abc import Collection, Mapping, Sequence
 
@@ -10,10 +10,10 @@ from graphopt.mnn.int8 import Int8Grid
 from graphopt.mnn.tables import BinaryOp, BinaryOpOperation, Op, Pool, PoolType
 from graphopt.mnn.values import Array
 from graphopt.passes.fuse.paths import MOVERS
-from graphopt.quantization.int8.activations import Extremes, Histogram, best_grid
-from graphopt.quantization.int8.annotation import lowest_level, mark
+from graphopt.quantization.int8.activations import Extremes, Histogram, best_params
+from graphopt.quantization.int8.annotation import lowest_value, mark
 from graphopt.quantization.int8.equalization import Lanes
-from graphopt.quantization.int8.regions import TABLED, Regions, arithmetic, plan, tabled
+from graphopt.quantization.int8.regions import LOOKUP_FUNCTIONS, Regions, arithmetic, lookup_function, plan
 from graphopt.quantization.statistics import Outlier, Watcher, gather_statistics
 from graphopt.runtime.runnable import Runnable, snapshot
 from graphopt.runtime.samples import SampleSet
@@ -24,13 +24,13 @@ _MARGIN = 1.25  # for samples that reach further than these did
 
 
 class Calibration:
-    """Tensors go by name, so that it also serves copies of the program."""
+    """It knows tensors by name, so it also works for copies of the program."""
 
     def __init__(self, samples: SampleSet, progress: Progress) -> None:
         self._samples, self._progress = samples, progress
         self._histograms: dict[str, Histogram] = {}
         self._origins: dict[str, str] = {}  # of the tensors that only hold some of another's values
-        self._grids: dict[object, Int8Grid] = {}
+        self._known: dict[object, Int8Grid] = {}
         self.outliers: dict[int, Outlier] = {}
 
     def equalize(self, program: Program, convolutions: Collection[Op], changeable: Collection[Op]) -> None:
@@ -74,19 +74,21 @@ class Calibration:
         """Have the convolutions that write these tensors run in int8. They must have their weights for it."""
         with program.rewriting() as (graph, *_):
             regions = plan(graph, {op for op in graph if op.outputs and graph.output(op).name in outputs})
-            grids = {x: grid for group in regions.groups for grid in [self._grid(group, regions)] for x in group}
-            mark(graph, regions, grids)
+            params_of = {
+                x: params for group in regions.groups for params in [self._params(group, regions)] for x in group
+            }
+            mark(graph, regions, params_of)
         return regions
 
-    def _grid(self, group: Sequence[Tensor], regions: Regions) -> Int8Grid:
+    def _params(self, group: Sequence[Tensor], regions: Regions) -> Int8Grid:
         sources = tuple(self._origins.get(x.name, x.name) for x in group if x.producer not in regions.copies)
-        readers = {tabled(op) for x in group for op in x.uses if op not in regions.copies}
+        readers = {lookup_function(op) for x in group for op in x.uses if op not in regions.copies}
         only = readers.pop() if len(readers) == 1 and not any(x.is_exposed for x in group) else None
-        key = sources, lowest_level(list(group), regions), only
-        if key not in self._grids:
+        key = sources, lowest_value(list(group), regions), only
+        if key not in self._known:
             histograms = [self._histograms[name] for name in sources]
-            self._grids[key] = best_grid(histograms, key[1], None if only is None else TABLED[only])
-        return self._grids[key]
+            self._known[key] = best_params(histograms, key[1], None if only is None else LOOKUP_FUNCTIONS[only])
+        return self._known[key]
 
 
 def _forget_what_relu_hides(reaches: Mapping[Tensor, Array]) -> None:

@@ -1,4 +1,4 @@
-"""Bring a tensor's channels to like sizes, so that one grid suits them all (after Nagel et al., 2019).
+"""Bring a tensor's channels to similar sizes, so that one scale suits them all (after Nagel et al., 2019).
 
 A channel that one layer writes at twice the size, and that the next reads at half, leaves the model as it was, if
 only ops such as ReLU, pools and sums lie between. The channels that must change together are a *lane*.
@@ -7,7 +7,6 @@ only ops such as ReLU, pools and sums lie between. The channels that must change
 from collections.abc import Collection, Mapping, Sequence
 
 import numpy as np
-from networkx.utils import UnionFind
 
 from graphopt.graph.op_graph import Graph
 from graphopt.graph.tensor import Tensor
@@ -34,6 +33,8 @@ _SHARE_OF_THE_GAIN = 0.5
 class Lanes:
     def __init__(self, graph: Graph, layers: Collection[Op]) -> None:
         """`layers` are the convolutions whose weights may change."""
+        from networkx.utils import UnionFind  # which is slow to import
+
         self._graph, self._layers = graph, layers
         self._joined, self._count = UnionFind([_FIXED]), 1
         self._channels: dict[Tensor, Array] = {}  # a number for each
@@ -104,8 +105,8 @@ class Lanes:
         return inputs
 
     def factors(self, groups: Sequence[Mapping[Tensor, Array]]) -> Array:
-        """For each lane. Each group shares a grid, and gives how far each channel of its tensors reaches."""
-        fill = np.zeros(self._count)  # the most that a lane's channels take of their grids
+        """For each lane. Each group shares a scale, and gives how far each channel of its tensors reaches."""
+        fill = np.zeros(self._count)  # the most that a lane's channels take of their tensors' ranges
         for group in groups:
             peak = max((float(reach.max()) for reach in group.values()), default=0) or 1
             for x, reach in group.items():

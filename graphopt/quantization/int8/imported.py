@@ -1,4 +1,4 @@
-"""Compute in int8 on the grids that a model came with. A clip stands wherever a tensor was to be on one."""
+"""Compute in int8 with a model's own scales and zero points. A clip marks each tensor that was quantized."""
 
 from collections.abc import Mapping
 
@@ -11,8 +11,8 @@ from graphopt.mnn.int8 import Int8Grid
 from graphopt.mnn.tables import Op, OpType, Relu6
 from graphopt.mnn.weights import DEPTHWISE, Weights
 from graphopt.passes.fuse.paths import MOVERS
-from graphopt.quantization.int8.annotation import lowest_level, mark
-from graphopt.quantization.int8.regions import Regions, obstacles_in, plan, tabled
+from graphopt.quantization.int8.annotation import lowest_value, mark
+from graphopt.quantization.int8.regions import Regions, lookup_function, obstacles_in, plan
 
 
 def adopt_grids(graph: Graph, known: Mapping[tuple[float, float], Int8Grid]) -> Regions:
@@ -27,16 +27,16 @@ def adopt_grids(graph: Graph, known: Mapping[tuple[float, float], Int8Grid]) -> 
     allowed = set(graph)
     while True:
         regions = plan(graph, convolutions, clips, allowed.__contains__)
-        grids = {x: grid for group in regions.groups if (grid := _widest(group, clips)) for x in group}
-        unfit = {op for op in regions.ops if not _can_run(graph, op, grids, clips, regions)}
+        params_of = {x: params for group in regions.groups if (params := _widest(group, clips)) for x in group}
+        unfit = {op for op in regions.ops if not _can_run(graph, op, params_of, clips, regions)}
         if not unfit:
             break
         allowed -= unfit
     for op in [op for op in regions.ops if op in clips]:
         graph.bypass(op, graph.inputs(op))
     regions = plan(graph, convolutions, clips, regions.ops.__contains__)
-    lowest = {x: lowest_level(group, regions) for group in regions.groups for x in group}
-    mark(graph, regions, {x: grids[x]._replace(low=level) for x, level in lowest.items()})
+    lowest = {x: lowest_value(group, regions) for group in regions.groups for x in group}
+    mark(graph, regions, {x: params_of[x]._replace(low=low) for x, low in lowest.items()})
     return regions
 
 
@@ -54,16 +54,18 @@ def _has_int8_weights(op: Op) -> bool:
         quan = weights.table.quanParameter
         return bool(encoding.symmetric and quan and quan.alpha and (quan.alpha.array("float32") >= 0).all())
     # NEON adds two products in 16 bits, which overflows if all four factors are -128.
-    return bool(((encoding.levels(weights.table).array().reshape(weights.shape[0], -1) == -128).sum(1) < 2).all())
+    return bool(
+        ((encoding.quantized_values(weights.table).array().reshape(weights.shape[0], -1) == -128).sum(1) < 2).all()
+    )
 
 
 def _widest(group: list[Tensor], clips: Mapping[Op, Int8Grid]) -> Int8Grid | None:
-    """The parts of a Concat each had a grid of their own, and then were rounded again."""
+    """The parts of a Concat each had a scale of their own, and then were rounded again."""
     return max((clips[op] for x in group if (op := x.producer) and op in clips), default=None)
 
 
 def _can_run(
-    graph: Graph, op: Op, grids: Mapping[Tensor, Int8Grid], clips: Mapping[Op, Int8Grid], regions: Regions
+    graph: Graph, op: Op, params_of: Mapping[Tensor, Int8Grid], clips: Mapping[Op, Int8Grid], regions: Regions
 ) -> bool:
     def is_clipped(x: Tensor) -> bool:
         return not x.is_exposed and all(
@@ -72,7 +74,9 @@ def _can_run(
 
     x, y = graph.input(op), graph.output(op)
     if op in regions.copies:
-        return y in grids
-    if tabled(op) is not None and x in grids and grids[x].zero == -128:  # a table would lose its zero
+        return y in params_of
+    if (
+        lookup_function(op) is not None and x in params_of and params_of[x].zero == -128
+    ):  # a lookup table would lose its zero
         return False
-    return y in grids and all(each in grids for each in graph.inputs(op)) and is_clipped(y)
+    return y in params_of and all(each in params_of for each in graph.inputs(op)) and is_clipped(y)

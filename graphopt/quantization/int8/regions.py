@@ -1,10 +1,9 @@
-"""Which ops run in int8 along with the chosen convolutions, and which tensors then share a grid."""
+"""Which ops run in int8 along with the chosen convolutions, and which tensors then share a scale."""
 
 from collections.abc import Callable, Collection
 from dataclasses import dataclass
 from functools import partial
 
-import networkx as nx
 import numpy as np
 
 from graphopt.graph.facts import Facts, input_facts
@@ -23,8 +22,8 @@ from graphopt.quantization.int8.activations import Function
 
 _SELECTORS = {OpType.Concat, OpType.Slice, OpType.StridedSlice}
 _NEAREST = 1, 4  # values of Interp's resizeType
-# These become a table of 255 levels. The CPU would use it on floats too, so none is an op that a GPU hands back.
-TABLED: dict[Unary, Function] = {
+# These become a lookup table. The CPU would use it on floats too, so none is an op that a GPU hands back.
+LOOKUP_FUNCTIONS: dict[Unary, Function] = {
     Unary.HARDSWISH: lambda x: x * (x + 3).clip(0, 6) / 6,
     Unary.SIGMOID: lambda x: (1 + np.tanh(x / 2)) / 2,
     Unary.SILU: lambda x: x * (1 + np.tanh(x / 2)) / 2,
@@ -35,8 +34,8 @@ TABLED: dict[Unary, Function] = {
 @dataclass(frozen=True)
 class Regions:
     ops: dict[Op, None]  # those that run in int8, in order
-    copies: set[Op]  # those of them that keep their input's levels
-    groups: list[list[Tensor]]  # each has one grid
+    copies: set[Op]  # those of them that keep their input's quantized values
+    groups: list[list[Tensor]]  # each has one scale and zero point
     casts: int  # between float and int8, as the runtime will put them in
 
 
@@ -51,7 +50,9 @@ def following_the_inputs(graph: Graph) -> set[Tensor]:
 
 def obstacles_in(graph: Graph) -> Callable[[Op], str | None]:
     """A function that says why a layer cannot compute in int8."""
-    declared = Facts(graph.producer, graph.program.context)  # the graph's own facts take every input for resizable
+    declared = Facts(
+        graph.producer, graph.program.context
+    )  # the graph's own inference takes every input to be resizable
     declared.start_from(input_facts(graph.scope, trust_sizes=True))
     return partial(_obstacle, graph, following_the_inputs(graph), declared)
 
@@ -65,19 +66,19 @@ def _obstacle(graph: Graph, live: Collection[Tensor], declared: Facts, op: Op) -
     if weights.is_grouped(graph.input(op).fact.channels):
         return "it is a grouped convolution"
     if not graph.is_editable(op):
-        return "it borders on tensors that have int8 grids already"
+        return "it is next to tensors that are int8 already"
     if graph.input(op) not in live:
         return "its input is constant"
     if any(outgrows_an_image(declared.of(tensor).dims) for tensor in (op.inputs[0], op.outputs[0])):
-        return "its tensors are too large for a GPU's images, and in int8 it would then be wrong there"
-    is_packed = graph.input(op).layout == Layout.NC4HW4 and graph.input(op).is_float and graph.output(op).shape
-    return None if is_packed else "its input is not known to be packed floats"
+        return "its tensors are too large for a GPU's images, so int8 would give wrong results on a GPU"
+    is_nc4hw4 = graph.input(op).layout == Layout.NC4HW4 and graph.input(op).is_float and graph.output(op).shape
+    return None if is_nc4hw4 else "its input is not known to be floats in the NC4HW4 layout"
 
 
-def tabled(op: Op) -> Unary | None:
+def lookup_function(op: Op) -> Unary | None:
     kind = {OpType.Sigmoid: Unary.SIGMOID, OpType.TanH: Unary.TANH}.get(op.type)
     kind = op.main.opType if op.type == OpType.UnaryOp and isinstance(op.main, UnaryOp) else kind
-    return kind if kind in TABLED else None
+    return kind if kind in LOOKUP_FUNCTIONS else None
 
 
 def arithmetic(op: Op) -> Binary | None:
@@ -90,7 +91,7 @@ def arithmetic(op: Op) -> Binary | None:
 
 
 def _is_copy(graph: Graph, op: Op) -> bool:
-    """No pool is one. In int8 an average rounds down, and on x86 a maximum takes the upper levels for the lower."""
+    """No pool is one. In int8 an average rounds down, and on x86 a maximum takes the upper values for the lower."""
     if op.type == OpType.Interp and isinstance(op.main, Interp):
         x = graph.input(op)
         return op.main.resizeType in _NEAREST and x.layout == Layout.NC4HW4 and x.fact.rank == 4
@@ -98,10 +99,10 @@ def _is_copy(graph: Graph, op: Op) -> bool:
 
 
 def _requantizes(graph: Graph, op: Op) -> bool:
-    """On ARM, arithmetic skips the last elements unless 4 divides their number, as it does once they are packed."""
+    """On ARM, arithmetic skips the last elements unless 4 divides their number, as it does in NC4HW4."""
     tensors = [*graph.inputs(op), *graph.outputs(op)]
     if arithmetic(op) is None:
-        return tabled(op) is not None
+        return lookup_function(op) is not None
     kinds = {(x.layout, x.shape and tuple(size == 1 for size in x.shape[1:])) for x in tensors}  # one would broadcast
     return len(kinds) == 1 and tensors[0].layout == Layout.NC4HW4 and tensors[0].shape is not None
 
@@ -146,6 +147,8 @@ def plan(
         if op in convolutions or joins or trails:
             ops[op] = None
             made.update(graph.outputs(op))
+
+    import networkx as nx  # which is slow to import, and float models never get here
 
     sharing: nx.Graph[Tensor] = nx.Graph()
     for op in ops:

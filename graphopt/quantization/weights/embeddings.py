@@ -1,10 +1,10 @@
 """Embedding tables. The runtime has no quantized Gather, so a few ordinary ops decode the rows that are picked.
 
-The table is a uint8 Const that holds the same bytes as a packed convolution's stream, and its scales are a Const with
-the bytes of that convolution's alpha. So a tied output layer and its table can share one record.
+The table is a uint8 Const that holds the same bytes as a bit-packed convolution's stream, and its scales are a Const
+with the bytes of that convolution's alpha. So a tied output layer and its table can share one record.
 
     rows = Cast(Gather(table, ids))      with 4 bits, each byte is then split in two
-    rows = rows - middle                 if the grid is symmetric or centered
+    rows = rows - middle                 if the encoding is symmetric or centered
     rows = rows * scale + offset         both are slices of Gather(alpha, ids)
 """
 
@@ -52,11 +52,8 @@ def _ids_into(table: Tensor, rows: Tensor) -> Tensor | None:
     op, operands = rows.definition, rows.operands
     if op is None or op.type not in (OpType.Gather, OpType.GatherV2) or table in operands[1:2]:
         return None
-    return (
-        operands[1]
-        if gather_axis(op.main, [x.fact for x in operands]) == 0 and operands[1:] and operands[0] is table
-        else None
-    )
+    picks_rows = gather_axis(op.main, [x.fact for x in operands]) == 0
+    return operands[1] if picks_rows and operands[1:] and operands[0] is table else None
 
 
 def embedding_of(table: Tensor) -> Embedding | None:
@@ -75,9 +72,9 @@ def embedding_of(table: Tensor) -> Embedding | None:
     if len(decoders) != len(lookups) or len({(decoder.encoding, decoder.scales) for decoder in decoders}) > 1:
         return None
     encoding, (scales,) = decoders[0].encoding, segments(decoders[0].scales)
-    levels = packed_levels(stream, stream.nbytes * 8 // encoding.bits, encoding.table)
+    quantized = packed_levels(stream, stream.nbytes * 8 // encoding.bits, encoding.table)
     values = dequantized(
-        levels, segment_values(scales), encoding.symmetric, 0 if encoding.centered else -encoding.middle
+        quantized, segment_values(scales), encoding.symmetric, 0 if encoding.centered else -encoding.middle
     )
     lookups = [decoder.lookup for decoder in decoders]
     return Embedding((dims[0], values.size // dims[0]), encoding, values, stream, scales.payload, lookups)
@@ -112,25 +109,25 @@ def _decoder(raw: Lookup, dims: list[int]) -> _Decoder | None:
     cast = raw.rows.sole_reader
     if cast is None or not isinstance(cast.main, CastParam) or cast.main.dstT != DataType.DT_FLOAT:
         return None
-    levels = graph.output(cast)
+    quantized = graph.output(cast)
     if bits == 4:
-        halves = (y for op in levels.uses for y in graph.outputs(op) if as_binary(y, Binary.SUB))
+        halves = (y for op in quantized.uses for y in graph.outputs(op) if as_binary(y, Binary.SUB))
         joined = only_use(next(halves, None))
         if joined is None or joined.producer is None or joined.producer.type != OpType.Concat:
             return None
-        levels = joined
-    centring = next_step(levels, Binary.SUB)
-    product = next_step(centring[0] if centring else levels, Binary.MUL)
-    if product is None or (centring and scalar(centring[1]) != 1 << bits - 1):
+        quantized = joined
+    centering = next_step(quantized, Binary.SUB)
+    product = next_step(centering[0] if centering else quantized, Binary.MUL)
+    if product is None or (centering and scalar(centering[1]) != 1 << bits - 1):
         return None
     total = next_step(product[0], Binary.ADD)
     offsets = scales_behind(total[1], 0) if total else None
     has_offset = offsets is not None and offsets is scales_behind(product[1], 1)
     scales = stored_constant(scales_behind(product[1], int(has_offset)))
-    if scales is None or scales[0].dims != _scale_dims(dims, has_offset) or not (has_offset or centring):
+    if scales is None or scales[0].dims != _scale_dims(dims, has_offset) or not (has_offset or centering):
         return None
     group, half_scales = dims[1] if bits == 8 else 2 * dims[2], scales[0].dataType == DataType.DT_HALF
-    encoding = Packed(bits, group, not has_offset, half_scales, centered=has_offset and bool(centring))
+    encoding = Packed(bits, group, not has_offset, half_scales, centered=has_offset and bool(centering))
     return _Decoder(Lookup(raw.ids, total[0] if total and has_offset else product[0]), encoding, scales[0])
 
 
@@ -150,17 +147,16 @@ def put_table(old_table: Tensor, encoded: Encoded) -> None:
         for ids, old_rows in old.lookups:
             assert old_rows.producer is not None
             build.move_to(old_rows.producer)
-            rows = (
-                _looked_up(table, scales, ids, encoding)
-                if scales and isinstance(encoding, Packed)
-                else _rows(table, ids)
-            )
-            if isinstance(old.encoding, Packed) and old.encoding.bits == 4:  # what follows expects that form's blocks
+            if scales and isinstance(encoding, Packed):
+                rows = _looked_up(table, scales, ids, encoding)
+            else:
+                rows = _rows(table, ids)
+            if isinstance(old.encoding, Packed) and old.encoding.bits == 4:  # what follows expects the old blocks
                 rows = reshape(rows, [-1, old.shape[1] // old.encoding.group, old.encoding.group // 2, 2])
             build.replace(old_rows.producer, rows)
 
 
-def stored_table(encoded: Encoded, count: int, width: int, layout: Layout | None) -> tuple[Tensor, Tensor | None]:
+def stored_table(encoded: Encoded, count: int, columns: int, layout: Layout | None) -> tuple[Tensor, Tensor | None]:
     """Its Const, and that of its scales."""
 
     def stored(data: Payload, dtype: str, dims: list[int]) -> Tensor:
@@ -168,8 +164,8 @@ def stored_table(encoded: Encoded, count: int, width: int, layout: Layout | None
         return declare(OpType.Const, [], blob, [constant_fact(blob, limit=-1)])[0]
 
     if not isinstance(encoding := encoded.encoding, Packed):
-        return stored(encoded.data, encoding.name, [count, width]), None
-    dims = [count, width] if encoding.bits == 8 else [count, width // encoding.group, encoding.group // 2, 1]
+        return stored(encoded.data, encoding.name, [count, columns]), None
+    dims = [count, columns] if encoding.bits == 8 else [count, columns // encoding.group, encoding.group // 2, 1]
     dtype = "float16" if encoding.half_scales else "float32"
     scales = stored(encoded.scales, dtype, _scale_dims(dims, not encoding.symmetric))
     return stored(encoded.stream, "uint8", dims), scales

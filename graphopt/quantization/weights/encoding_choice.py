@@ -11,7 +11,7 @@ from graphopt.mnn.version import Release
 from graphopt.quantization.recipe import Setting
 from graphopt.quantization.weights.layers import Layer
 
-# A 4-bit table row needs blocks to be of any use.
+# A 4-bit row of an embedding table needs blocks to be of any use.
 _TABLE_BLOCK = 64
 # The 4-bit kernels step by this many weights, and their code for a shorter run is where the known faults lie.
 _NARROWEST = 32
@@ -36,16 +36,16 @@ def choose(layer: Layer, setting: Setting, min_runtime: Release) -> Choice:
     if layer.role == "constant":
         return Choice(None, "the runtime has no integer encoding for a constant that is not an embedding table")
     if layer.is_grouped:
-        return Choice(FLOAT16, "a grouped convolution with integer weights gives garbage in low-memory mode")
+        return Choice(FLOAT16, "a grouped convolution with integer weights gives wrong results in low-memory mode")
     if layer.op.type == OpType.Deconvolution and layer.values.size % layer.rows:
         return Choice(FLOAT16, "its weights do not divide among its output channels")
     note, block = None, setting.block
     if layer.is_a_table or layer.is_decoded_by_ops:
         what = "an embedding table" if layer.is_a_table else "a recurrent layer's matrix"
         if bits != 8 and (bits > 4 or layer.shape[1] % 2):
-            bits, note = 8, f"{what} has 8 bits, or 4 if its rows are of even length"
+            bits, note = 8, f"{what} can have 8 bits, or 4 if its rows are of even length"
         elif bits < 4:
-            bits, note = 4, f"{what} has 4 or 8 bits"
+            bits, note = 4, f"{what} can have only 4 or 8 bits"
         if layer.is_decoded_by_ops:
             block = 0 if bits == 8 else block or _TABLE_BLOCK
     group = layer.row_length
@@ -55,17 +55,17 @@ def choose(layer: Layer, setting: Setting, min_runtime: Release) -> Choice:
         if channels != block < inputs and block == setting.block != 0:
             note = f"blocks of {block} do not suit its {inputs} input channels on every core"
         if channels < inputs and area > 1 and min_runtime < BLOCKS_ON_A_KERNEL.first:
-            channels, note = inputs, f"blocks on its kernel need MNN {BLOCKS_ON_A_KERNEL.first}"
+            channels, note = inputs, f"blocks on a kernel larger than 1x1 need MNN {BLOCKS_ON_A_KERNEL.first}"
         group = channels * area
         if not layer.is_decoded_by_ops and inputs % 8 and min_runtime < ODD_CHANNELS.first:
             return Choice(FLOAT16, f"integer weights on {inputs} input channels need MNN {ODD_CHANNELS.first}")
         grouping = Grouping(bits, inputs, area, group)
         if bits == 4 and not layer.is_decoded_by_ops and (group < _NARROWEST or breaks_dot_product_cores(grouping)):
-            bits, note = 8, f"4 bits on {group} weights to a scale go wrong on some ARM cores"
+            bits, note = 8, f"4 bits with {group} weights for each scale give wrong results on some ARM cores"
     centered = not setting.symmetric and (setting.fp16_scales or layer.feeds_the_llm_engine)
     encoding = Packed(bits, group, setting.symmetric, setting.fp16_scales, centered)
     if encoding.size(layer.rows, layer.values.size) >= 2 * layer.values.size and not layer.feeds_the_llm_engine:
-        return Choice(FLOAT16, "float16 is no larger, for so few weights to a scale")
+        return Choice(FLOAT16, "so few weights share each scale that float16 is no larger")
     return Choice(encoding, note)
 
 

@@ -36,20 +36,15 @@ def matrices_in(graph: Graph) -> dict[Op, Matrix]:
     """By the op that gives each."""
     found = {}
     for x in dict.fromkeys(x for op in graph for x in _weights_of(graph, op)):
-        if (
-            x.producer
-            and not x.is_exposed
-            and x.is_float
-            and len(x.fact.fixed_dims or ()) > 1
-            and (matrix := _matrix(x))
-        ):
+        is_suitable = x.is_float and not x.is_exposed and len(x.fact.fixed_dims or ()) > 1
+        if x.producer and is_suitable and (matrix := _matrix(x)):
             found[x.producer] = matrix
     return found
 
 
 def _weights_of(graph: Graph, op: Op) -> list[Tensor]:
     if op.type in (OpType.LSTM, OpType.RNN):
-        return graph.inputs(op)[1:3] if len(op.outputs) > 1 else []  # Caffe's form has one output
+        return graph.inputs(op)[1:3] if len(op.outputs) > 1 else []  # Caffe's variant has one output
     inputs = graph.inputs(op)[:-1] if op.type == OpType.RNNSequenceGRU else []
     return inputs[1::5] + inputs[3::5]  # each direction has two matrices and three biases
 
@@ -68,13 +63,9 @@ def _matrix(x: Tensor) -> Matrix | None:
     shape, op = (math.prod(dims[:-1]), dims[-1]), x.definition
     if op and op.type == OpType.Const and isinstance(blob := op.main, Blob) and blob.dataType in FLOAT_BLOBS:
         (data,) = segments(blob)
-        is_whole = data.nbytes * 8 == math.prod(dims) * FLOAT_BLOBS[blob.dataType].bits > 0
-        name = graph.scope.op_name(op)
-        return (
-            Matrix(shape, FLOAT_BLOBS[blob.dataType], segment_values(data), data.nbytes, [op], name)
-            if is_whole
-            else None
-        )
+        encoding, name = FLOAT_BLOBS[blob.dataType], graph.scope.op_name(op)
+        is_whole = data.nbytes * 8 == math.prod(dims) * encoding.bits > 0
+        return Matrix(shape, encoding, segment_values(data), data.nbytes, [op], name) if is_whole else None
     value = value_of(x).constant
     blobs = {each: each.main for each in ops if isinstance(each.main, Blob)}
     tables = [each for each, blob in blobs.items() if blob.dataType == DataType.DT_UINT8]

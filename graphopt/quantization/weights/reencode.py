@@ -17,10 +17,12 @@ def put(document: Document, weights: Weights, encoded: Encoded) -> None:
 
 
 def reencode(document: Document, weights: Weights, values: Array) -> None:
-    """Replace the weights with as many others. Width, grouping and scale type stay; sparse integers become dense."""
+    """Replace the weights with as many others. Bit width, groups and scale type stay; sparse integers become dense."""
     flat, encoding = values.astype(np.float32, copy=False).ravel(), weights.encoding
     if weights.int8_data:
-        raise UnsupportedError("its int8 weights are scaled together with its activations, and have no float form")
+        raise UnsupportedError(
+            "its int8 weights are scaled together with its activations, and cannot be read as floats"
+        )
     if isinstance(encoding, SparseFloat):
         refuse_unfit(flat, FLOAT32)
         encoding.refill(weights.table, flat)
