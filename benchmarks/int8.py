@@ -1,4 +1,4 @@
-"""`quantize --int8`, beside MNN's quantizer. Both calibrate on the same pictures, and are measured on others."""
+"""`quantize --int8`, beside MNN's quantizer. Both calibrate on the same images, and are measured on others."""
 
 import json
 import subprocess
@@ -18,7 +18,7 @@ MNNQUANT = [sys.executable, "-c", "import sys, _tools; _tools.mnnquant(sys.argv)
 
 
 class Case(NamedTuple):
-    samples: str  # the corpus model whose pictures it takes
+    samples: str  # the corpus model whose images it takes
     size: tuple[int, int]
     mean: list[float]
     std: list[float]
@@ -32,17 +32,17 @@ CASES = {
 
 
 def prepare(corpus, folder, model, case):
-    """For calibration and for evaluation: a folder of pictures, and one of the same as arrays."""
+    """For calibration and for evaluation: a folder of images, and one of the same as arrays."""
     (port,), source = graphopt.inspect(model).inputs, CASES[case.samples]
     for kind in ("calibration", "eval"):
-        for name in (kind, f"{kind} pictures"):
+        for name in (kind, f"{kind} images"):
             (folder / name).mkdir()
         for path in sorted((corpus / f"{case.samples}.{kind}").iterdir()):
             (array,) = np.load(path).values()
             pixels = np.rint(array[0].transpose(1, 2, 0) * source.std + source.mean).astype("uint8")
-            picture = Image.fromarray(pixels).resize(case.size)
-            picture.save(folder / f"{kind} pictures" / f"{path.stem}.png")
-            array = (np.asarray(picture) - case.mean) / case.std
+            image = Image.fromarray(pixels).resize(case.size)
+            image.save(folder / f"{kind} images" / f"{path.stem}.png")
+            array = (np.asarray(image) - case.mean) / case.std
             np.savez(folder / kind / path.name, **{port.name: array.transpose(2, 0, 1)[None]})
 
 
@@ -64,7 +64,7 @@ def peer(model, folder, case, method):
         "normal": [1 / deviation for deviation in case.std],
         "width": case.size[0],
         "height": case.size[1],
-        "path": f"{folder / 'calibration pictures'}/",
+        "path": f"{folder / 'calibration images'}/",
         "batch_size": 1,
         "feature_quantize_method": method,
     }

@@ -80,11 +80,11 @@ class Bench:
         return self.single_widths[name, bits]
 
     def max_error(self):
-        heading("`--max-error`, `--block 64`", "E", "Result", "Error / E", "Smallest single width within E", "Cost")
+        heading("`--max-error`, `--block 64`", "E", "Result", "Error / E", "Smallest single bit width within E", "Cost")
         for name, limit in (("resnet50", 0.05), ("minilm", 0.1), ("distilgpt2", 0.02)):
             path, cost = self.ours(name, "--max-error", limit, "--block", 64, "--external", calibrated=True)
             mixed = self.judge(name, path)
-            # Start at 4 bits, and walk to the narrowest width that is within the limit.
+            # Start at 4 bits, and walk to the smallest bit width that is within the limit.
             bits = 4
             while bits < 8 and self.single_width(name, bits)[1] > limit:
                 bits += 1

@@ -1,7 +1,6 @@
 """Calibrate a language model on text, one block at a time: only that block is ever run or held."""
 
 from collections.abc import Iterator, Sequence
-from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -26,9 +25,10 @@ from graphopt.quantization.calibration import Compensations
 from graphopt.quantization.options import QuantizeOptions
 from graphopt.quantization.plan import Plan
 from graphopt.quantization.quantizer import quantize
+from graphopt.quantization.trials import loaded
 from graphopt.runtime.process import Runtime
 from graphopt.runtime.runnable import snapshot
-from graphopt.runtime.target import TWO_THREADS
+from graphopt.runtime.target import calibration_target
 from graphopt.storage.stream import Progress
 
 _TOKENS_OF_TEXT, _OWN_TOKENS, _OWN_LENGTH = 1 << 14, 1 << 13, 320
@@ -45,7 +45,7 @@ def calibrate_on_text(text: str, plan: Plan, progress: Progress) -> Compensation
     graph = program.graphs[0]
     ends = list(_ends_of_blocks(graph))
     with written_out(_small_enough_to_run(program).document) as folder, Runtime() as runtime:
-        engine = Engine(runtime, folder, replace(TWO_THREADS, low_memory=True))
+        engine = Engine(runtime, folder, calibration_target(low_memory=True))
         if texts:
             samples = engine.windows(texts, _TOKENS_OF_TEXT)
         else:
@@ -109,8 +109,7 @@ class _Stream:
         moments = {x: Moments(_POINTWISE, is_centered=False) for x in taps}
         if not (wanted := list(dict.fromkeys([*end, *taps]))):
             return moments
-        with snapshot(self._part(wanted)) as model, Runtime() as runtime:
-            runtime.load(model.on(TWO_THREADS))
+        with snapshot(self._part(wanted)) as model, loaded(model) as runtime:
             for number, ids in enumerate(self._samples):
                 known = self._values[number] | fixed_inputs(len(ids))
                 seen = runtime.run({port.name: known[port.name] for port in model.inputs})

@@ -77,7 +77,7 @@ def make_plan(program: Program, options: QuantizeOptions, min_runtime: Release |
         raise UnsupportedError(f"{program.name} has no layer that can be made to compute in int8{why}")
     if options.bit_width == 16:
         plan.notes.append(
-            f"{option('fp16', True)} changes storage only. The runtime's precision setting chooses the arithmetic, "
+            "float16 weights change storage only, not arithmetic. The runtime's precision setting chooses that, "
             "and `graphopt verify --precision low` tries it"
         )
     return plan

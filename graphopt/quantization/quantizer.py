@@ -17,7 +17,7 @@ from graphopt.quantization.algorithms.gptq import Rounded
 from graphopt.quantization.algorithms.nearest import encode
 from graphopt.quantization.apply import put_weights
 from graphopt.quantization.calibration import CalibrationSet, Calibrator, calibrate
-from graphopt.quantization.int8.search import Int8Layers
+from graphopt.quantization.int8.layers import Int8Layers
 from graphopt.quantization.options import QuantizeOptions
 from graphopt.quantization.plan import Plan, make_plan
 from graphopt.quantization.report_builder import report_on

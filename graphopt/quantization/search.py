@@ -18,10 +18,9 @@ from graphopt.quantization.calibration import CalibrationSet
 from graphopt.quantization.options import SEARCHED_BIT_WIDTHS
 from graphopt.quantization.plan import Plan
 from graphopt.quantization.rounding import Rounding
-from graphopt.quantization.trials import PROBE_SAMPLES, Reference, SearchErrors, Trials, errors_alone
+from graphopt.quantization.trials import PROBE_SAMPLES, Reference, SearchErrors, Trials, errors_alone, loaded
 from graphopt.quantization.weights.layers import Layer
-from graphopt.runtime.process import Runtime
-from graphopt.runtime.target import TWO_THREADS
+from graphopt.runtime.target import calibration_target
 from graphopt.storage.stream import Progress
 
 # Coarse enough to stand out from float noise, and fine enough that the effect is still about linear.
@@ -57,8 +56,7 @@ class Search:
 
     def run(self, data: CalibrationSet) -> tuple[dict[Layer, Rounded], SearchErrors]:
         original, target, half = self.trials.original, self.plan.options, (len(data.choosing) + 1) // 2
-        with Runtime() as runtime:
-            runtime.load(original.on(TWO_THREADS))
+        with loaded(original) as runtime:
             # Each half must meet the target, which leaves a margin for the samples to come.
             parts = data.choosing[:half], data.choosing[half:]
             halves = [Reference(runtime, original.name, part) for part in parts if part]
@@ -68,7 +66,7 @@ class Search:
             def attempt(allocation: Allocation, references: Sequence[Reference]) -> Trial:
                 results = self.plan.with_tied(self.rounding.results | self._chosen(allocation))
                 with self.trials.whole(results, external=self.external) as model:
-                    runtime.load(model.on(TWO_THREADS))
+                    runtime.load(model.on(calibration_target()))
                     error = 0.0
                     for reference in references:
                         if error <= (target.max_error or math.inf):

@@ -22,7 +22,7 @@ from graphopt.quantization.weights.layers import Layer
 from graphopt.runtime.metrics import RelativeError
 from graphopt.runtime.process import Arrays, Runtime
 from graphopt.runtime.runnable import Runnable, snapshot
-from graphopt.runtime.target import TWO_THREADS
+from graphopt.runtime.target import calibration_target
 from graphopt.storage.source import SourceFile
 from graphopt.storage.stream import Progress, write_payloads
 from graphopt.wire.flatbuf.table import Table, changed
@@ -38,6 +38,13 @@ Results = Mapping[Layer, Rounded]
 class SearchErrors(NamedTuple):
     choosing: float  # on the samples by which the search chose
     unseen: float  # on those that had no part in anything
+
+
+@contextmanager
+def loaded(model: Runnable) -> Iterator[Runtime]:
+    with Runtime() as runtime:
+        runtime.load(model.on(calibration_target()))
+        yield runtime
 
 
 class Trials:
@@ -80,24 +87,23 @@ class Trials:
 class Reference:
     """The original's outputs on some samples, which are kept in memory. `error` is the metric of every search."""
 
-    def __init__(self, loaded: Runtime, name: str, samples: Sequence[Arrays]) -> None:
+    def __init__(self, runtime: Runtime, name: str, samples: Sequence[Arrays]) -> None:
         self._samples = samples
-        self._expected = [loaded.run(sample) for sample in samples]
+        self._expected = [runtime.run(sample) for sample in samples]
         if not all(np.isfinite(array).all() for outputs in self._expected for array in outputs.values()):
             raise RunError(f"{name} gives NaN or infinity on a calibration sample, so no error can be measured")
 
     @classmethod
     def of(cls, model: Runnable, samples: Sequence[Arrays]) -> Self:
-        with Runtime() as runtime:
-            runtime.load(model.on(TWO_THREADS))
+        with loaded(model) as runtime:
             return cls(runtime, model.name, samples)
 
-    def error(self, loaded: Runtime, at_most: int | None = None) -> float:
+    def error(self, runtime: Runtime, at_most: int | None = None) -> float:
         """The relative L2 error of the worst output, over all the samples together, or `at_most` of them."""
         errors = dict.fromkeys(self._expected[0], RelativeError())
         step = math.ceil(len(self._samples) / (at_most or len(self._samples)))
         for sample, expected in zip(self._samples[::step], self._expected[::step], strict=True):
-            for name, array in loaded.run(sample).items():
+            for name, array in runtime.run(sample).items():
                 wanted = expected[name].astype(np.float64)
                 if array.shape != wanted.shape or not np.isfinite(array).all():
                     return math.inf

@@ -26,7 +26,7 @@ SETTINGS = [
 
 
 def all_kinds_of_layer():
-    """Dense layers see one pixel, as a token does; the others a small picture."""
+    """Dense layers see one pixel, as a token does; the others a small image."""
     b, outputs = Builder(), []
     for inputs, kernel in LAYERS:
         side = 1 if kernel == 1 else 5

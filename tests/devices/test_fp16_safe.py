@@ -84,7 +84,7 @@ def samples(shape, seed):
 
 @pytest.fixture(params=CASES)
 def case(request, run, tmp_path):
-    """The model, the mended one, a sample that took no part, and the right result."""
+    """The model, the fixed one, a sample that took no part, and the right result."""
     (source, shape), paths = CASES[request.param], (tmp_path / "plain.mnn", tmp_path / "safe.mnn")
     graphopt.convert(source, paths[0])
     report = graphopt.convert(source, paths[1], fp16_safe=True, calibration=samples(shape, 0), verify=True).optimize
@@ -98,7 +98,7 @@ def test_in_float32_nothing_changes(case, run):
     assert relative_error(expected, run(safe, sample)["y"]) < 1e-6
 
 
-def test_in_float16_it_is_mended(case, there, request):
+def test_in_float16_it_is_fixed(case, there, request):
     *paths, sample, expected = case
     before, after = (relative_error(expected, there("a76")(path, sample, precision="low")["y"]) for path in paths)
     assert after < 0.02 and "float16" not in {finding.code for finding in graphopt.check(paths[1]).findings}
@@ -113,14 +113,14 @@ def test_a_model_that_needs_nothing_is_not_changed(cli, tmp_path):
     assert (tmp_path / "plain.mnn").read_bytes() == (tmp_path / "safe.mnn").read_bytes()
 
 
-def test_what_cannot_be_mended_is_refused(tmp_path):
+def test_what_cannot_be_fixed_is_refused(tmp_path):
     source, shape = model((6, 32), "wide = MatMul(x, u) y = Sin(wide)", u=dense(32, 1e9))
     with pytest.raises(graphopt.UnsupportedError, match=r"'wide.* overflows float16"):
         graphopt.convert(source, tmp_path / "m.mnn", fp16_safe=True, calibration=samples(shape, 0))
     assert not list(tmp_path.iterdir())
 
 
-def test_the_command_that_profile_recommends_mends_a_hard_swish(cli, run, there, tmp_path, monkeypatch):
+def test_the_command_that_profile_recommends_fixes_a_hard_swish(cli, run, there, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     digits, sample = (
         FIXTURES / "digits.mnn",
@@ -170,7 +170,7 @@ def test_it_needs_samples(flags, cli, tmp_path):
 
 
 def test_the_peak_of_zeros_has_no_sign():
-    """Some C libraries take the logarithm of -0.0 for +inf, and a bias of zeros then stopped all mending."""
+    """Some C libraries take the logarithm of -0.0 for +inf, and a bias of zeros then stopped all fixes."""
     zeros = Range()
     zeros.add(np.zeros(3, "float32"))
     assert str(zeros.peak) == "0.0"

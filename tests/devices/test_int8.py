@@ -66,7 +66,7 @@ def test_elsewhere(name, precision, low_memory, quantized, there):
     assert wrong_outputs(there(name), quantized, precision=precision, low_memory=low_memory, threads=2) == {}
 
 
-def test_without_their_grids_as_a_gpu_runs_them(quantized, run, tmp_path):
+def test_without_their_quant_info_as_a_gpu_runs_them(quantized, run, tmp_path):
     bare = {}
     for number, (name, (path, *case)) in enumerate(quantized.items()):
         model = graphopt.load(path)

@@ -22,7 +22,7 @@ _SHAPE = 1, 8, 6, 6
 _PORTS = "(float[1,8,6,6] x) => (y)"
 
 
-def picture(seed, black=True):
+def image(seed, black=True):
     x = np.random.default_rng(seed).standard_normal(_SHAPE, "float32")
     x[..., : 2 * black] = 0
     return {"x": x}
@@ -36,7 +36,7 @@ def after_a_convolution(nodes, **numbers):
 
 _SUM = "q = Mul(c, c) s = ReduceSum(q, axes)"
 EPSILONS = {
-    "a normalized picture": after_a_convolution("n = ReduceL2(c, axes) k = Clip(n, tiny) y = Div(c, k)", tiny=1e-12),
+    "a normalized image": after_a_convolution("n = ReduceL2(c, axes) k = Clip(n, tiny) y = Div(c, k)", tiny=1e-12),
     "a log of silence": after_a_convolution("p = Mul(c, c) k = Add(p, tiny) y = Log(k)", tiny=1e-10),
     "a log of a clip": after_a_convolution("p = Sigmoid(c) q = Mul(p, c) k = Max(q, tiny) y = Log(k)", tiny=1e-30),
     "under a root": after_a_convolution(f"{_SUM} k = Add(s, tiny) r = Sqrt(k) y = Div(c, r)", tiny=1e-20),
@@ -52,12 +52,12 @@ def float16_findings(path):
 
 
 @pytest.mark.parametrize("name", EPSILONS)
-def test_an_epsilon_is_named_and_mended(name, run, there, tmp_path):
-    plain, safe, sample = tmp_path / "plain.mnn", tmp_path / "safe.mnn", picture(1)
+def test_an_epsilon_is_named_and_fixed(name, run, there, tmp_path):
+    plain, safe, sample = tmp_path / "plain.mnn", tmp_path / "safe.mnn", image(1)
     (expected,) = reference_session(EPSILONS[name]).run(None, sample)
     graphopt.convert(EPSILONS[name], plain)
     # Users' samples need not hold the input that the epsilon is there for.
-    graphopt.convert(EPSILONS[name], safe, fp16_safe=True, calibration=[picture(0, black="log" in name)])
+    graphopt.convert(EPSILONS[name], safe, fp16_safe=True, calibration=[image(0, black="log" in name)])
     assert any("an epsilon this small" in message for message in float16_findings(plain))
     assert not float16_findings(safe)
     assert relative_error(expected, run(safe, sample)["y"]) < 1e-3
@@ -74,7 +74,7 @@ def test_a_row_that_a_mask_leaves_empty(kind, run, there, tmp_path):
 
     def sample(diagonal):
         kept = np.tri(6, k=diagonal, dtype=bool)
-        return narrowed(picture(0) | {"m": kept if kind == "bool" else np.where(kept, 0, -np.inf)})
+        return narrowed(image(0) | {"m": kept if kind == "bool" else np.where(kept, 0, -np.inf)})
 
     graphopt.convert(source, plain)
     graphopt.convert(source, safe, fp16_safe=True, calibration=[sample(0)])  # which leaves no row empty
@@ -92,10 +92,10 @@ def test_a_row_that_a_mask_leaves_empty(kind, run, there, tmp_path):
         ("a = Abs(c) p = Sub(shift, a) e = Exp(p) s = ReduceSum(e, axes) y = Div(e, s)", "NaN.*starting at the tensor"),
     ],
 )
-def test_what_has_no_mend_is_refused(nodes, why, tmp_path):
+def test_what_has_no_fix_is_refused(nodes, why, tmp_path):
     source = after_a_convolution(nodes, large=2, one=1, tiny=1e-7, shift=-40)
     with pytest.raises(graphopt.UnsupportedError, match=why):
-        graphopt.convert(source, tmp_path / "m.mnn", fp16_safe=True, calibration=[picture(0)])
+        graphopt.convert(source, tmp_path / "m.mnn", fp16_safe=True, calibration=[image(0)])
 
 
 def test_a_blur_can_turn_zeros_negative(there, tmp_path):
@@ -111,7 +111,7 @@ def test_a_blur_can_turn_zeros_negative(there, tmp_path):
 
 
 def test_a_branch_that_is_not_chosen_may_overflow(there, tmp_path):
-    source, sample = after_a_convolution("p = Mul(c, large) y = Elu(p)", large=4), picture(0)
+    source, sample = after_a_convolution("p = Mul(c, large) y = Elu(p)", large=4), image(0)
     graphopt.convert(source, tmp_path / "m.mnn", fp16_safe=True, calibration=[sample])
     (expected,) = reference_session(source).run(None, sample)
     assert np.exp(expected.max()) > 65504
@@ -127,7 +127,7 @@ def test_the_inside_of_a_loop_is_tried(tmp_path):
         yes=np.array(True),
     )
     with pytest.raises(graphopt.UnsupportedError, match="rounded to float16"):
-        graphopt.convert(source, tmp_path / "m.mnn", fp16_safe=True, calibration=[picture(0) | {"n": np.int32(2)}])
+        graphopt.convert(source, tmp_path / "m.mnn", fp16_safe=True, calibration=[image(0) | {"n": np.int32(2)}])
 
 
 @pytest.mark.parametrize("clips", [True, False])
@@ -188,7 +188,7 @@ def random_model(seed):
 
 
 def is_called_safe(seed, on_a76, path):
-    source, sample = random_model(seed), picture(seed)
+    source, sample = random_model(seed), image(seed)
     try:
         graphopt.convert(source, path, fp16_safe=True, calibration=[sample])
     except (graphopt.UnsupportedError, graphopt.RunError) as error:

@@ -93,7 +93,7 @@ def test_inputs_that_never_vary(run, tmp_path):
 
 
 @pytest.mark.parametrize("limit", [0.01, 0.05])
-def test_max_error_holds_on_unseen_samples_and_beats_one_width(limit, measure, samples):
+def test_max_error_holds_on_unseen_samples_and_beats_one_bit_width(limit, measure, samples):
     size, error, report = measure(max_error=limit, calibration=samples)
     assert report.output_error <= limit and report.held_out_samples == 2 and error <= 1.3 * limit
     singles = (measure(bits, calibration=samples) for bits in range(2, 9))
@@ -101,7 +101,7 @@ def test_max_error_holds_on_unseen_samples_and_beats_one_width(limit, measure, s
 
 
 @pytest.mark.parametrize("external", [False, True])
-def test_max_size_fits_and_beats_one_width(external, measure, samples):
+def test_max_size_fits_and_beats_one_bit_width(external, measure, samples):
     single_size, single_error, _ = measure(4, calibration=samples, external=external)
     size, error, _ = measure(max_size=single_size, calibration=samples, external=external)
     assert size <= single_size and error < single_error

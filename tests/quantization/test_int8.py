@@ -161,13 +161,13 @@ def test_check_knows_the_traps(build, severity, words, tmp_path):
     b = Builder()
     marked = build(b, b.input(1, 8, 4, 4))
     model = graphopt.load(b.write(tmp_path / "m.mnn"))
-    grid = t.TensorQuantInfo(scale=0.03, zero=-20, type=t.DataType.DT_INT8)
-    model.net.extraTensorDescribe = [t.TensorDescribe(index=index, quantInfo=grid) for index in marked]
+    info = t.TensorQuantInfo(scale=0.03, zero=-20, type=t.DataType.DT_INT8)
+    model.net.extraTensorDescribe = [t.TensorDescribe(index=index, quantInfo=info) for index in marked]
     assert [found.severity for found in graphopt.check(model).findings if words in found.message] == [severity]
 
 
 def test_a_layer_too_large_for_an_image_stays_in_float(tmp_path):
-    """A GPU would hand it back to the CPU, which would take its floats for levels."""
+    """A GPU would hand it back to the CPU, which would read its floats as int8."""
     b = Builder()
     b.conv(b.conv(b.conv(b.input(1, 8, 1, 4100), 8, 8, 1), 8, 16, 1), 16, 8, 1)
     model = graphopt.load(b.write(tmp_path / "m.mnn"))

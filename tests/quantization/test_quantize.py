@@ -45,7 +45,7 @@ def assert_the_runtime_reads_what_we_wrote(run, path, sample):
 @pytest.mark.parametrize("bits", range(2, 9))
 @pytest.mark.parametrize("block", [0, 4, 16, 32])
 @pytest.mark.parametrize(("symmetric", "fp16_scales"), [(False, False), (True, False), (False, True), (True, True)])
-def test_every_width_and_grouping(bits, block, symmetric, fp16_scales, run, tmp_path):
+def test_every_bit_width_and_grouping(bits, block, symmetric, fp16_scales, run, tmp_path):
     b = Builder()
     b.conv(b.conv(b.input(1, 64, 5, 5), 64, 96), 96, 35, kernel=1)
     options = {"block": block, "symmetric": symmetric, "fp16_scales": fp16_scales, "external": bool(bits % 2)}
@@ -54,7 +54,7 @@ def test_every_width_and_grouping(bits, block, symmetric, fp16_scales, run, tmp_
     assert (first.encoding_after, first.block) == (f"int{bits}", max(block, 16) if block else None)
     decoded = decoded_weights(graphopt.load(tmp_path / "q.mnn").net.oplists[1].main).array()
     assert first.error == pytest.approx(relative_error(b.ops[1].main.weight.array("float32"), decoded), rel=1e-3)
-    assert first.error < 3.7 / 2**bits  # a step is at most 7 deviations over the levels, and its error a step over 3.46
+    assert first.error < 3.7 / 2**bits  # a step is at most 7 deviations over 2**bits, and its error a step over 3.46
     assert_the_runtime_reads_what_we_wrote(run, tmp_path / "q.mnn", b.sample)
 
 
@@ -116,7 +116,7 @@ def test_a_layer_gets_what_every_core_can_run_and_the_report_says_so(inputs, blo
 @pytest.mark.parametrize(
     ("bits", "words"), [(3, "2 and 3 bits fail"), (6, "save only disk"), (16, "storage only, not arithmetic")]
 )
-def test_the_report_says_what_a_width_is_good_for(bits, words, digits):
+def test_the_report_says_what_a_bit_width_is_good_for(bits, words, digits):
     assert any(words in note for note in graphopt.load(digits).quantize(bits).notes)
 
 

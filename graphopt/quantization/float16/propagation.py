@@ -14,20 +14,19 @@ from graphopt.graph.ops.builder import builder, constant, declare
 from graphopt.graph.ops.compute import unary
 from graphopt.graph.tensor import Tensor
 from graphopt.mnn import tables as t
-from graphopt.mnn.encodings import FLOAT32
 from graphopt.mnn.records import blob_of, segments
 from graphopt.mnn.rescale import rescale
 from graphopt.mnn.scope import READ_ONLY_SHAPES
 from graphopt.mnn.tables import BinaryOpOperation as Binary
 from graphopt.mnn.tables import Op, OpType
 from graphopt.mnn.tables import UnaryOpOperation as Unary
-from graphopt.mnn.values import Array, Values, array_values, segment_values, stored_values
+from graphopt.mnn.values import Array, Values, segment_values, stored_values
 from graphopt.mnn.weights import Weights
 from graphopt.passes.fuse.algebra import ELTWISE_OPERATIONS
 from graphopt.passes.fuse.paths import MOVERS, weights_of
-from graphopt.quantization.algorithms.nearest import encode
 from graphopt.quantization.float16.exponents import Exponent, Unknowns, combined
 from graphopt.quantization.weights.embeddings import FLOAT_BLOBS
+from graphopt.quantization.weights.reencode import put_float32
 
 REARRANGERS = {
     *(OpType.Identity, OpType.Slice, OpType.StridedSlice, OpType.SliceTf, OpType.Unpack, OpType.Tile, *MOVERS),
@@ -178,8 +177,7 @@ class Scaling:
     def _scale_weights(self, weights: Weights, factor: float) -> None:
         spill = self._graph.program.spill
         if not rescale(weights, np.full((1, 1), factor), spill, may_round_halves=False):
-            values = array_values(weights.values().array().astype(np.float32) * np.float32(factor))
-            weights.replace(encode(values, 1, FLOAT32, spill))
+            put_float32(weights, weights.values().array().astype(np.float32) * np.float32(factor), spill)
 
     def apply(self) -> list[Op]:
         """Returns the ops that changed."""

@@ -13,17 +13,16 @@ from graphopt.graph.ops.builder import Builder, builder, constant, declare
 from graphopt.graph.program import Program
 from graphopt.graph.tensor import Tensor
 from graphopt.mnn import tables as t
-from graphopt.mnn.encodings import FLOAT32
 from graphopt.mnn.scope import READ_ONLY_SHAPES
 from graphopt.mnn.tables import BinaryOpOperation as Binary
 from graphopt.mnn.tables import Op, OpType
 from graphopt.mnn.tables import UnaryOpOperation as Unary
-from graphopt.mnn.values import Array, array_values
+from graphopt.mnn.values import Array
 from graphopt.mnn.weights import ANY_CONVOLUTION, Weights
 from graphopt.passes.fuse.paths import weights_of
-from graphopt.quantization.algorithms.nearest import encode
 from graphopt.quantization.float16.epsilon_sites import COPIES, operation_of, poles_in
 from graphopt.quantization.float16.propagation import changed_constant, float_values
+from graphopt.quantization.weights.reencode import put_float32
 from graphopt.runtime.metrics import RelativeError
 from graphopt.runtime.options import FLOAT16_ARITHMETIC_ERROR
 from graphopt.runtime.process import Arrays
@@ -168,7 +167,7 @@ def _narrow_numbers(graph: Graph, op: Op, arithmetic: Arithmetic) -> None:
         peak = max(float(np.abs(chunk).max()) for chunk in weights.values().chunks())
         if not SMALLEST_NORMAL * 16 * gain < peak <= FLOAT16_MAX:  # otherwise a copy of them would tell nothing
             values = _narrowed(weights.values().array().astype(np.float32) / gain, arithmetic) * gain
-            weights.replace(encode(array_values(values), 1, FLOAT32, graph.program.spill))
+            put_float32(weights, values, graph.program.spill)
         weights.bias = _narrowed(weights.bias, arithmetic)
     elif isinstance(main, t.Scale):
         for field in ("scaleData", "biasData"):

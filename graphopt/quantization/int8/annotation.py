@@ -134,7 +134,7 @@ def _unfuse_relu(graph: Graph, op: Op, main: t.BinaryOp) -> None:
 class _Fences:
     """The runtime spreads `quantInfo` through copies, and runs most ops between int8 tensors in int8.
 
-    A multiplication by 1 stops both, since its constant has no `quantInfo`. It stays, because passes leave such tensors alone.
+    A multiplication by 1 stops both, since its constant has no `quantInfo`. No pass removes it.
     """
 
     def __init__(self, graph: Graph, marks: dict[Tensor, Int8Grid]) -> None:

@@ -11,15 +11,14 @@ import numpy as np
 from graphopt.graph.op_graph import Graph
 from graphopt.graph.tensor import Tensor
 from graphopt.mnn import tables as t
-from graphopt.mnn.encodings import FLOAT32
 from graphopt.mnn.scope import READ_ONLY_SHAPES
 from graphopt.mnn.tables import BinaryOpOperation as Binary
 from graphopt.mnn.tables import Op, OpType
-from graphopt.mnn.values import Array, array_values
+from graphopt.mnn.values import Array
 from graphopt.mnn.weights import DEPTHWISE, Weights
 from graphopt.passes.fuse.paths import MOVERS, axis_through, mark_changed, weights_of
-from graphopt.quantization.algorithms.nearest import encode
 from graphopt.quantization.int8.regions import arithmetic
+from graphopt.quantization.weights.reencode import put_float32
 from graphopt.storage.payload import Payload
 
 _SCALING_WITH_THEIR_INPUT = {OpType.ReLU, OpType.PReLU, OpType.Pooling, OpType.Interp}
@@ -154,5 +153,5 @@ def _rescale(graph: Graph, op: Op, before: Array, after: Array) -> None:
         factors = factors.T if op.type == OpType.Deconvolution else factors
         old = weights.values()
         values = old.read(0, old.size).reshape(*weights.shape[:2], -1) * factors[..., None].astype(np.float32)
-        weights.replace(encode(array_values(values.ravel()), len(values), FLOAT32, graph.program.spill))
+        put_float32(weights, values, graph.program.spill)
         weights.bias *= after

@@ -8,12 +8,17 @@ from graphopt.mnn.encodings import FLOAT32, Encoded, Integers, SparseFloat, Writ
 from graphopt.mnn.values import Array, array_values
 from graphopt.mnn.weights import Weights
 from graphopt.quantization.algorithms.nearest import encode, refuse_unfit
+from graphopt.storage.spill import Spill
 
 
 def put(document: Document, weights: Weights, encoded: Encoded) -> None:
     if document.companions and encoded.encoding != FLOAT32 and document.is_token_table(weights):
         document.companions.replace_token_table(encoded)
     weights.replace(encoded)
+
+
+def put_float32(weights: Weights, values: Array, spill: Spill) -> None:
+    weights.replace(encode(array_values(values), 1, FLOAT32, spill))
 
 
 def reencode(document: Document, weights: Weights, values: Array) -> None:

@@ -1,0 +1,43 @@
+"""Options that do not go together are refused, under the names that the caller used."""
+
+import pytest
+
+import graphopt
+from graphopt.mnn.encodings import FLOAT16, Float, ForInt8, Packed
+from graphopt.quantization.options import QuantizeOptions
+from tests.support.places import FIXTURES
+
+DIGITS = FIXTURES / "digits.mnn"
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({}, "give one of `bits`"),
+        ({"bits": 0}, "`bits` must be from 2 to 8"),
+        ({"bits": 4, "fp16": True}, "only one of `bits` and `fp16`"),
+        ({"bits": 4, "widths": [4]}, "`widths` needs `max_error`"),
+        ({"fp32": True, "symmetric": True}, "`symmetric` is for integer weights"),
+        ({"int8": True, "fp16": True}, "`int8` takes 8-bit weights"),
+        ({"max_error": float("nan")}, "`max_error` must be a positive number"),
+        ({"max_size": 0}, "`max_size` needs `calibration`"),
+    ],
+)
+def test_the_library_names_keywords(options, message):
+    with pytest.raises(graphopt.OptionError, match=message):
+        graphopt.load(DIGITS).quantize(**options)
+
+
+def test_the_command_names_flags(cli, tmp_path):
+    assert (
+        "--max-error needs --calibration" in cli("quantize", DIGITS, "-o", tmp_path / "q.mnn", "--max-error", 1).stderr
+    )
+
+
+def test_a_block_of_zero_asks_for_nothing():
+    assert QuantizeOptions(int8=True, block=0).int8
+
+
+def test_encodings_are_equal_by_class_and_fields():
+    same, others = [Packed(8, 4, True), Packed(8, 4, True)], [ForInt8(8, 4, True), Packed(8, 4), Float(16), Float(32)]
+    assert len({*same, *others, FLOAT16}) == 5 and same[0] == same[1] and same[0] not in others
