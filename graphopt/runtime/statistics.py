@@ -5,19 +5,17 @@ from collections.abc import Iterable, Iterator, Sequence
 
 from graphopt.runtime.process import Arrays, Outputs, Runtime
 from graphopt.runtime.runnable import Runnable
-from graphopt.runtime.target import Target, calibration_target
+from graphopt.runtime.target import calibration_target
 
 _TENSORS_PER_RUN, _RUNS_OF_A_DEEP_MODEL = 96, 8
 
 
-def observe(
-    model: Runnable, tensors: Iterable[str], samples: Iterable[Arrays], target: Target | None = None
-) -> Iterator[Outputs]:
+def observe(model: Runnable, tensors: Iterable[str], samples: Iterable[Arrays]) -> Iterator[Outputs]:
     """The tensors on each sample, with the model's inputs."""
     given = {port.name: port.layout for port in model.inputs}
     with Runtime() as runtime:
         inner = [name for name in tensors if name not in given]
-        runtime.load(model.giving(inner or model.outputs).on(target or calibration_target()))
+        runtime.load(model.giving(inner or model.outputs).on(calibration_target()))
         for sample in samples:
             outputs = runtime.run(sample)
             outputs.update(sample)
