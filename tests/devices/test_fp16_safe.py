@@ -150,7 +150,7 @@ def test_profile_does_not_recommend_what_would_be_refused(cli, tmp_path):
 
 def test_the_simulation_overflows_inside_a_hard_swish():
     """It alone judges subgraphs, whose ranges are not measured."""
-    program = graphopt.from_onnx(model((8,), "y = HardSwish(x)")[0])._program
+    program = graphopt.from_onnx(model((8,), "y = HardSwish(x)")[0])._state.program
     for value, overflows in ((10_800, False), (11_000, True)):
         given = SampleSet([{"x": np.full(8, value, "float32")}], interface_of(program.document.net).inputs)
         assert bool(failure_in_float16(program, given, None)) == overflows
@@ -166,7 +166,7 @@ def test_it_goes_with_quantizing(tmp_path):
 
 @pytest.mark.parametrize("flags", [["--fp16-safe"], ["--calibration", "a.npz"]])
 def test_it_needs_samples(flags, cli, tmp_path):
-    assert "go together" in cli("optimize", FIXTURES / "digits.mnn", "-o", tmp_path / "m.mnn", *flags).stderr
+    assert "give both or neither" in cli("optimize", FIXTURES / "digits.mnn", "-o", tmp_path / "m.mnn", *flags).stderr
 
 
 def test_the_peak_of_zeros_has_no_sign():
