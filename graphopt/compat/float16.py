@@ -47,12 +47,12 @@ def magnitudes(weights: Values, rows: int, columns: int) -> tuple[Array, Array]:
     return squares, peaks
 
 
-def may_sink(squares: Array, factors: Array) -> bool:
-    """A quick bound on `sinking_error`, which settles most folds."""
+def may_underflow(squares: Array, factors: Array) -> bool:
+    """A quick bound on `underflow_error`, which settles most folds."""
     return bool(math.sqrt(squares.min()) * np.abs(factors).min() * _MEASURABLE < SUBNORMAL_ERROR)
 
 
-def sinking_error(squares: Array, factors: Array | float = 1.0) -> Array:
+def underflow_error(squares: Array, factors: Array | float = 1.0) -> Array:
     """For each output channel, the relative error that the subnormals add to its weights once they are scaled.
 
     `squares` is the mean square of the weights, [outputs, inputs], and `factors` broadcasts over it. The error is taken
@@ -63,6 +63,6 @@ def sinking_error(squares: Array, factors: Array | float = 1.0) -> Array:
         return np.asarray(np.nan_to_num(np.sqrt(np.where(factors == 0, 0, errors).sum(1) / squares.sum(1))))
 
 
-def sinks(before: Array, after: Array) -> Array:
-    """For each output channel, whether its `sinking_error` has become measurably worse."""
+def underflows(before: Array, after: Array) -> Array:
+    """For each output channel, whether its `underflow_error` has become measurably worse."""
     return np.asarray(after > np.maximum(_MEASURABLE, 2 * before))

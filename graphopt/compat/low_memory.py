@@ -3,7 +3,7 @@
 from typing import NamedTuple
 
 from graphopt.mnn.encodings import Integers
-from graphopt.mnn.tables import Op, OpType
+from graphopt.mnn.tables import Convolution2D, Op, OpType
 from graphopt.mnn.weights import Weights
 
 
@@ -26,7 +26,8 @@ class Grouping(NamedTuple):
 
 def grouping_of(op: Op) -> Grouping | None:
     """None unless the op is a plain Convolution of floats with sound integer weights."""
-    weights = Weights.of(op) if op.type == OpType.Convolution else None
+    is_encoded = op.type == OpType.Convolution and isinstance(op.main, Convolution2D) and op.main.quanParameter
+    weights = Weights.of(op) if is_encoded else None
     if weights is None or not isinstance(encoding := weights.encoding, Integers) or weights.have_integer_scales:
         return None
     common, count, groups = weights.common, weights.count, encoding.groups(weights.table)

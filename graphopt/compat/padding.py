@@ -1,37 +1,10 @@
-"""The padding of convolutions and pools. The format has two forms of it, and not every back end reads both."""
+"""The padding that the fast paths of GPUs overlook."""
 
 from collections.abc import Sequence
 
-from graphopt.mnn.tables import Convolution2DCommon, PadMode, Pool, PoolPadType
-
-
-def explicit_pads(common: Convolution2DCommon) -> list[int] | None:
-    """Top, left, bottom and right, unless they depend on the input's size."""
-    if common.padMode == PadMode.SAME:
-        return [0] * 4 if common.kernelX == common.kernelY == 1 else None
-    pads = stated_pads(common)
-    # With VALID the runtime leaves the pads out of the size, but still shifts the window by them.
-    return pads if len(pads) == 4 and not (common.padMode == PadMode.VALID and any(pads)) else None
-
-
-def stated_pads(window: Convolution2DCommon | Pool) -> list[int]:
-    return [window.padY, window.padX] * 2 if window.pads is None else window.pads
-
-
-def set_pads(window: Convolution2DCommon | Pool, pads: Sequence[int]) -> None:
-    """`pads` is top, left, bottom and right."""
-    window.padY, window.padX = pads[:2]
-    window.pads = None if tuple(pads[:2]) == tuple(pads[2:]) else list(pads)
-
-
-def states_both_forms(window: Convolution2DCommon | Pool) -> bool:
-    """Whether padY and padX shift the window as `pads` does. GPUs, and pools before MNN 3.6.1, read only those."""
-    if isinstance(window, Pool):
-        is_explicit = window.padType == PoolPadType.CAFFE and not window.isGlobal
-    else:
-        is_explicit = window.padMode == PadMode.CAFFE
-    pads = stated_pads(window)
-    return not is_explicit or len(pads) != 4 or pads[:2] == [window.padY, window.padX]
+from graphopt.mnn.padding import explicit_pads as explicit_pads
+from graphopt.mnn.padding import set_pads as set_pads
+from graphopt.mnn.tables import Convolution2DCommon
 
 
 def gpus_miss(common: Convolution2DCommon, pads: Sequence[int], *, is_depthwise: bool) -> bool:

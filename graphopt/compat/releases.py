@@ -1,74 +1,21 @@
-"""The first MNN release that gets each form right. docs/reference/devices.md prints this table."""
+"""The bugs that some release of MNN has fixed, and so the oldest release that runs a model."""
 
 import math
-from collections import Counter
-from collections.abc import Callable, Collection, Iterator
-from functools import cached_property
+from collections.abc import Collection, Iterator
 from typing import Any, NamedTuple
 
-from graphopt.compat.low_memory import Grouping, grouping_of
-from graphopt.compat.padding import states_both_forms
+from graphopt.compat.bug import Bug, Site, by_op_type, with_integers
 from graphopt.errors import UnsupportedError, option
 from graphopt.external.placement import UNJUDGED
+from graphopt.mnn import tables as t
 from graphopt.mnn.document import Document
 from graphopt.mnn.encodings import Integers
-from graphopt.mnn.int8 import int8_convolutions
-from graphopt.mnn.scope import Scope, scopes
-from graphopt.mnn.tables import (
-    AttentionParam,
-    BinaryOp,
-    BinaryOpOperation,
-    Blob,
-    Convolution2D,
-    Op,
-    OpType,
-    Pool,
-    RNNParam,
-    ShapeParam,
-    UnaryOp,
-    UnaryOpOperation,
-)
+from graphopt.mnn.padding import states_pads_both_ways
+from graphopt.mnn.scope import scopes
+from graphopt.mnn.tables import Op, OpType
 from graphopt.mnn.version import NEWEST, OLDEST, Release
 from graphopt.mnn.weights import ANY_CONVOLUTION, CONVOLUTIONS, DECONVOLUTIONS, Weights
 from graphopt.wire.flatbuf.table import has_unknown
-
-
-class Site:
-    """A graph, with what the table needs to know of an op's surroundings."""
-
-    def __init__(self, scope: Scope) -> None:
-        self.scope = scope
-        self.int8_convolutions = int8_convolutions(scope)
-
-    @cached_property
-    def producers(self) -> dict[int, Op]:
-        return {tensor: op for op in self.scope.ops for tensor in op.outputs}
-
-    @cached_property
-    def reader_counts(self) -> Counter[int]:
-        return Counter(tensor for op in self.scope.ops for tensor in set(op.inputs))
-
-    def source(self, op: Op, position: int) -> Op | None:
-        inputs = op.inputs
-        return self.producers.get(inputs[position]) if position < len(inputs) else None
-
-
-class Form(NamedTuple):
-    what: str
-    first: Release
-    before: str  # what older releases do with it
-    types: Collection[OpType] = ()
-    is_in: Callable[[Op, Site], object] = lambda op, site: True
-    is_in_tie: Callable[[Any], object] | None = None  # for forms of an LLM folder's `tie_embeddings`, by key
-
-
-def with_integers(test: Callable[[Grouping], object]) -> Callable[[Op, Site], object]:
-    """A test of ops that is true of a plain Convolution whose integer weights pass `test`."""
-
-    def is_in(op: Op, site: Site) -> object:
-        return op not in site.int8_convolutions and (grouping := grouping_of(op)) and test(grouping)
-
-    return is_in
 
 
 def _reads_an_input(op: Op, site: Site) -> bool:
@@ -78,19 +25,19 @@ def _reads_an_input(op: Op, site: Site) -> bool:
 
 def _misreads_its_bias(op: Op, site: Site) -> bool:
     """Old releases look for the candidate's recurrent bias four times too far in, which a longer bias can allow for."""
-    if not isinstance(op.main, RNNParam) or op.main.linearBeforeReset:
+    if not isinstance(op.main, t.RNNParam) or op.main.linearBeforeReset:
         return False
     bias = site.source(op, 5)
-    return not (bias and isinstance(bias.main, Blob) and math.prod(bias.main.dims or ()) >= 9 * op.main.numUnits)
+    return not (bias and isinstance(bias.main, t.Blob) and math.prod(bias.main.dims or ()) >= 9 * op.main.numUnits)
 
 
 def _has_zero_points(op: Op, site: Site) -> bool:
-    integer = op.main.symmetricQuan if op in site.int8_convolutions and isinstance(op.main, Convolution2D) else None
+    integer = op.main.symmetricQuan if op in site.int8_convolutions and isinstance(op.main, t.Convolution2D) else None
     return bool(integer and (integer.zeroPoint or integer.outputZeroPoint))
 
 
 def _has_half_scales(op: Op, site: Site) -> bool:
-    weights = Weights.of(op)
+    weights = Weights.of(op) if isinstance(op.main, t.Convolution2D) and op.main.quanParameter else None
     return weights is not None and isinstance(weights.encoding, Integers) and weights.encoding.half_scales
 
 
@@ -102,157 +49,189 @@ def _is_symmetric(tie: Any) -> bool:
     return bool(tie["alpha_size"] == (2 if tie["is_half"] else 4) * groups)
 
 
-SILU = Form(
+SILU = Bug(
     "the SILU operation",
-    Release(3, 0, 1),
     "fails",
-    {OpType.UnaryOp},
-    lambda op, site: isinstance(op.main, UnaryOp) and op.main.opType == UnaryOpOperation.SILU,
+    Release(3, 0, 1),
+    instead="the input times its sigmoid",
+    is_legalized=True,
+    types={OpType.UnaryOp},
+    is_in=lambda op, site: isinstance(op.main, t.UnaryOp) and op.main.opType == t.UnaryOpOperation.SILU,
 )
-DECONVOLVED_INPUT = Form(
-    "a deconvolution straight from an input", Release(3, 1, 0), "crashes", DECONVOLUTIONS, _reads_an_input
-)
-ODD_CHANNELS = Form(
-    "integer weights on input channels that 8 does not divide",
+DECONVOLVED_INPUT = Bug(
+    "a deconvolution that reads a model input directly",
+    "crashes",
     Release(3, 1, 0),
-    "is wrong in low-memory mode",
-    {OpType.Convolution},
-    with_integers(lambda grouping: grouping.inputs % 8),
+    instead="a copy between the two",
+    is_legalized=True,
+    types=DECONVOLUTIONS,
+    is_in=_reads_an_input,
 )
-BLOCKS_ON_A_KERNEL = Form(
+ODD_CHANNELS = Bug(
+    "integer weights on a number of input channels that 8 does not divide",
+    "is wrong in low-memory mode",
+    Release(3, 1, 0),
+    instead="float16 weights",
+    types={OpType.Convolution},
+    is_in=with_integers(lambda grouping: grouping.inputs % 8),
+)
+BLOCKS_ON_A_KERNEL = Bug(
     "blocks on a kernel larger than 1x1",
-    Release(3, 2, 0),
     "is wrong in low-memory mode",
-    {OpType.Convolution},
-    with_integers(lambda grouping: grouping.has_blocks and grouping.area > 1),
+    Release(3, 2, 0),
+    instead="one scale for each output channel",
+    types={OpType.Convolution},
+    is_in=with_integers(lambda grouping: grouping.has_blocks and grouping.area > 1),
 )
-GRU_RESET_FIRST = Form(
-    "a GRU without linearBeforeReset", Release(3, 2, 2), "is wrong", {OpType.RNNSequenceGRU}, _misreads_its_bias
+GRU_RESET_FIRST = Bug(
+    "a GRU without linearBeforeReset",
+    "is wrong",
+    Release(3, 2, 2),
+    instead="a longer bias, which old releases read correctly",
+    types={OpType.RNNSequenceGRU},
+    is_in=_misreads_its_bias,
 )
-ZERO_POINTS = Form(
-    "int8 activations with zero points", Release(3, 5, 0), "may be wrong", CONVOLUTIONS, _has_zero_points
+ZERO_POINTS = Bug(
+    "int8 activations with zero points", "may be wrong", Release(3, 5, 0), types=CONVOLUTIONS, is_in=_has_zero_points
 )
-HALF_SCALES = Form(
+PIPELINE_TOKENIZER = Bug("a tokenizer in the `.mtok` format", "cannot read it", Release(3, 5, 0))
+HALF_SCALES = Bug(
     "float16 scales",
-    Release(3, 6, 0),
     "crashes, or is wrong",
-    ANY_CONVOLUTION,
-    _has_half_scales,
+    Release(3, 6, 0),
+    instead="float32 scales",
+    types=ANY_CONVOLUTION,
+    is_in=_has_half_scales,
 )
-PIPELINE_TOKENIZER = Form("a tokenizer in the `.mtok` format", Release(3, 5, 0), "cannot read it")
-FORMS = (
+FIXED_BUGS = (
     SILU,
-    Form("a tied table of 8 bits", Release(3, 0, 1), "is wrong", is_in_tie=lambda tie: tie.get("quant_bit") == 8),
-    Form(
-        "a tied table past 2 GiB",
-        Release(3, 0, 1),
+    Bug(
+        "a tied embedding table of 8 bits",
         "is wrong",
+        Release(3, 0, 1),
+        is_in_tie=lambda tie: tie.get("quant_bit") == 8,
+    ),
+    Bug(
+        "a tied embedding table past 2 GiB",
+        "is wrong",
+        Release(3, 0, 1),
         is_in_tie=lambda tie: tie.get("alpha_offset", 0) >= 2**31,
     ),
-    Form("the Stft op", Release(3, 0, 2), "fails", {OpType.Stft}),
+    Bug("the Stft op", "fails", Release(3, 0, 2), types={OpType.Stft}),
     DECONVOLVED_INPUT,
     ODD_CHANNELS,
-    Form("a symmetric tied table", Release(3, 1, 1), "is wrong", is_in_tie=_is_symmetric),
+    Bug("a symmetric tied embedding table", "is wrong", Release(3, 1, 1), is_in_tie=_is_symmetric),
     BLOCKS_ON_A_KERNEL,
-    Form("the MoE op", Release(3, 2, 0), "fails", {OpType.MoE}),
-    Form("a tied table of float16", Release(3, 2, 0), "is wrong", is_in_tie=lambda tie: tie.get("quant_bit") == 16),
+    Bug("the MoE op", "fails", Release(3, 2, 0), types={OpType.MoE}),
+    Bug(
+        "a tied embedding table of float16",
+        "is wrong",
+        Release(3, 2, 0),
+        is_in_tie=lambda tie: tie.get("quant_bit") == 16,
+    ),
     GRU_RESET_FIRST,
-    Form(
+    Bug(
         "a `quant_block` of 0",
-        Release(3, 2, 3),
         "crashes, or is wrong",
+        Release(3, 2, 3),
         is_in_tie=lambda tie: tie.get("quant_bit") != 16 and not tie.get("quant_block"),
     ),
-    Form("the LinearAttention op", Release(3, 4, 1), "fails", {OpType.LinearAttention}),
+    Bug("the LinearAttention op", "fails", Release(3, 4, 1), types={OpType.LinearAttention}),
     ZERO_POINTS,
-    Form(
+    Bug(
         "a Shape op with a start or an end",
-        Release(3, 5, 0),
         "gives the whole shape",
-        {OpType.Shape},
-        lambda op, site: isinstance(op.main, ShapeParam) and (op.main.hasStart or op.main.hasEnd),
+        Release(3, 5, 0),
+        types={OpType.Shape},
+        is_in=lambda op, site: isinstance(op.main, t.ShapeParam) and (op.main.hasStart or op.main.hasEnd),
     ),
     PIPELINE_TOKENIZER,
     HALF_SCALES,
-    Form(
+    Bug(
         "Attention that shares a cache",
-        Release(3, 6, 0),
         "is wrong",
-        {OpType.Attention},
-        lambda op, site: isinstance(op.main, AttentionParam) and op.main.kv_shared_layer_index >= 0,
+        Release(3, 6, 0),
+        types={OpType.Attention},
+        is_in=lambda op, site: isinstance(op.main, t.AttentionParam) and op.main.kv_shared_layer_index >= 0,
     ),
-    Form(
+    Bug(
         "`tie_embeddings` that is not a list of five",
-        Release(3, 6, 0),
         "is wrong",
+        Release(3, 6, 0),
+        instead="a list of five",
         is_in_tie=lambda tie: not tie["is_list_of_five"],
     ),
-    Form(
+    Bug(
         "a pool with `pads`, but without padX and padY",
-        NEWEST,
         "does not shift its window",
-        {OpType.Pooling},
-        lambda op, site: isinstance(op.main, Pool) and not states_both_forms(op.main),
+        Release(3, 6, 1),
+        instead="both",
+        is_legalized=True,
+        types={OpType.Pooling},
+        is_in=lambda op, site: isinstance(op.main, t.Pool) and not states_pads_both_ways(op.main),
     ),
-    Form(
-        "Attention with a packed output or its own scale",
-        NEWEST,
+    Bug(
+        "Attention with an NC4HW4 output or its own scale",
         "is wrong",
-        {OpType.Attention},
-        lambda op, site: isinstance(op.main, AttentionParam) and (op.main.output_c4 or op.main.attnScale),
+        Release(3, 6, 1),
+        types={OpType.Attention},
+        is_in=lambda op, site: isinstance(op.main, t.AttentionParam) and (op.main.output_c4 or op.main.attnScale),
     ),
-    Form("the RoPE op", NEWEST, "fails", {OpType.RoPE}),
-    Form(
+    Bug("the RoPE op", "fails", Release(3, 6, 1), types={OpType.RoPE}),
+    Bug(
         "the MUL_SILU operation",
-        NEWEST,
         "fails",
-        {OpType.BinaryOp},
-        lambda op, site: isinstance(op.main, BinaryOp) and op.main.opType == BinaryOpOperation.MUL_SILU,
+        Release(3, 6, 1),
+        types={OpType.BinaryOp},
+        is_in=lambda op, site: isinstance(op.main, t.BinaryOp) and op.main.opType == t.BinaryOpOperation.MUL_SILU,
     ),
 )
-_BY_TYPE = {kind: [form for form in FORMS if kind in form.types] for form in FORMS for kind in form.types}
-_UNKNOWN = Form(f"something that MNN {NEWEST} lacks", Release(*NEWEST[:2], NEWEST.patch + 1), "may fail")
+_BY_TYPE = by_op_type(FIXED_BUGS)
+_UNKNOWN = Bug(f"something that MNN {NEWEST} lacks", "may fail", NEWEST._replace(patch=NEWEST.patch + 1))
 
 
 class Use(NamedTuple):
-    form: Form
-    where: str
+    """A place where a model meets one of these bugs."""
+
+    bug: Bug
+    place: str
     op: Op | None = None
 
     @property
     def release(self) -> str:
-        return f">{NEWEST}" if self.form is _UNKNOWN else str(self.form.first)
+        return f">{NEWEST}" if self.bug is _UNKNOWN else str(self.bug.first)
 
     def __str__(self) -> str:
-        return f"{self.form.what}, in {self.where}"
+        return f"{self.bug.what}, in {self.place}"
 
 
 def uses(document: Document) -> Iterator[Use]:
-    """Each place where the model has a form that the oldest release lacks."""
     for scope in scopes(document.net):
         site = Site(scope)
+        unknown_types = {kind for kind in {op.type for op in scope.ops} if kind in UNJUDGED or not kind.is_known}
         for op in scope.ops:
-            if has_unknown(op) or op.type in UNJUDGED or not op.type.is_known:
+            if has_unknown(op) or op.type in unknown_types:
                 yield Use(_UNKNOWN, scope.describe(op), op)
-            for form in _BY_TYPE.get(op.type, ()):
-                if form.is_in(op, site):
-                    yield Use(form, scope.describe(op), op)
-    for where, features in (document.companions.features() if document.companions else {}).items():
+            for bug in _BY_TYPE.get(op.type, ()):
+                if bug.is_in(op, site):
+                    yield Use(bug, scope.describe(op), op)
+    for file, features in (document.companions.features() if document.companions else {}).items():
         if features.get("is_mtok"):
-            yield Use(PIPELINE_TOKENIZER, where)
+            yield Use(PIPELINE_TOKENIZER, file)
         if tie := features.get("tie"):
-            yield from (Use(form, where) for form in FORMS if form.is_in_tie and form.is_in_tie(tie))
+            yield from (Use(bug, file) for bug in FIXED_BUGS if bug.is_in_tie and bug.is_in_tie(tie))
 
 
 def oldest_runtime(document: Document) -> tuple[str, str | None]:
     """The oldest release that runs the model, and what rules out those before it."""
-    use = max(uses(document), key=lambda use: use.form.first, default=None)
+    use = max(uses(document), key=lambda use: use.bug.first, default=None)
     return (use.release, str(use)) if use else (str(OLDEST), None)
 
 
-def refuse_newer_forms(document: Document, floor: Release, but_for: Collection[Op | None] = (), hint: str = "") -> None:
+def refuse_newer_forms(
+    document: Document, oldest: Release, but_for: Collection[Op | None] = (), hint: str = ""
+) -> None:
     for use in uses(document):
-        if use.form.first > floor and use.op not in but_for:
-            raise UnsupportedError(
-                f"{document.name} cannot meet {option('min_runtime', str(floor))}: {use}, needs MNN {use.release}{hint}"
-            )
+        if use.bug.first > oldest and use.op not in but_for:
+            wanted = option("min_runtime", str(oldest))
+            raise UnsupportedError(f"{document.name} cannot meet {wanted}: {use}, needs MNN {use.release}{hint}")

@@ -1,10 +1,9 @@
-"""Shapes at which an op goes wrong, most of them in OpenCL's image mode. Writers avoid them; `check` warns."""
+"""Shapes at which an op goes wrong, most of them in OpenCL's image mode.
 
-from collections.abc import Sequence
+The builder asks here before it writes an op, and the detectors ask here about an op that exists.
+"""
 
-from graphopt.graph.inference import Fact
 from graphopt.graph.sizes import Shape
-from graphopt.mnn.tables import Op, StridedSliceParam
 
 _WIDEST_PACK = 16
 _SMALLEST_SUBGROUP = 4
@@ -39,15 +38,3 @@ def reduction_is_portable(rank: int, axis: int, keeps_axis: bool) -> bool:
     if rank > 4 and axis >= 3:
         return False
     return keeps_axis or rank <= 2 or axis == rank - 1
-
-
-def steps_backwards_wrongly(op: Op, inputs: Sequence[Fact]) -> bool:
-    """With a negative step and more than three axes, a StridedSlice repeats its copies beyond the end of its output."""
-    position = 4 if isinstance(op.main, StridedSliceParam) and op.main.fromType else 3
-    steps = inputs[position].constant if position < len(inputs) else None
-    return steps is not None and steps.min(initial=0) < 0 and inputs[0].rank not in (1, 2, 3)
-
-
-def lacks_a_width_scale(inputs: Sequence[Fact]) -> bool:
-    """An Interp of three axes by float scales takes the scale of a fourth from memory that was never written."""
-    return len(inputs) == 2 and inputs[0].rank == 3 and inputs[1].dtype == "float32"

@@ -15,11 +15,11 @@ class Facts:
     """By tensor number. An edit may not change a tensor's shape or layout, so what was inferred stays true."""
 
     def __init__(self, producer: Callable[[int], Op | None], context: Context) -> None:
-        self._producer = producer
+        self.producer = producer
         self._known: dict[int, Fact] = {}
         self.kinds: dict[int, frozenset[Any]] = {}  # what `extremes` has found
         self.context = context
-        self._declared: dict[Size, Size] = {}  # the lengths that the inputs declare, by the open sizes for them
+        self._declared: dict[Size, Size] = {}  # the lengths that the inputs declare, by the dynamic dimensions for them
         self.channel_sizes: set[Size] = set()  # those of them that count channels
 
     def start_from(self, inputs: Mapping[int, Fact], declared_in: Scope | None = None) -> None:
@@ -46,7 +46,7 @@ class Facts:
         waiting, entered = [tensor], set[int]()
         while waiting:  # not by recursion: graphs can be deeper than Python's stack
             wanted = waiting[-1]
-            op = None if wanted in known else self._producer(wanted)
+            op = None if wanted in known else self.producer(wanted)
             missing = [needed for needed in op.inputs if needed not in known] if op else []
             if missing and wanted not in entered:
                 entered.add(wanted)

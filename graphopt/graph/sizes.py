@@ -14,19 +14,19 @@ _numbers = itertools.count(1)
 
 
 @dataclass(frozen=True, slots=True)
-class Open:
+class DynamicDim:
     """`factor` times the product of `symbols`. A positive symbol is a length; a negative one may be any integer."""
 
     factor: int
     symbols: tuple[int, ...]
 
 
-Size = int | Open
+Size = int | DynamicDim
 Shape = tuple[Size, ...]
 
 
-def fresh(*, positive: bool = True) -> Open:
-    return Open(1, (next(_numbers) * (1 if positive else -1),))
+def fresh(*, positive: bool = True) -> DynamicDim:
+    return DynamicDim(1, (next(_numbers) * (1 if positive else -1),))
 
 
 def is_positive(size: Size) -> bool:
@@ -39,7 +39,7 @@ def _parts(size: Size) -> tuple[int, tuple[int, ...]]:
 
 def _size(factor: int, symbols: Iterable[int]) -> Size:
     ordered = tuple(sorted(symbols))
-    return Open(factor, ordered) if factor and ordered else factor
+    return DynamicDim(factor, ordered) if factor and ordered else factor
 
 
 def product(sizes: Iterable[Size]) -> Size:
@@ -77,10 +77,10 @@ class Symbols:
     """Remembers the symbols that stand for expressions."""
 
     def __init__(self) -> None:
-        self._named: dict[Hashable, Open] = {}
-        self._broadcast_of: dict[Open, frozenset[Size]] = {}
+        self._named: dict[Hashable, DynamicDim] = {}
+        self._broadcast_of: dict[DynamicDim, frozenset[Size]] = {}
 
-    def named(self, *expression: Hashable, positive: bool = True) -> Open:
+    def named(self, *expression: Hashable, positive: bool = True) -> DynamicDim:
         if (expression, positive) not in self._named:
             self._named[expression, positive] = fresh(positive=positive)
         return self._named[expression, positive]
@@ -93,7 +93,7 @@ class Symbols:
         return self.named("add", frozenset((a, b)), positive=is_positive(a) and is_positive(b))
 
     def broadcast(self, a: Size, b: Size) -> Size:
-        """An open size may turn out to be 1, so two different ones give a third."""
+        """A dynamic dimension may turn out to be 1, so two different ones give a third."""
         if a == b or b == 1:
             return a
         if a == 1 or isinstance(b, int):

@@ -13,6 +13,7 @@ from graphopt.mnn.records import data_type_of
 from graphopt.mnn.scope import Scope, scopes
 from graphopt.mnn.tables import Input, Op, OpType, Usage
 from graphopt.passes.reports import CutReport
+from graphopt.text import some_names
 
 Probe = Callable[[list[str]], dict[str, Fact]]
 """Finds out about tensors by running the model."""
@@ -23,7 +24,7 @@ def cut(
 ) -> CutReport:
     net = program.document.net
     if net.usage == Usage.INFERENCE_STATIC or not Scope(net).is_rewritable():
-        raise UnsupportedError(f"{program.name} cannot be cut: it is static, or writes a tensor twice")
+        raise UnsupportedError(f"{program.name} cannot be cut, because it is static or writes a tensor twice")
     ops_before = sum(len(scope.ops) for scope in scopes(net))
     with program.rewriting() as (graph, *_):
         notes = _cut(graph, inputs, outputs, rename, probe)
@@ -56,7 +57,9 @@ def _cut(
     graph.facts.start_from(input_facts(graph.scope, trust_sizes=True))
     inner = [x for x in starts if not _is_input(x)]
     if int8 := next((x for x in (*inner, *ends) if x.dtype == "int8"), None):
-        raise UnsupportedError(f"'{int8.name}' is int8, whose form varies by processor; cut at a float tensor")
+        raise UnsupportedError(
+            f"'{int8.name}' is int8, which MNN stores differently on each processor; cut at a float tensor"
+        )
     declarations = _declarations(inner, probe)
     _refuse_bad_renames(rename, {name: x for name, x in tensors.items() if x in reached})
 
@@ -86,12 +89,9 @@ def _refuse_op_names(graph: Graph, names: set[str]) -> None:
 def _find(name: str, tensors: Mapping[str, Tensor]) -> Tensor:
     if name not in tensors:
         containing = sorted((other for other in tensors if name.lower() in other.lower()), key=len)[:3]
-        nearest = list(
-            dict.fromkeys([*get_close_matches(name, tensors, cutoff=0.5), *containing])
-        ) or get_close_matches(name, tensors, cutoff=0)
-        raise OptionError(
-            f"there is no tensor '{name}'; the nearest names are " + ", ".join(f"'{other}'" for other in nearest)
-        )
+        nearest = dict.fromkeys([*get_close_matches(name, tensors, cutoff=0.5), *containing])
+        names = some_names(nearest or get_close_matches(name, tensors, cutoff=0), limit=6)
+        raise OptionError(f"there is no tensor '{name}'; the nearest names are {names}")
     return tensors[name]
 
 
@@ -102,7 +102,7 @@ def _declarations(tensors: list[Tensor], probe: Probe) -> list[Input]:
     tables = []
     for name, fact in facts.items():
         if fact.dtype not in ("float32", "int32", "uint8") or fact.layout is None:
-            raise UnsupportedError(f"'{name}' holds {fact.dtype}, which an input cannot")
+            raise UnsupportedError(f"'{name}' holds {fact.dtype}, which an input cannot hold; cut at another tensor")
         dims = [size if isinstance(size, int) else -1 for size in fact.dims or ()]
         tables.append(Input(dims=dims or None, dtype=data_type_of(fact.dtype), dformat=fact.layout))
     return tables

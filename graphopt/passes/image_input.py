@@ -1,10 +1,10 @@
-"""Have a model take a picture's bytes as they are, and do its own preprocessing."""
+"""Have a model take an image's bytes as they are, and do its own preprocessing."""
 
 from collections.abc import Sequence
 
 import numpy as np
 
-from graphopt.errors import OptionError
+from graphopt.errors import OptionError, option
 from graphopt.graph.ops.arrange import along, concat, convert, gather, permute, reshape, shape_of
 from graphopt.graph.ops.builder import Builder, constant, emit, integers
 from graphopt.graph.program import Program
@@ -12,6 +12,7 @@ from graphopt.mnn.interface import interface_of
 from graphopt.mnn.tables import MNN_DATA_FORMAT as Layout
 from graphopt.mnn.tables import CastParam, DataType, Input, OpType, Reshape
 from graphopt.runtime.preprocessing import ImageInput, Preprocessing
+from graphopt.text import some_names
 
 
 def take_pixels(
@@ -20,15 +21,17 @@ def take_pixels(
     """The input becomes uint8 [N, H, W, C]. Returns `shape`, which is for the old input, as it is for the new."""
     ports = {port.name: port for port in interface_of(program.document.net).inputs}
     if name not in ports:
-        raise OptionError(f"--image-input names '{name}', but the model's inputs are {', '.join(map(repr, ports))}")
+        raise OptionError(f"{option('image_input')} names '{name}', but the model's inputs are {some_names(ports, 10)}")
     port = ports[name]
-    picture = ImageInput.of(port, None if port.dims else shape)
-    if port.dtype != "float32" or not picture.leading:
-        raise OptionError(f"--image-input needs a batch of float pictures, and '{name}' is {port.dtype} {port.dims}")
-    if alpha and picture.channels == 1:
-        raise OptionError(f"--alpha is for color, and '{name}' has one channel")
+    image = ImageInput.of(port, None if port.dims else shape)
+    if port.dtype != "float32" or not image.leading:
+        raise OptionError(
+            f"{option('image_input')} needs a batch of float images, but '{name}' is {port.dtype} {port.dims}"
+        )
+    if alpha and image.channels == 1:
+        raise OptionError(f"{option('alpha')} is for color images, but '{name}' has one channel")
     preprocessing.require_scale(name)
-    order, dims = preprocessing.order(picture.channels), picture.pixel_dims(alpha)
+    order, dims = preprocessing.order(image.channels), image.pixel_dims(alpha)
 
     with program.rewriting() as (graph, *_), Builder(graph) as build:
         source = next(op for op in graph.scope.input_ops() if graph.output(op).name == name)
@@ -44,8 +47,8 @@ def take_pixels(
         x = emit(OpType.Cast, [pixels], CastParam(srcT=DataType.DT_UINT8, dstT=DataType.DT_FLOAT))
         rows = convert(emit(OpType.Reshape, [x], Reshape(dims=[-1, dims[-1]], dimType=Layout.NHWC)), Layout.NCHW)
         x = reshape(rows, concat([convert(shape_of(pixels, 0, 3), Layout.NCHW), integers(dims[-1:])], 0))
-        axis = 1 if picture.channels_first else 3
-        x = permute(x, [0, 3, 1, 2]) if picture.channels_first else x
+        axis = 1 if image.channels_first else 3
+        x = permute(x, [0, 3, 1, 2]) if image.channels_first else x
         x = x if order == list(range(dims[-1])) else gather(x, integers(order), axis)
         # The shift stays an op of its own unless the optimizer can fold it, which it never does into padding.
         mean, std = (np.array(numbers, np.float32) for numbers in (preprocessing.mean, preprocessing.std))

@@ -4,11 +4,10 @@ import operator
 from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
 from contextlib import suppress
-from difflib import get_close_matches
 
 import numpy as np
 
-from graphopt.errors import GraphoptError, OptionError, PassError, Refusal, UnsupportedError
+from graphopt.errors import GraphoptError, OptionError, PassError, Refusal, UnsupportedError, option
 from graphopt.graph.facts import input_facts
 from graphopt.graph.inference.base import Call, CannotTell
 from graphopt.graph.inference.control import body_facts, branch_inputs
@@ -22,16 +21,14 @@ from graphopt.mnn.tables import IfParam, Input, Net, Op, OpType, Usage, WhilePar
 from graphopt.mnn.weights import Weights
 from graphopt.passes.fuse import activations, affine, convolutions, norms
 from graphopt.passes.fuse.paths import weights_of
-from graphopt.passes.legalize import barriers as shields
-from graphopt.passes.legalize import gelu
-from graphopt.passes.legalize import variants as portability
+from graphopt.passes.legalize import barriers, gelu, variants
 from graphopt.passes.reports import OptimizeReport
 from graphopt.passes.rules import GraphPass
 from graphopt.passes.simplify import chains, constants, duplicates, identities, layouts, shapes
-from graphopt.runtime.samples import refuse_unknown_inputs
+from graphopt.runtime.input_arrays import refuse_unknown_inputs
 
 # Patterns come before the folds that would take their ends away, and reshapes are merged while their computed
-# targets still say what they are. Respelling comes last, since it hides what the fusions look for.
+# targets still say what they are. Legalizing comes last, since it hides what the fusions look for.
 PASSES = (
     constants.remove_dead_ops,
     constants.fold_constants,
@@ -59,10 +56,10 @@ PASSES = (
     layouts.move_conversions,
     activations.fuse_relu_into_binary,
     gelu.speed_up_gelu,
-    portability.make_portable,
+    variants.make_portable,
 )
 # Real models settle in under ten. Passes that undo each other never would.
-_MAX_ROUNDS = 100
+_MAX_ITERATIONS = 100
 
 
 def choose_passes(only: Iterable[str], skip: Iterable[str], extra: Iterable[GraphPass]) -> list[GraphPass]:
@@ -70,15 +67,15 @@ def choose_passes(only: Iterable[str], skip: Iterable[str], extra: Iterable[Grap
     names = [step.name for step in available]
     for name in (*only, *skip):
         if name not in names:
-            nearest = get_close_matches(name, names, cutoff=0.4)
-            raise OptionError(
-                f"there is no pass '{name}'; "
-                + (f"did you mean {', '.join(nearest)}?" if nearest else "see --list-passes")
-            )
+            from difflib import get_close_matches  # only for this error, to keep start-up short
+
+            nearest = ", ".join(get_close_matches(name, names, cutoff=0.4))
+            hint = f"did you mean {nearest}?" if nearest else "`graphopt optimize --list-passes` prints them"
+            raise OptionError(f"there is no pass '{name}'; {hint}")
     if twice := [name for name, count in Counter(names).items() if count > 1]:
         raise OptionError(f"two passes are named '{twice[0]}'")
     if norms.fuse_norms.name in only:  # it leaves the norm at whatever rank it had
-        only.append(portability.make_portable.name)
+        only.append(variants.make_portable.name)
     return [step for step in available if (not only or step.name in only) and step.name not in skip]
 
 
@@ -91,12 +88,14 @@ def optimize(
 ) -> OptimizeReport:
     net = program.document.net
     if net.usage == Usage.INFERENCE_STATIC:
-        raise UnsupportedError(f"{program.name} is a static model, already lowered; optimize the model it came from")
+        raise UnsupportedError(f"{program.name} is a static model, so optimize the one that it was made from")
     input_shapes = {name: [operator.index(size) for size in shape] for name, shape in input_shapes.items()}
     if input_shapes:
         refuse_unknown_inputs(input_shapes, interface_of(net).inputs)
     before, changes = op_counts(net), Counter[str]()
     program.approximate = approximate
+    if any(step not in PASSES for step in passes):
+        program.use_networkx()
     with program.rewriting() as graphs:
         main, by_name = graphs[0], {graph.scope.name: graph for graph in graphs}
         notes = _fix_inputs(main, input_shapes, static)
@@ -106,7 +105,9 @@ def optimize(
                 changes += _settle(graph, passes)
             else:
                 what = "the main graph" if graph is main else f"subgraph '{graph.name}'"
-                notes.append(f"{what} was left alone: it writes a tensor twice, or is already lowered to regions")
+                notes.append(
+                    f"{what} was left alone, because it writes a tensor twice or is already lowered to Raster regions"
+                )
             _tell_branches(graph, by_name)
         for x in used_inputs:
             constants.hold_input(x)
@@ -114,18 +115,19 @@ def optimize(
     all_weights = (Weights.of(op) for scope in scopes(net) for op in scope.ops)
     halves = [weights for weights in all_weights if weights and weights.encoding == FLOAT16]
     is_lossy = approximate and any(map(were_rounded_again, halves))
+    may_differ = f"so the outputs may differ; check them with {option('verify', True)}"
     if is_lossy:
-        notes.append("float16 weights were scaled and rounded again, so outputs may differ; check with --verify")
+        notes.append(f"float16 weights were scaled and rounded again, {may_differ}")
     elif halves and not approximate:
         built_in = [step for step in passes if step in PASSES]
         approximate_gain = after.total() - optimize(program.copy(), built_in, input_shapes, static, True).ops_after
     if approximate and changes[gelu.speed_up_gelu.name]:
         is_lossy = True
-        notes.append("GELU has its tanh form, so outputs may differ; check with --verify")
+        notes.append(f"GELU now uses its tanh approximation, {may_differ}")
     if approximate_gain:
         notes.append(
-            f"--approximate would remove {approximate_gain:,} more of the {after.total():,} ops, by rounding float16 "
-            "weights a second time; that can move the outputs by several percent"
+            f"{option('approximate', True)} would remove {approximate_gain:,} more of the {after.total():,} ops, by "
+            "rounding float16 weights a second time; that can move the outputs by several percent"
         )
     return OptimizeReport(
         ops_before=before.total(),
@@ -152,19 +154,19 @@ def _settle(graph: Graph, passes: Sequence[GraphPass]) -> Counter[str]:
     # Reshapes and conversions cancel around GELU while it is one op, and no longer once it is decomposed.
     last = gelu.speed_up_gelu
     changes = _repeat_until_idle(graph, [step for step in passes if step is not last])
-    if last in passes and (spelled_out := _repeat_until_idle(graph, [last])):
-        changes += spelled_out + _repeat_until_idle(graph, passes)
-    # A shield that was removed, only to be put back now, is no change.
+    if last in passes and (decomposed := _repeat_until_idle(graph, [last])):
+        changes += decomposed + _repeat_until_idle(graph, passes)
+    # A fusion barrier that was removed, only to be put back now, is no change.
     ops = graph.ops_in_order()
-    changes -= Counter({identities.remove_identities.name: shields.shield_copies.run(graph, ops)})
-    shields.shield_deconvolutions.run(graph, ops)
+    changes -= Counter({identities.remove_identities.name: barriers.shield_copies.run(graph, ops)})
+    barriers.separate_deconvolutions.run(graph, ops)
     return changes
 
 
 def _repeat_until_idle(graph: Graph, passes: Sequence[GraphPass]) -> Counter[str]:
     changes: Counter[str] = Counter()
     ops, idle = graph.ops_in_order(), 0
-    for step in list(passes) * _MAX_ROUNDS:
+    for step in list(passes) * _MAX_ITERATIONS:
         try:
             with np.errstate(all="ignore"):  # passes look for NaN themselves
                 if count := step.run(graph, ops):
@@ -188,7 +190,9 @@ def _fix_inputs(graph: Graph, input_shapes: Mapping[str, Sequence[int]], static:
     graph.facts.start_from(input_facts(scope, trust_sizes=static, shapes=input_shapes), scope)
     if input_shapes and (misfit := next((op for op in scope.ops if _cannot_take_its_input(graph, op)), None)):
         given = graph.input(misfit).fixed_dims()
-        raise OptionError(f"with this --input-shape, {scope.describe(misfit)} would get {given}, which it cannot take")
+        raise OptionError(
+            f"{option('input_shapes')} does not fit the model: {scope.describe(misfit)} cannot take the shape {given}"
+        )
     notes = []
     for op in scope.input_ops():
         x = graph.output(op)

@@ -4,11 +4,14 @@ import os
 import runpy
 from collections.abc import Callable
 from dataclasses import dataclass
+from typing import Any, TypeVar
 
 from graphopt.errors import OptionError
 from graphopt.graph.op_graph import Graph
 from graphopt.graph.ops.builder import Builder, builder
 from graphopt.mnn.tables import Op, OpType
+
+AnyGraph = TypeVar("AnyGraph", bound=Graph)
 
 
 @dataclass
@@ -29,19 +32,36 @@ def sweep(function: Callable[[Graph, list[Op]], int]) -> GraphPass:
     return GraphPass(function.__name__.replace("_", "-"), (function.__doc__ or "").strip().partition("\n")[0], function)
 
 
-def rule(*types: OpType) -> Callable[[Callable[[Graph, Op], bool]], GraphPass]:
-    """Make a pass of a function that is shown each editable op of these types, and says whether it changed anything.
+def rule(*types: OpType) -> Callable[[Callable[[AnyGraph, Op], bool]], GraphPass]:
+    """Make a pass of a function `(graph, op) -> bool`. Use it as a decorator: `@graphopt.rule(OpType.UnaryOp)`.
 
-    The pass is named after the function, and the first line of the docstring describes it.
+    The function is called for each op of these types that may be edited, and returns whether it changed the graph.
+    It is called again until nothing changes. The pass has the function's name, with `-` for `_`, and the first line
+    of the docstring describes it. Give the pass to `optimize` in `extra_passes`, or keep it in a plugin file.
+
+    Args:
+        *types: One or more members of `graphopt.mnn.tables.OpType`.
+
+    Returns:
+        The decorator, which returns the pass.
+
+    Raises:
+        OptionError: No type is given, one is not an OpType, or what is decorated is not a function.
     """
+    if not types or not all(isinstance(kind, int) and not isinstance(kind, bool) for kind in types):
+        given = ", ".join(type(kind).__name__ for kind in types) or "nothing"
+        raise OptionError(f"`rule` takes op types, as in @graphopt.rule(OpType.UnaryOp), but it got {given}")
     wanted = frozenset(types)
 
-    def make(function: Callable[[Graph, Op], bool]) -> GraphPass:
+    def make(function: Callable[[Any, Op], bool]) -> GraphPass:
+        if not callable(function) or not hasattr(function, "__name__"):
+            raise OptionError(f"`rule` decorates a function, not {type(function).__name__}")
+
         def edit(graph: Graph, ops: list[Op]) -> int:
-            changes = 0
+            changes, move_to = 0, builder().move_to
             for op in ops:
                 if op.type in wanted and op in graph and graph.is_editable(op):
-                    builder().move_to(op)
+                    move_to(op)
                     changes += bool(function(graph, op))
             return changes
 

@@ -7,9 +7,10 @@ import numpy as np
 import pytest
 
 import graphopt
-from graphopt.compat import releases
+from graphopt.compat import devices, releases
 from graphopt.mnn import tables as t
 from graphopt.mnn.tables import OpType
+from graphopt.passes.legalize.variants import REWRITES
 from tests.devices.forms import FORMS
 from tests.support.devices import launcher
 from tests.support.nets import Builder, packed_weights, two_convolutions
@@ -28,7 +29,7 @@ def integers(inputs, kernel, groups=None, **options):
     return lambda b: b.conv(b.input(1, inputs, 5, 5), inputs, 8, kernel, encode=encode)
 
 
-# What builds it, the release that it needs, and whether `optimize` can respell it.
+# What builds it, the release that it needs, and whether `optimize` can legalize it.
 NEWER = {
     "silu": (lambda b: b.unary("SILU", b.plain_input(2, 8)), "3.0.1", True),
     "deconvolution": (lambda b: b.conv(b.input(1, 8, 5, 5), 8, 8, kind=OpType.Deconvolution), "3.1.0", True),
@@ -75,7 +76,7 @@ def test_the_table_agrees_with_the_releases(case, tmp_path):
 
 
 @pytest.mark.parametrize("case", [case for case in NEWER if NEWER[case][2]])
-def test_optimize_respells_what_it_can(case, cli, tmp_path):
+def test_optimize_legalizes_what_it_can(case, cli, tmp_path):
     path, out = built(case, tmp_path), tmp_path / "out.mnn"
     assert "Runs on MNN 3.0.0 or later" in cli("optimize", path, "-o", out, "--min-runtime", "3.0", "--verify").stdout
     assert is_right_on("3.0.0", path, out)
@@ -90,14 +91,14 @@ def test_optimize_refuses_the_rest_and_quantize_encodes_them_anew(case, cli, tmp
     assert is_right_on("3.0.0", path, out)
 
 
-def test_without_a_floor_the_result_runs_on_3_5(tmp_path):
+def test_without_a_minimum_version_the_result_runs_on_3_5(tmp_path):
     model = graphopt.load(built("pool", tmp_path))
     model.optimize()
     assert model.save(tmp_path / "out.mnn").min_runtime == "3.0.0"
     assert graphopt.convert(FORMS["silu"][0], tmp_path / "out.mnn").min_runtime == "3.0.1"
 
 
-def test_a_floor_holds_for_later_steps():
+def test_a_minimum_version_holds_for_later_steps():
     model = graphopt.from_onnx(FORMS["silu"][0], min_runtime="3.0.0")
     assert "fuse-gated-activations" not in model.optimize().changes
 
@@ -107,7 +108,7 @@ def test_an_option_or_a_node_that_needs_more_is_named(cli, tmp_path):
     flags = "-o", out, "--bits", 8, "--min-runtime"
     assert "--fp16-scales needs MNN 3.6.0" in cli("quantize", path, *flags, "3.5.0", "--fp16-scales").stderr
     assert "UnaryOp op 'unaryop1', needs MNN 3.0.1" in cli("quantize", built("silu", tmp_path), *flags, "3").stderr
-    assert "knows MNN from 3.0.0" in cli("quantize", path, *flags, "2.9.6").stderr
+    assert "supports MNN from 3.0.0" in cli("quantize", path, *flags, "2.9.6").stderr
     assert "such as 3.5.0" in cli("quantize", path, *flags, "latest").stderr
     assert not out.exists()
 
@@ -118,12 +119,31 @@ def test_an_op_from_after_the_newest_release(tmp_path):
     assert graphopt.inspect(b.write(tmp_path / "m.mnn")).min_runtime == ">3.6.1"
 
 
-def test_the_manual_prints_the_table():
-    manual = (ROOT / "docs" / "reference" / "devices.md").read_text("utf-8")
-    rows = "\n".join(
-        f"| {form.first} | {form.what[0].upper()}{form.what[1:]} | {form.before} |" for form in releases.FORMS
-    )
-    assert rows in manual, rows
+def row(*cells):
+    return "| " + " | ".join(cell[:1].upper() + cell[1:] if cell[:3] != "x86" else cell for cell in cells) + " |"
+
+
+def instead(bug):
+    return (bug.instead or "") + (" (also by `optimize`)" if bug.is_legalized else "")
+
+
+MANUAL_TABLES = [
+    [row(str(bug.first), bug.what, bug.effect, instead(bug)) for bug in releases.FIXED_BUGS],
+    [row(bug.what, bug.where, bug.effect, instead(bug)) for bug in devices.OPEN_BUGS if bug.instead],
+    [row(bug.what, bug.where, bug.effect) for bug in devices.OPEN_BUGS if not bug.instead],
+]
+
+
+@pytest.mark.parametrize("rows", MANUAL_TABLES)
+def test_the_manual_prints_the_table(rows):
+    table = "\n".join(rows)
+    assert f"---|\n{table}\n\n" in (ROOT / "docs" / "reference" / "devices.md").read_text("utf-8"), table
+
+
+def test_what_the_table_says_that_optimize_fixes_has_a_rewrite():
+    promised = {bug.what for bug in devices.OPEN_BUGS if bug.is_legalized and bug.types}
+    assert promised | {releases.SILU.what} == {bug.what for bug, _ in REWRITES}
+    assert len({bug.what for bug in devices.OPEN_BUGS}) == len(devices.OPEN_BUGS)
 
 
 def window(kind, **fields):
@@ -152,25 +172,25 @@ def squared_shift(b):
 @pytest.mark.parametrize(
     ("build", "words"),
     [
-        (padded_pool, "Metal and Vulkan ignore `pads`"),
+        (padded_pool, "on Metal and Vulkan, `pads` without"),
         (padded_pool, "MNN 3.6.1 is needed"),
-        (window(OpType.Pooling, padX=1, padY=1), "leave the padding out"),
-        (convolution(pads=[1, 1, 0, 0]), "Metal and Vulkan ignore `pads`"),
+        (window(OpType.Pooling, padX=1, padY=1), "leaves the padding out"),
+        (convolution(pads=[1, 1, 0, 0]), "on Metal and Vulkan, `pads` without"),
         (convolution(1, pads=[0, 0, 1, 1]), "only at the end"),
-        (convolution(kind=OpType.ConvolutionDepthwise, padX=1, padY=1, pads=[1, 1, 3, 1]), "mostly there"),
+        (convolution(kind=OpType.ConvolutionDepthwise, padX=1, padY=1, pads=[1, 1, 3, 1]), "3 or more at the end"),
         (lambda b: b.op(OpType.CumSum, [b.plain_input(3, 2), b.const(1)], t.CumSum()), "axis of length 2"),
-        (adding_scatter, "lose the updates"),
-        (convolution(kind=OpType.Deconvolution, dilateX=2), "OpenCL ignores the dilation"),
-        (clip(0.1, np.inf), "OpenCL crashes"),
+        (adding_scatter, "lose updates"),
+        (convolution(kind=OpType.Deconvolution, dilateX=2), "on OpenCL, a dilated deconvolution ignores"),
+        (clip(0.1, np.inf), "on OpenCL, a clip with an infinite bound crashes"),
         (clip(1e-9, 1), "six decimals"),
-        (squared_shift, "square integers"),
+        (squared_shift, "square of an integer"),
         (squared_shift, "OpenCL falls back to the CPU for RIGHTSHIFT"),
         (lambda b: b.unary("GELU_STANDARD", b.plain_input(4)), "image mode falls back"),
         (lambda b: b.layer_norm(b.plain_input(2, 4), 4), "Vulkan's default build falls back to the CPU for LayerNorm"),
         (integers(32, 1, bits=3), "2 and 3 bits fail"),
         (integers(32, 1, bits=7), "save only disk"),
         (integers(36, 1, bits=4), "Cortex-A76"),
-        (integers(32, 1, groups=16), "Metal's low-memory mode"),
+        (integers(32, 1, groups=16), "on Metal, blocks that 32"),
     ],
 )
 def test_check_warns_of_each_hazard_and_says_where(build, words, cli, tmp_path):

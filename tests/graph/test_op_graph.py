@@ -1,8 +1,12 @@
+import subprocess
+import sys
+
 import networkx as nx
 import pytest
 
 import graphopt
-from graphopt.mnn.tables import Op, OpType
+from graphopt.graph.inference.data_flow import ops_on_data
+from graphopt.mnn.tables import Op, OpType, RandomUniform
 from tests.support.nets import Builder
 from tests.support.placement_cases import MOVABLE
 from tests.support.places import FIXTURES
@@ -72,3 +76,49 @@ def test_an_edit_that_makes_a_cycle_is_named(tmp_path):
     model.graph.set_inputs(first, second.outputs)
     with pytest.raises(graphopt.PassError, match="cycle through the op"):
         model.save(tmp_path / "out.mnn")
+
+
+def test_the_order_after_edits_is_the_one_that_networkx_finds(tmp_path):
+    b = Builder()
+    x = b.plain_input(2)
+    first, second = b.unary("NEG", b.unary("ABS", x)), b.unary("SIN", b.unary("COS", x))
+    graph = graphopt.load(b.write(tmp_path / "m.mnn", first, second)).graph
+    before = list(graph)
+    graph.set_inputs(before[1], [second])
+    assert graph.ops_in_order() == list(nx.lexicographical_topological_sort(graph, key=before.index)) != before
+
+
+def test_a_reader_needs_the_latest_writer_before_it(tmp_path):
+    b = Builder()
+    x = b.plain_input(2)
+    twice = b.unary("ABS", x)
+    y = b.unary("NEG", twice)
+    b.unary("SIN", x)
+    model = graphopt.load(b.write(tmp_path / "m.mnn", y))
+    source, first, reader, second = model.net.oplists
+    second.outputIndexes = [twice]
+    graph = model.graph
+    assert graph.needed_for(graph.results) == {source, first, reader} == nx.ancestors(graph, reader) | {reader}
+
+
+def test_what_follows_from_shapes_is_not_data(tmp_path):
+    b = Builder()
+    x = b.plain_input(2)
+    shape = b.op(OpType.Shape, [x])
+    noise = b.op(OpType.RandomUniform, [shape], RandomUniform())
+    total = b.binary("ADD", x, noise)
+    graph = graphopt.load(b.write(tmp_path / "m.mnn")).graph
+    assert [graph.tensor(tensor).is_data for tensor in (x, shape, noise, total)] == [True, False, True, True]
+    assert ops_on_data(graph, only_if_certain=True) == [graph.producer(x), graph.producer(total)]
+    assert not graph.tensor(graph.add_op(OpType.Identity, [shape], near=graph.producer(total))).is_data
+
+
+def test_arithmetic_outside_a_rule_says_what_to_use():
+    graph = graphopt.load(FIXTURES / "digits.mnn").graph
+    with pytest.raises(graphopt.OptionError, match="only inside a rule"):
+        graph.results[0] * 2
+
+
+def test_optimize_imports_no_networkx(tmp_path):
+    script = "import sys, graphopt; graphopt.optimize(*sys.argv[1:]); sys.exit('networkx' in sys.modules)"
+    subprocess.run([sys.executable, "-c", script, FIXTURES / "digits.mnn", tmp_path / "m.mnn"], check=True)

@@ -169,14 +169,16 @@ def test_the_command(external_digits, cli, tmp_path):
     )
     assert result["optimize"]["ops_after"] < 20 and result["verification"]["input_shapes"] == {"image": [3, 1, 8, 8]}
     assert weights_of(out).exists() and graphopt.inspect(out).inputs[0].shape == [3, 1, 8, 8]
-    assert "fuse-affine-into-previous-conv" in cli("optimize", external_digits, "-o", out, "--inline").stdout
+    assert (
+        "fuse-affine-into-previous-conv" in cli("optimize", external_digits, "-o", out, "--inline", "--verbose").stdout
+    )
     assert graphopt.inspect(out).external_bytes == 0
 
 
 @pytest.mark.parametrize("shape", [[1, 3, 8, 8], [1, 1, 8], [1, 1, 8, 2**40]])
 def test_an_input_shape_that_the_model_cannot_take(shape, digits):
     model = graphopt.load(digits)
-    with pytest.raises(graphopt.OptionError, match="--input-shape"):
+    with pytest.raises(graphopt.OptionError, match="input_shapes"):
         model.optimize(input_shapes={"image": shape})
     assert model.optimize(input_shapes={"image": np.array([2, 1, 8, 8])}).changes
 
@@ -216,7 +218,8 @@ def test_the_plugin_in_the_manual(cli, tmp_path):
     code = (ROOT / "docs" / "reference" / "optimize.md").read_text("utf-8").split("```python\n")[-1].partition("```")[0]
     (tmp_path / "plugin.py").write_text(code)
     b = Builder()
-    b.unary("TANH", b.unary("NEG", b.unary("NEG", b.plain_input(4))))
+    x = b.unary("NEG", b.unary("NEG", b.plain_input(4)))
+    b.unary("TANH", b.unary("RECIPROCAL", b.unary("SIGMOID", x)))
     result = cli(
         "optimize",
         b.write(tmp_path / "m.mnn"),
@@ -225,8 +228,22 @@ def test_the_plugin_in_the_manual(cli, tmp_path):
         "--plugin",
         tmp_path / "plugin.py",
         "--verify",
+        "--verbose",
     )
-    assert "cancel-double-negation" in result.stdout and len(stored_net(tmp_path / "out.mnn").oplists) == 2
+    assert "cancel-double-negation" in result.stdout and "divide-for-reciprocal" in result.stdout
+    operations = [op.main.opType.name for op in stored_net(tmp_path / "out.mnn").oplists if op.inputs]
+    assert operations == ["SIGMOID", "REALDIV", "TANH"]
+
+
+@pytest.mark.parametrize("types", [(), ("UnaryOp",), ([OpType.UnaryOp],), (lambda graph, op: False,)])
+def test_a_rule_needs_op_types(types):
+    with pytest.raises(graphopt.OptionError, match="takes op types"):
+        graphopt.rule(*types)
+
+
+def test_a_rule_needs_a_function():
+    with pytest.raises(graphopt.OptionError, match="decorates a function, not str"):
+        graphopt.rule(OpType.UnaryOp)("my-pass")
 
 
 @pytest.mark.parametrize(

@@ -47,7 +47,7 @@ class _TolerantLoader(Loader):
             self.externals[record.table] = external_of(record.table) or []
 
 
-def check_model(source: PathOrBytes | Document, floor: Release | None, options: LoadOptions) -> CheckReport:
+def check_model(source: PathOrBytes | Document, min_runtime: Release | None, options: LoadOptions) -> CheckReport:
     loader = _TolerantLoader(options)
     if isinstance(source, Document):
         loader.judge_structure(source.net)
@@ -57,7 +57,7 @@ def check_model(source: PathOrBytes | Document, floor: Release | None, options: 
             file.check_digest()
     except WeightFileError as fault:
         loader.on_fault(fault)
-    findings = [*loader.findings, *graph_findings(document), *release_findings(document, floor)]
+    findings = [*loader.findings, *graph_findings(document), *release_findings(document, min_runtime)]
     if not loader.weights_failed:
         findings += [
             *placement_findings(document),

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from graphopt.analysis.check.findings import some_of, warning
+from graphopt.analysis.check.findings import warning
 from graphopt.analysis.reports import Finding
 from graphopt.compat import float16
 from graphopt.graph.program import Program
@@ -18,15 +18,16 @@ from graphopt.mnn.tables import BinaryOp, BinaryOpOperation, Blob, Convolution2D
 from graphopt.mnn.values import Values, segment_values
 from graphopt.mnn.weights import CONVOLUTIONS, DECONVOLUTIONS, Weights
 from graphopt.quantization.float16.epsilon_sites import infinity_tests, lost_epsilons
+from graphopt.text import some
 from graphopt.wire.flatbuf.table import has_unknown
 
 _OVERFLOWS = "values past 65,504 are clipped in float16 on ARM, and infinite on GPUs"
-_SINKS = "values so far under 6.1e-5 lose their digits in float16, on ARM and on GPUs"
-_MEND = "`graphopt optimize --fp16-safe` may mend it"
-_EPSILON = f"an epsilon this small is lost in float16, where an input of zeros then gives NaN or infinity; {_MEND}"
+_UNDERFLOWS = "values far below 6.1e-5 lose precision in float16, on ARM and on GPUs"
+_ADVICE = "`graphopt optimize --fp16-safe` may fix it"
+_EPSILON = f"an epsilon this small is lost in float16, where an input of zeros then gives NaN or infinity; {_ADVICE}"
 _INFINITY = (
     "in float16 ARM clips infinity to 65,504, so a test for it can fail, and a row that Attention's mask leaves empty "
-    f"is then wrong or NaN; {_MEND}"
+    f"is then wrong or NaN; {_ADVICE}"
 )
 # Less than this is lost among the other errors of float16.
 _HARMFUL_ERROR = 0.01
@@ -53,11 +54,11 @@ def float16_findings(document: Document) -> Iterator[Finding]:
             places[_EPSILON].append(f"{epsilon.value:.3g} in the {graph.scope.describe(epsilon.op)}")
         for op, *_ in infinity_tests(graph):
             places[_INFINITY].append(graph.scope.describe(op))
-    return (warning("float16", f"{problem}: {some_of(found)}") for problem, found in sorted(places.items()))
+    return (warning("float16", f"{problem}: {some(found, 1)}") for problem, found in sorted(places.items()))
 
 
 def _problems(record: Record, is_factor: bool) -> Iterator[str]:
-    """A term that sinks, such as a bias, costs no more than rounding its sum does. A factor takes its product along."""
+    """A term that underflows, such as a bias, costs no more than rounding its sum. A factor spoils its product."""
     vectors = [segment_values(segment) for segment in record.segments if segment.nbytes]
     match record.table:
         case Convolution2D(bias=bias) as conv if record.op.type in CONVOLUTIONS | DECONVOLUTIONS:
@@ -78,5 +79,5 @@ def _vector_problems(values: Values, is_factor: bool) -> Iterator[str]:
         if max(chunk.max(), -chunk.min()) > float16.FLOAT16_MAX and not float16.fits(chunk[np.isfinite(chunk)]):
             yield _OVERFLOWS
         squares, count = squares + float(np.vdot(chunk, chunk)), count + np.count_nonzero(chunk)
-    if is_factor and count and float16.sinking_error(np.array([[squares / count]]))[0] > _HARMFUL_ERROR:
-        yield _SINKS
+    if is_factor and count and float16.underflow_error(np.array([[squares / count]]))[0] > _HARMFUL_ERROR:
+        yield _UNDERFLOWS

@@ -7,6 +7,7 @@ from graphopt.analysis.check.findings import error, warning
 from graphopt.analysis.reports import Finding
 from graphopt.errors import GraphoptError
 from graphopt.external.placement import UNJUDGED
+from graphopt.graph.op_graph import Graph
 from graphopt.graph.program import Program
 from graphopt.mnn import tables
 from graphopt.mnn.document import Document
@@ -53,8 +54,6 @@ def graph_findings(document: Document) -> Iterator[Finding]:
 
 
 def _order_findings(document: Document, scope: Scope, early: list[tuple[Op, int]]) -> Iterator[Finding]:
-    from graphopt.graph.op_graph import Graph  # few models come here, and networkx is slow to import
-
     graph = Graph.of(scope, Program(document))
     needed = graph.needed_for(graph.results)  # MNN's LLM exporter leaves broken ops that a Module never reaches
     for op, tensor in early:

@@ -5,7 +5,7 @@ from typing import Any
 
 from graphopt.analysis.check.findings import error, warning
 from graphopt.analysis.reports import Finding
-from graphopt.compat.releases import Site
+from graphopt.compat.bug import Site
 from graphopt.errors import GraphoptError
 from graphopt.llm import tokenizer_file as tokenizer
 from graphopt.llm.folder import LlmFolder, llm_folder_of
@@ -31,17 +31,19 @@ def engine_findings(document: Document) -> Iterator[Finding]:
     if missing := sorted((_INPUTS - ports.keys()) | ({"logits"} - set(interface.outputs) if gives_logits else set())):
         yield _error(f"the engine finds a model's tensors by name, and this one lacks {', '.join(missing)}")
         return
-    width, declared = llm.setting("hidden_size"), (ports["input_ids"].dims or (-1,))[-1]
+    hidden_size, declared = llm.setting("hidden_size"), (ports["input_ids"].dims or (-1,))[-1]
     if ports["input_ids"].dtype != "float32":
         yield _error("`input_ids` must be float: the engine passes rows of the token table, not ids")
-    elif type(width) is not int or width <= 0 or (declared > 0 and width != declared):
-        yield _error(f"`hidden_size` is {width}, and the model takes {declared}, so replies are empty")
+    elif type(hidden_size) is not int or hidden_size <= 0 or (declared > 0 and hidden_size != declared):
+        yield _error(f"`hidden_size` is {hidden_size}, and the model takes {declared}, so replies are empty")
     else:
-        yield from _table_findings(document, llm, layers, rows if gives_logits else None, width)
+        yield from _table_findings(document, llm, layers, rows if gives_logits else None, hidden_size)
     if (ports["attention_mask"].dtype == "float32") != (llm.setting("attention_mask") == "float"):
-        yield _error('`attention_mask` must be "float" just if the model\'s mask is, or replies are fluent and wrong')
+        yield _error(
+            '`attention_mask` must be "float" if, and only if, the model\'s mask is float, or replies are wrong'
+        )
     if (llm.setting("attention_type") == "mix") != (len(ports["attention_mask"].dims or ()) == 5):
-        yield _error('`attention_type` must be "mix" just if the model picks from two stacked masks')
+        yield _error('`attention_type` must be "mix" if, and only if, the model picks from two stacked masks')
     elif llm.setting("attention_type") == "mix" and not llm.setting("sliding_window"):
         yield _error('`attention_type` is "mix", but no `sliding_window` is given')
     if has_attention and llm.setting("layer_nums") is None:
@@ -76,18 +78,18 @@ def _tokenizer_findings(llm: LlmFolder, rows: int | None) -> Iterator[Finding]:
         data = llm.file(name).read()
         header, is_in_order = tokenizer.read(data)
     except GraphoptError as fault:
-        yield _error(f"the `tokenizer_file`, {name}, is of no use: {fault}")
+        yield _error(f"the `tokenizer_file`, {name}, cannot be used: {fault}")
         return
     if not is_in_order:
         yield _error(f"the tokens or the merges in {name} are not sorted, so the engine will not find them")
     if rows and not header.stop:
         yield _error(f"{name} has no stop id, so replies never end")
     if rows and (strays := [number for number in (*header.stop, *header.prefix) if not 0 <= number < rows]):
-        yield _error(f"{name} has the id {strays[0]}, and the model only {rows:,} tokens")
+        yield _error(f"{name} has the id {strays[0]}, but the model has only {rows:,} tokens")
 
 
 def _table_findings(
-    document: Document, llm: LlmFolder, layers: list[Weights], rows: int | None, width: int
+    document: Document, llm: LlmFolder, layers: list[Weights], rows: int | None, hidden_size: int
 ) -> Iterator[Finding]:
     tie = llm.table_settings()
     if llm.token_table and tie:
@@ -99,7 +101,7 @@ def _table_findings(
         except GraphoptError:
             yield _error(f"it has no token table: neither `tie_embeddings` nor the file {llm.table_file}")
             return
-        needed = (rows or 0) * width * 2 if tie is None else tie.get("alpha_offset", 0) + tie.get("alpha_size", 0)
+        needed = (rows or 0) * hidden_size * 2 if tie is None else tie.get("alpha_offset", 0) + tie.get("alpha_size", 0)
         if size < needed:
             yield _error(f"{llm.table_file} has {size:,} bytes, and the token table needs {needed:,}")
 
@@ -113,6 +115,8 @@ def _tie_findings(tie: dict[str, Any], layer: Weights) -> Iterator[Finding]:
         said |= {"quant_block": tie.get("quant_block") or layer.shape[1], "alpha_dtype": dtype}
         true |= {"quant_block": encoding.group, "alpha_dtype": "fp16" if encoding.half_scales else "fp32"}
         if not (encoding.symmetric or encoding.centered):
-            yield _error("the tied table stores each block's lowest value, which the engine takes for its middle")
+            yield _error(
+                "the tied embedding table stores each block's lowest value, which the engine takes for its middle"
+            )
     for key in (key for key in true if said[key] != true[key]):
-        yield _error(f"`tie_embeddings` has the `{key}` {said[key]}, not the table's {true[key]}: replies are garbage")
+        yield _error(f"`tie_embeddings` has the `{key}` {said[key]}, not the table's {true[key]}: replies are nonsense")

@@ -22,7 +22,7 @@ _MAX_32_BIT_OFFSET = 2**31 - 1  # the runtime seeks with a C `long`
 
 
 def stored_record_findings(record: Record) -> Iterator[Finding]:
-    """For an external record as the file has it: loading mends these faults, so they are gone afterwards."""
+    """For an external record as the file has it: loading repairs these faults, so they are gone afterwards."""
     sizes = (external_of(record.table) or [0])[1:]
     match record.table:
         case Blob(dataType=DataType.DT_HALF, uint8s=stub):

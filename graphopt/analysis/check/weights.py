@@ -129,7 +129,7 @@ def _encoding(weights: Weights, in_int8: bool) -> Problems:
 
 def _zero_findings(sound: list[Record]) -> Iterator[Finding]:
     """MNNConvert turns an external model into one of zeros, and leaves only the small constants."""
-    layers = [record for record in sound if _holds_learnt_weights(record)]
+    layers = [record for record in sound if _holds_learned_weights(record)]
     zero = []
     for record in layers:
         try:
@@ -148,7 +148,7 @@ def _zero_findings(sound: list[Record]) -> Iterator[Finding]:
         )
 
 
-def _holds_learnt_weights(record: Record) -> bool:
+def _holds_learned_weights(record: Record) -> bool:
     if weights := weights_in(record):
         return bool(weights.count) and not weights.int8_data
     return record.nbytes > 0 and element_count(record) > _LARGE_CONSTANT

@@ -1,4 +1,4 @@
-"""Facts about tensors, and the table of functions that derive them."""
+"""The inferred shape and type of a tensor, and the functions that infer them."""
 
 import math
 from collections import Counter
@@ -9,7 +9,7 @@ from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 
-from graphopt.graph.sizes import Open, Shape, Size, Symbols
+from graphopt.graph.sizes import DynamicDim, Shape, Size, Symbols
 from graphopt.mnn.records import BLOB_TYPES, Segment
 from graphopt.mnn.scope import scopes, subgraphs_called
 from graphopt.mnn.tables import MNN_DATA_FORMAT as Layout
@@ -39,7 +39,7 @@ class Fact(NamedTuple):
     dims: Shape | None = None  # in NCHW order for the layout NC4HW4
     dtype: str | None = None
     layout: Layout | None = None
-    value: Array | None = None  # an array of objects if some elements are open sizes
+    value: Array | None = None  # an array of objects if some elements are dynamic dimensions
 
     @property
     def rank(self) -> int | None:
@@ -103,7 +103,7 @@ class Context:
 
 @dataclass
 class Call:
-    """An op, with the facts of its inputs."""
+    """An op, with what is inferred of its inputs."""
 
     op: Op
     inputs: Sequence[Fact]
@@ -124,7 +124,7 @@ class Call:
         return need(self.inputs[position].dims)
 
     def sizes(self, position: int) -> list[Size]:
-        """An integer input's elements, which may be open."""
+        """An integer input's elements, which may be dynamic."""
         fact = self.inputs[position]
         if fact.dtype != "int32":
             raise CannotTell
@@ -149,7 +149,7 @@ class Call:
             return fact
         with np.errstate(all="ignore"), suppress(CannotTell):
             value = np.asarray(compute()).reshape(shape)
-            if value.dtype == object and any(isinstance(element, Open) for element in value.flat):
+            if value.dtype == object and any(isinstance(element, DynamicDim) for element in value.flat):
                 return fact._replace(value=value) if fact.dtype == "int32" else fact
             if fact.dtype != "int32" or fits_int32(value):
                 return fact._replace(value=value.astype(fact.dtype))
@@ -210,7 +210,7 @@ def if_known(dims: Callable[[], Iterable[Size]]) -> Shape | None:
 def constant_fact(blob: Blob, limit: int = SMALL) -> Fact:
     fact = Fact(tuple(blob.dims or ()), DTYPES.get(blob.dataType), blob.dataFormat)
     count = math.prod(blob.dims or ())
-    # A packed constant holds its padding too, in an order that depends on the processor.
+    # An NC4HW4 constant holds its padding too, in an order that depends on the processor.
     if fact.dtype is None or blob.dataType not in BLOB_TYPES or not 0 <= count <= limit or fact.layout == Layout.NC4HW4:
         return fact
     name, _, itemsize = BLOB_TYPES[blob.dataType]

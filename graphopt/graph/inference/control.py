@@ -54,21 +54,21 @@ def _outputs(call: Call, scope: Scope, inputs: dict[int, Fact]) -> list[Fact]:
 
 
 def body_facts(call: Call) -> tuple[dict[int, Fact], list[Fact]]:
-    """Of a While in ONNX's form: what holds of its body's inputs in every round, and so of that body's outputs."""
+    """Of a While in ONNX's variant: what holds of its body's inputs in every iteration, and so of its outputs."""
     main = call.main(WhileParam)
     table = need(None if main.cond_graph else call.context.branches.get(main.body_graph))
     carried = [fact._replace(value=None) if fact.layout == Layout.NCHW else UNKNOWN for fact in call.inputs[2:]]
     varying: set[Size] = set()
-    while True:  # each round forgets something, so this ends
+    while True:  # each iteration forgets something, so this ends
         inputs = dict(zip(table.inputs or (), [Fact((), "int32", Layout.NCHW), UNKNOWN, *carried], strict=True))
         outputs = _outputs(call, Scope(table), inputs)
-        looser = [_in_every_round(old, outputs[at], varying) for at, old in enumerate(carried, 1)]
+        looser = [_in_every_iteration(old, outputs[at], varying) for at, old in enumerate(carried, 1)]
         if all(map(Fact.has_type_of, looser, carried)):
             return inputs, outputs
         carried = looser
 
 
-def _in_every_round(old: Fact, new: Fact, varying: set[Size]) -> Fact:
+def _in_every_iteration(old: Fact, new: Fact, varying: set[Size]) -> Fact:
     fact = either(old, new)
     if fact.dims is None or old.dims is None:
         return fact
@@ -80,9 +80,9 @@ def _in_every_round(old: Fact, new: Fact, varying: set[Size]) -> Fact:
 @infers(OpType.While, pure=False)
 def _loop(call: Call) -> list[Fact]:
     inputs, outputs = body_facts(call)
-    carried, rounds = list(inputs.values())[2:], fresh()
+    carried, iterations = list(inputs.values())[2:], fresh()
     stacked = [
-        Fact(None if fact.dims is None else (rounds, *fact.dims), fact.dtype, fact.layout)
+        Fact(None if fact.dims is None else (iterations, *fact.dims), fact.dtype, fact.layout)
         for fact in outputs[1 + len(carried) :]
     ]
     return [fact if fact.layout == Layout.NCHW else UNKNOWN for fact in (*carried, *stacked)]

@@ -94,7 +94,7 @@ def _clip(call: Call) -> Fact:
 
 @infers(OpType.LayerNorm)
 def _layer_norm(call: Call) -> Fact:
-    if call.op.defaultDimentionFormat == Layout.NC4HW4:  # the LLM form, which relabels its input's layout
+    if call.op.defaultDimentionFormat == Layout.NC4HW4:  # the LLM variant, which relabels its input's layout
         raise CannotTell
     return call.result(call.inputs[0].dims)
 

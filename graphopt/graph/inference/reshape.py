@@ -17,7 +17,7 @@ MAX_RANK = 8
 
 
 def keeps_element_order(op: Op, layout: Layout | None) -> bool:
-    """Whether the op is a plain reshape. One from TensorFlow goes through NHWC if its input is packed."""
+    """Whether the op is a plain reshape. One from TensorFlow goes through NHWC if its input is NC4HW4."""
     if op.type != OpType.Reshape or layout in (Layout.NCHW, Layout.NHWC):
         return op.type in RESHAPES
     return isinstance(op.main, tables.Reshape) and op.main.dimType != Layout.NHWC
@@ -92,7 +92,7 @@ def _squeeze(call: Call) -> Fact:
     if _has_open_axes(call):
         return call.result(fresh() for _ in range(len(call.dims()) - need(call.inputs[1].size or None)))
     x, listed = call.inputs[0], _listed_axes(call)
-    if x.dims is None or (not listed and x.fixed_dims is None):  # any open size might be 1
+    if x.dims is None or (not listed and x.fixed_dims is None):  # any dynamic dimension might be 1
         return call.result(None)
     axes = {axis_in(axis, len(x.dims)) for axis in listed} or {axis for axis, size in enumerate(x.dims) if size == 1}
     return _reshaped(call, [size for axis, size in enumerate(x.dims) if axis not in axes])

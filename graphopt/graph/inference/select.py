@@ -112,7 +112,7 @@ def _nonzero(call: Call) -> Fact:
 @infers(OpType.ArgMax, OpType.ArgMin)
 def _position_of_extreme(call: Call) -> Fact:
     x, listed = call.inputs[0], call.main(tables.ArgMax).axis
-    if x.layout not in (Layout.NCHW, Layout.NHWC):  # Caffe's form, which gives floats
+    if x.layout not in (Layout.NCHW, Layout.NHWC):  # Caffe's variant, which gives floats
         raise CannotTell
     dims = if_known(lambda: (size for axis, size in enumerate(call.dims()) if axis != axis_in(listed, need(x.rank))))
     return call.result(dims, dtype="int32")

@@ -1,4 +1,4 @@
-"""Recurrent layers, in the form that takes its weights as inputs. Their input is [time, batch, features]."""
+"""Recurrent layers, in the variant that takes its weights as inputs. Their input is [time, batch, features]."""
 
 from graphopt.graph.inference.base import Call, CannotTell, Fact, infers
 from graphopt.graph.sizes import Size, fresh
@@ -15,7 +15,7 @@ def _outputs(call: Call, directions: Size, units: int) -> list[Fact]:
 
 @infers(OpType.LSTM, OpType.RNN)
 def _lstm(call: Call) -> list[Fact]:
-    if len(call.op.outputs) == 1:  # Caffe's form
+    if len(call.op.outputs) == 1:  # Caffe's variant
         raise CannotTell
     return _outputs(call, call.dims(1)[0], call.main(tables.LSTM).outputCount)
 

@@ -2,11 +2,11 @@
 
 from collections.abc import Callable
 
-from graphopt.compat.padding import explicit_pads, stated_pads
 from graphopt.graph.inference.base import Call, Fact, infers, need
 from graphopt.graph.inference.reshape import sizes_in
 from graphopt.graph.sizes import Size, exact_quotient, fresh, product
 from graphopt.mnn import tables
+from graphopt.mnn.padding import explicit_pads, stated_pads
 from graphopt.mnn.tables import MNN_DATA_FORMAT as Layout
 from graphopt.mnn.tables import Convolution2DCommon, OpType, PadMode, PoolPadType
 from graphopt.mnn.weights import CONVOLUTIONS, DECONVOLUTIONS, INT8_CONVOLUTIONS

@@ -6,21 +6,18 @@ So one function serves operands that are known now and those that are known only
 from __future__ import annotations
 
 from collections.abc import Hashable, Sequence
-from contextvars import ContextVar
-from typing import Self
+from typing import Self, cast
 
 import numpy as np
 from numpy.typing import ArrayLike
 
-from graphopt.graph.inference import PURE_OPS, Call, Fact
+from graphopt.graph.inference import Call, Fact
 from graphopt.graph.inference.base import SMALL
 from graphopt.graph.inference.elementwise import COMPARISONS, broadcast
-from graphopt.graph.op_graph import Graph
+from graphopt.graph.op_graph import OPEN_BUILDER, Graph, Operand, Tensor, open_builder
 from graphopt.graph.ops.constants import Constant
 from graphopt.graph.sizes import Shape
-from graphopt.graph.tensor import Operand, Tensor
 from graphopt.mnn.records import blob_of
-from graphopt.mnn.scope import READ_ONLY_SHAPES
 from graphopt.mnn.tables import MNN_DATA_FORMAT as Layout
 from graphopt.mnn.tables import BinaryOp, BinaryOpOperation, Op, OpType
 from graphopt.storage.payload import Memory
@@ -29,8 +26,6 @@ from graphopt.wire.flatbuf.table import Table
 _FOLDED_ELEMENTS = 1 << 22
 _GROWN_ELEMENTS = 1 << 14  # a constant may grow to this; a larger result is cheaper to compute than to store
 _BYTES_IN_MEMORY = 1 << 14
-
-_open: ContextVar[Builder] = ContextVar("builder")
 
 
 class Builder:
@@ -43,11 +38,11 @@ class Builder:
         self._made: dict[Tensor, None] = {}
 
     def __enter__(self) -> Self:
-        self._token = _open.set(self)
+        self._token = OPEN_BUILDER.set(self)
         return self
 
     def __exit__(self, *exception: object) -> None:
-        _open.reset(self._token)
+        OPEN_BUILDER.reset(self._token)
         self.graph.prune(self._made)
 
     def move_to(self, op: Op) -> None:
@@ -73,10 +68,9 @@ class Builder:
         placed = [self.place(x) for x in inputs]
         first = name or self.name_for(op)
         outputs = self.graph.insert(op, placed, [first, *(f"{first}:{n}" for n in range(1, len(facts)))], self._near)
-        is_data = op.type not in PURE_OPS or (op.type not in READ_ONLY_SHAPES and any(x.is_data for x in inputs))
         for tensor, fact in zip(outputs, facts, strict=True):
             self.graph.facts.set(tensor.index, fact)
-            tensor.is_data, self._made[tensor] = is_data, None
+            self._made[tensor] = None
         return outputs
 
     def emit(self, op: Op, inputs: Sequence[Tensor]) -> list[Tensor]:
@@ -95,6 +89,9 @@ class Builder:
     def infer(self, op: Op, inputs: Sequence[Fact], limit: int = SMALL) -> list[Fact]:
         return Call(op, inputs, self.graph.facts.context, limit, is_ideal=True).facts()
 
+    def binary(self, operation: str, a: Operand, b: Operand) -> Tensor:
+        return binary(operation, a, b)
+
     def rewrite(self, op: Op, kind: OpType, inputs: Sequence[Tensor], main: Table | None) -> None:
         self.graph.rewrite(op, kind, [self.place(x) for x in inputs], main)
 
@@ -102,10 +99,10 @@ class Builder:
         """Have `op` compute `result`, which equals its output. It takes the place of the last op that was added."""
         if result in self._made and (last := result.producer) and len(last.outputs) == 1 and not result.is_used:
             op.defaultDimentionFormat = last.defaultDimentionFormat
-            self.rewrite(op, last.type, result.operands, last.main)
+            self.graph.rewrite(op, last.type, result.operands, last.main)
             self.graph.prune([result])
         else:
-            self.rewrite(op, OpType.Identity, [result], None)
+            self.graph.rewrite(op, OpType.Identity, [result], None)
 
 
 def _op(kind: OpType, main: Table | None, outputs: int = 1) -> Op:
@@ -117,7 +114,7 @@ def _op(kind: OpType, main: Table | None, outputs: int = 1) -> Op:
 
 def builder() -> Builder:
     """The one that is open."""
-    return _open.get()
+    return cast(Builder, open_builder())
 
 
 def emit_several(kind: OpType, inputs: Sequence[Tensor], main: Table | None, outputs: int) -> list[Tensor]:

@@ -10,7 +10,7 @@ import numpy as np
 from graphopt.errors import Refusal
 from graphopt.graph.inference import Fact
 from graphopt.graph.inference.base import SMALL, fits_int32
-from graphopt.graph.tensor import Tensor
+from graphopt.graph.op_graph import Tensor, open_builder
 from graphopt.mnn.tables import MNN_DATA_FORMAT as Layout
 from graphopt.mnn.values import Array, stored_values
 from graphopt.storage.payload import Payload
@@ -24,6 +24,10 @@ class Constant(Tensor):
         self.stored, self.stored_dtype, self._dims, self._spill = stored, stored_dtype, dims, spill
         self.label: str | None = None  # for its op
         self.producer, self.is_data = None, False
+
+    def __index__(self) -> int:
+        """It has no number until it is an op of the graph, so an edit that takes it makes it one."""
+        return open_builder().place(self).index
 
     def __repr__(self) -> str:
         return f"<Constant {self.stored_dtype}{list(self._dims)}>"

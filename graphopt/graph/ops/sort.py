@@ -36,7 +36,7 @@ def top(x: Tensor, k: Tensor, largest: bool) -> list[Tensor]:
     main = t.TopKV2(largest=largest, sorted=True)
     if x.shape is None or any(size != 1 for size in x.shape[:-1]) or not x.is_data:
         return emit_several(OpType.TopKV2, [x, k], main, 2)
-    # GPUs sort wrongly, but hand a packed tensor back to the CPU. One row is laid out the same, packed or not.
+    # GPUs sort wrongly, but hand an NC4HW4 tensor back to the CPU. One row is laid out the same, in either layout.
     values, positions = emit_several(OpType.TopKV2, [convert(reshape(x, [1, -1]), Layout.NC4HW4), k], main, 2)
     dims = (*x.shape[:-1], values.dims[-1])
     return [reshape(y, [*[1] * (x.rank - 1), -1]).assume(dims=dims) for y in (convert(values, Layout.NCHW), positions)]

@@ -10,7 +10,7 @@ from graphopt.graph.extremes import may_be_very_low
 from graphopt.graph.inference.elementwise import COMPARISONS
 from graphopt.graph.op_graph import Graph
 from graphopt.graph.ops.arrange import convert
-from graphopt.graph.ops.builder import builder, emit
+from graphopt.graph.ops.builder import emit
 from graphopt.graph.ops.compute import unary
 from graphopt.graph.tensor import Tensor
 from graphopt.mnn.tables import MNN_DATA_FORMAT as Layout
@@ -30,7 +30,7 @@ from graphopt.passes.fuse.algebra import (
     scalar,
     unary_of,
 )
-from graphopt.passes.fuse.paths import packed_source
+from graphopt.passes.fuse.paths import nc4hw4_source
 from graphopt.passes.rules import rule
 from graphopt.storage.payload import Payload
 
@@ -72,9 +72,7 @@ def fuse_residual_into_gate(graph: Graph, op: Op) -> bool:
         if y.shape is None or gate.shape is None or not y.is_float or not y.fact.has_type_of(product.fact):
             continue
         if _is_broadcast(gate, y):
-            builder().rewrite(
-                op, OpType.BinaryOp, [x if factor is x else gate + 1.0 for factor in factors], multiply.main
-            )
+            graph.rewrite(op, OpType.BinaryOp, [x if factor is x else gate + 1.0 for factor in factors], multiply.main)
             return True
     return False
 
@@ -88,7 +86,7 @@ def _is_broadcast(x: Tensor, result: Tensor) -> bool:
 
 @rule(OpType.BinaryOp, OpType.Eltwise)
 def fuse_gated_activations(graph: Graph, op: Op) -> bool:
-    """Make one op of hard-swish, SiLU, and GELU in its erf or its tanh form."""
+    """Make one op of hard-swish, SiLU, and GELU in its erf or its tanh variant."""
     y = graph.output(op)
     for carried, gated in either_way(y, Binary.MUL) if y.is_float else ():
         x, factor, offset = linear_in(carried)
@@ -101,7 +99,7 @@ def fuse_gated_activations(graph: Graph, op: Op) -> bool:
         function, stretch, gain = found
         is_too_new = function == Unary.SILU and graph.program.floor < releases.SILU.first
         if not is_too_new and float16.survives([stretch, factor * gain]):
-            builder().replace(op, _times(unary(function.name, _times(x, stretch)), factor * gain))
+            graph.replace(op, _times(unary(function.name, _times(x, stretch)), factor * gain))
             return True
     return False
 
@@ -149,10 +147,10 @@ def fuse_prelu(graph: Graph, op: Op) -> bool:
     if x.layout == Layout.NC4HW4:
         graph.rewrite(op, OpType.PReLU, [x], main)
         return True
-    # The runtime's PReLU takes only packed tensors, and converting for its sake alone would cost what it saves.
-    if x.layout is None or (packed := packed_source(x)) is None:
+    # The runtime's PReLU takes only NC4HW4 tensors, and converting for its sake alone would cost what it saves.
+    if x.layout is None or (packed := nc4hw4_source(x)) is None:
         return False
-    builder().replace(op, convert(emit(OpType.PReLU, [packed], main), x.layout))
+    graph.replace(op, convert(emit(OpType.PReLU, [packed], main), x.layout))
     return True
 
 
@@ -193,7 +191,7 @@ class _Half(NamedTuple):
 
 
 def _sum_of_halves(y: Tensor) -> tuple[Tensor, Array] | None:
-    """relu(x) + a * min(x, 0), where the latter may be spelled -relu(-x) or (x - |x|) / 2"""
+    """relu(x) + a * min(x, 0), where the latter may be written -relu(-x) or (x - |x|) / 2"""
     difference = as_binary(y, Binary.SUB)
     for positive, negative in [difference] if difference else either_way(y, Binary.ADD):
         first, slopes = _half(positive), np.array([-1.0 if difference else 1.0])

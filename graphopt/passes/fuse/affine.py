@@ -1,4 +1,4 @@
-"""Recognize the ops that compute `x * scale + shift` with constants, whichever way they are spelled."""
+"""Recognize the ops that compute `x * scale + shift` with constants, whichever ops they are."""
 
 from typing import NamedTuple
 
@@ -7,7 +7,6 @@ import numpy as np
 from graphopt.compat import float16
 from graphopt.graph.inference import Fact
 from graphopt.graph.op_graph import Graph
-from graphopt.graph.ops.builder import builder, constant
 from graphopt.graph.tensor import Tensor
 from graphopt.mnn.records import size_of
 from graphopt.mnn.tables import MNN_DATA_FORMAT as Layout
@@ -39,7 +38,7 @@ class Affine(NamedTuple):
 
     @property
     def survives_float16(self) -> bool:
-        """A shift need only fit: one that sinks loses no more than the sum does."""
+        """A shift need only fit: one that underflows loses no more than the sum does."""
         return float16.survives(self.scale) and float16.fits(self.shift)
 
 
@@ -63,18 +62,21 @@ def _binary(y: Tensor, main: BinaryOp) -> Affine | None:
     if value is None or value.dtype != np.float32 or not value.size or source.is_constant:
         return None
     fits, axis = _broadcast_axis(source, operands[side].fact, y.fact, side)
+    if not fits:
+        return None
     numbers = value.astype(np.float64).ravel()
-    one, zero = np.ones_like(numbers), np.zeros_like(numbers)
-    forms = {
-        Binary.ADD: (one, numbers),
-        Binary.MUL: (numbers, zero),
-        Binary.SUB: (one, -numbers) if side else (-one, numbers),
-    }
-    if side and numbers.all():
-        forms[Binary.REALDIV] = 1 / numbers, zero
-    return (
-        Affine(source, *forms[main.opType], axis, main.activationType == 1) if fits and main.opType in forms else None
-    )
+    match main.opType:
+        case Binary.ADD:
+            scale, shift = np.ones(numbers.size), numbers
+        case Binary.SUB:
+            scale, shift = (np.ones(numbers.size), -numbers) if side else (-np.ones(numbers.size), numbers)
+        case Binary.MUL:
+            scale, shift = numbers, np.zeros(numbers.size)
+        case Binary.REALDIV if side and numbers.all():
+            scale, shift = 1 / numbers, np.zeros(numbers.size)
+        case _:
+            return None
+    return Affine(source, scale, shift, axis, main.activationType == 1)
 
 
 def _broadcast_axis(source: Tensor, operand: Fact, result: Fact, side: int) -> tuple[bool, int | None]:
@@ -93,7 +95,7 @@ def _broadcast_axis(source: Tensor, operand: Fact, result: Fact, side: int) -> t
 
 
 def _has_length(x: Tensor, axis: int, length: int) -> bool:
-    """An open length could be 1, and be broadcast. But nobody resizes the channels that an input declares."""
+    """A dynamic dimension could be 1, and be broadcast. But nobody resizes the channels that an input declares."""
     size, facts = x.dims[axis], x.graph.facts
     return size == length or (size in facts.channel_sizes and facts.has_length(size, length))
 
@@ -117,7 +119,7 @@ def _stored(y: Tensor, op: Op) -> Affine | None:
         shift = bias - mean * scale
     else:
         return None
-    # The runtime's Scale reads any tensor as if it were packed.
+    # The runtime's Scale reads any tensor as if it were NC4HW4.
     if len(op.inputs) != 1 or x.layout != Layout.NC4HW4 or x.dims is None or len(x.dims) < 2 or not scale.size:
         return None
     fits = x.dims[1] == scale.size or not isinstance(x.dims[1], int)
@@ -131,14 +133,14 @@ def scale_table(affine: Affine) -> Scale:
     return Scale(channels=affine.scale.size, scaleData=scale, biasData=shift)
 
 
-def rewrite_as(op: Op, operation: Binary, source: Tensor, number: float, relu: bool = False) -> None:
+def rewrite_as(graph: Graph, op: Op, operation: Binary, source: Tensor, number: float, relu: bool = False) -> None:
     main = BinaryOp(opType=operation, activationType=int(relu))
-    builder().rewrite(op, OpType.BinaryOp, [source, constant(float(number))], main)
+    graph.rewrite(op, OpType.BinaryOp, [source, graph.add_constant(float(number), near=op)], main)
 
 
 @rule(*AFFINE_OPS)
 def merge_affine_ops(graph: Graph, op: Op) -> bool:
-    """Join constant multiplications and additions in a row; on a packed tensor, into one Scale."""
+    """Join constant multiplications and additions in a row; on an NC4HW4 tensor, into one Scale."""
     second = affine_of(graph.output(op))
     if second is None:
         return False
@@ -155,10 +157,10 @@ def merge_affine_ops(graph: Graph, op: Op) -> bool:
             return False
         graph.rewrite(op, OpType.Scale, [whole.source], scale_table(whole))
     elif whole is not second and whole.shift[0] == 0:
-        rewrite_as(op, Binary.MUL, whole.source, whole.scale[0], whole.relu)
+        rewrite_as(graph, op, Binary.MUL, whole.source, whole.scale[0], whole.relu)
     elif whole is not second and whole.scale[0] == 1:
-        rewrite_as(op, Binary.ADD, whole.source, whole.shift[0], whole.relu)
-    elif whole is not second and not whole.relu and (channels := _packed_channels(whole.source.fact)):
+        rewrite_as(graph, op, Binary.ADD, whole.source, whole.shift[0], whole.relu)
+    elif whole is not second and not whole.relu and (channels := _nc4hw4_channels(whole.source.fact)):
         spread = Affine(whole.source, whole.scale.repeat(channels), whole.shift.repeat(channels))
         graph.rewrite(op, OpType.Scale, [whole.source], scale_table(spread))  # one pass over the data, not two
     else:
@@ -166,6 +168,6 @@ def merge_affine_ops(graph: Graph, op: Op) -> bool:
     return True
 
 
-def _packed_channels(fact: Fact) -> int | None:
+def _nc4hw4_channels(fact: Fact) -> int | None:
     channels = fact.dims[1] if fact.layout == Layout.NC4HW4 and fact.dims and len(fact.dims) == 4 else None
     return channels if isinstance(channels, int) else None

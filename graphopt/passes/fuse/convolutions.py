@@ -5,12 +5,13 @@ import math
 import numpy as np
 
 from graphopt.compat import float16
-from graphopt.compat.padding import explicit_pads, gpus_miss, set_pads
+from graphopt.compat.padding import gpus_miss
 from graphopt.errors import FormatError
 from graphopt.graph.op_graph import Graph
-from graphopt.graph.ops.builder import builder, emit
+from graphopt.graph.ops.builder import emit
 from graphopt.graph.tensor import Tensor
 from graphopt.mnn.encodings import FLOAT32
+from graphopt.mnn.padding import explicit_pads, set_pads
 from graphopt.mnn.rescale import rescale
 from graphopt.mnn.tables import MNN_DATA_FORMAT as Layout
 from graphopt.mnn.tables import BinaryOpOperation as Binary
@@ -51,19 +52,19 @@ def _apply(graph: Graph, weights: Weights, factors: Array, bias: Array) -> bool:
 
 
 def _suffers_in_float16(weights: Weights, factors: Array) -> bool:
-    """Whether the factors would make a weight overflow, or sink much of an output channel into the subnormals."""
+    """Whether the factors would make a weight overflow, or make much of an output channel underflow."""
     squares, peaks = float16.magnitudes(weights.values(), *factors.shape)
     if not float16.fits(peaks * factors):
         return True
-    if not float16.may_sink(squares, factors):
+    if not float16.may_underflow(squares, factors):
         return False
     if weights.op.type == OpType.Deconvolution:  # its outputs are on the second axis
         squares, factors = squares.T, factors.T
-    sunk = float16.sinks(float16.sinking_error(squares), float16.sinking_error(squares, factors))
+    is_lost = float16.underflows(float16.underflow_error(squares), float16.underflow_error(squares, factors))
     # Training switches some channels off with a factor that is a subnormal itself, so that they are lost either way.
     largest = np.abs(factors).max(1)
     is_off = (largest < float16.SMALLEST_NORMAL) & (largest < _SWITCHED_OFF * largest.max())
-    return bool((sunk & ~is_off).any())
+    return bool((is_lost & ~is_off).any())
 
 
 def _is_activated(weights: Weights) -> bool:
@@ -201,9 +202,8 @@ def _pull_factor_past_shift(y: Tensor, shift: Affine) -> bool:
     if not float16.survives(factor.scale):
         return False
     mark_changed([shift.source])
-    builder().move_to(multiply)
-    rewrite_as(multiply, Binary.ADD, factor.source, offset / scale)
-    rewrite_as(add, Binary.MUL, shift.source, scale)
+    rewrite_as(y.graph, multiply, Binary.ADD, factor.source, offset / scale)
+    rewrite_as(y.graph, add, Binary.MUL, shift.source, scale)
     return True
 
 
@@ -229,8 +229,8 @@ def merge_convolutions(graph: Graph, op: Op) -> bool:
         return False
     inner, outer = (weights.values().array().reshape(weights.shape[0], -1) for weights in (first, second))
     merged, bias = outer.astype(np.float64) @ inner, outer @ first.bias + second.bias
-    before, after = (float16.sinking_error(np.square(rows).mean(1, keepdims=True)) for rows in (outer, merged))
-    if not float16.fits(merged) or not float16.fits(bias) or float16.sinks(before, after).any():
+    before, after = (float16.underflow_error(np.square(rows).mean(1, keepdims=True)) for rows in (outer, merged))
+    if not float16.fits(merged) or not float16.fits(bias) or float16.underflows(before, after).any():
         return False
     first.table.weight, first.bias = Payload.of(merged, np.float32), bias
     first.common.outputCount, first.common.relu, first.common.relu6 = outputs, second.common.relu, second.common.relu6
@@ -272,7 +272,7 @@ def fuse_padding_into_conv(graph: Graph, op: Op) -> bool:
     x = padded.operands[0]
     for mover in movers:  # anew, since their shapes change
         x = emit(mover.type, [x], mover.main)
-    builder().rewrite(op, op.type, [x], op.main)
+    graph.rewrite(op, op.type, [x], op.main)
     return True
 
 

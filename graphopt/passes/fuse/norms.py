@@ -31,7 +31,7 @@ def fuse_norms(graph: Graph, op: Op) -> bool:
         if mean is None or factor != 1 or epsilon < 0 or not variance.sole_reader:
             continue
         squares, axes = mean
-        operands = _centring(centered, axes)
+        operands = _centering(centered, axes)
         if _squared(squares) is not centered and operands not in either_way(squares, Binary.SquaredDifference):
             continue
         # If something else needs the centered tensor, it stays, and what remains is its RMSNorm.
@@ -40,7 +40,7 @@ def fuse_norms(graph: Graph, op: Op) -> bool:
         if x.layout not in (Layout.NCHW, Layout.NHWC) or not x.is_float or not x.fact.has_type_of(y.fact):
             continue
         norm = LayerNorm(axis=list(range(-axes, 0)), epsilon=epsilon, useRMSNorm=x is centered)
-        op.defaultDimentionFormat = Layout.NHWC  # NC4HW4 here would select the LLM form
+        op.defaultDimentionFormat = Layout.NHWC  # NC4HW4 here would select the LLM variant
         graph.rewrite(op, OpType.LayerNorm, [x], norm)
         return True
     return False
@@ -83,7 +83,7 @@ def _mean_over_last_axes(y: Tensor) -> tuple[Tensor, int] | None:
     return (x, len(axes)) if _are_last(sorted(axis % x.rank for axis in axes), x.rank) else None
 
 
-def _centring(y: Tensor, axes: int) -> tuple[Tensor, Tensor] | None:
+def _centering(y: Tensor, axes: int) -> tuple[Tensor, Tensor] | None:
     """x and its mean, if `y` is their difference."""
     operands = as_binary(y, Binary.SUB)
     return operands if operands and _mean_over_last_axes(operands[1]) == (operands[0], axes) else None

@@ -30,7 +30,7 @@ def weights_of(graph: Graph, op: Op | None) -> Weights | None:
     return None if weights.op.type == OpType.Deconvolution and weights.is_grouped() else weights
 
 
-def packed_source(x: Tensor) -> Tensor | None:
+def nc4hw4_source(x: Tensor) -> Tensor | None:
     """The NC4HW4 tensor that `x` was converted from."""
     op = x.definition
     source = x.operands[0] if op and op.type == OpType.ConvertTensor and op.inputs else None

@@ -1,10 +1,11 @@
-"""Ops that change nothing, but keep the runtime off a wrong path. They come last: a pass would remove them."""
+"""Fusion barriers: ops that change nothing, but keep MNN off a wrong path. They are added last."""
 
 from collections.abc import Iterator
 
 from graphopt.compat import releases
 from graphopt.compat.clip_bounds import LARGEST_FLOAT
-from graphopt.graph.copies import View
+from graphopt.compat.copies import View
+from graphopt.compat.detectors import InferredSite
 from graphopt.graph.inference.reshape import PERMUTES, layout_order, permutation
 from graphopt.graph.op_graph import Graph
 from graphopt.graph.ops.arrange import convert
@@ -13,25 +14,23 @@ from graphopt.graph.tensor import Tensor
 from graphopt.mnn.scope import READ_ONLY_SHAPES
 from graphopt.mnn.tables import MNN_DATA_FORMAT as Layout
 from graphopt.mnn.tables import Op, OpType, Relu6
-from graphopt.mnn.weights import DECONVOLUTIONS
 from graphopt.passes.fuse.paths import MOVERS
 from graphopt.passes.rules import sweep
 
 _COPIES = MOVERS | {OpType.Identity}
 # If their tensor shrinks to one element between two runs, a copy that is joined to theirs may give 0.
 _KEEP_OLD_STRIDES = {OpType.Squeeze, OpType.Unsqueeze, OpType.ExpandDims, OpType.Flatten}
-# They permute too, so a packed reshape that is joined to one may scramble the channels.
+# They permute too, so an NC4HW4 reshape that is joined to one may scramble the channels.
 _MOVE_BLOCKS = {OpType.SpaceToDepth, OpType.DepthToSpace}
 _NEVER_JOINED = {OpType.BinaryOp, OpType.UnaryOp, OpType.Cast, *READ_ONLY_SHAPES}
 
 
 @sweep
-def shield_deconvolutions(graph: Graph, ops: list[Op]) -> int:
+def separate_deconvolutions(graph: Graph, ops: list[Op]) -> int:
     """For the oldest releases, put a copy between an input and a deconvolution."""
-    changes = 0
-    for op in ops if graph.program.floor < releases.DECONVOLVED_INPUT.first else ():
-        source = graph.input(op).producer if op.type in DECONVOLUTIONS and op.inputs else None
-        if source and source.type == OpType.Input:
+    bug, site, changes = releases.DECONVOLVED_INPUT, InferredSite(graph.scope, graph.facts), 0
+    for op in ops if graph.program.floor < bug.first else ():
+        if op.type in bug.types and bug.is_in(op, site):
             builder().move_to(op)
             x, *others = graph.inputs(op)
             copy = emit(OpType.ReLU6, [x], Relu6(minValue=-LARGEST_FLOAT, maxValue=LARGEST_FLOAT))
@@ -45,14 +44,14 @@ def shield_copies(graph: Graph, ops: list[Op]) -> int:
     """Multiply by 1 inside each run of copies that the runtime might get wrong if it joined them."""
     before = len(graph)
     for op in ops:
-        is_at_risk = _may_be_lost if op.type in _KEEP_OLD_STRIDES else _is_reshaped_while_packed
+        is_at_risk = _may_be_lost if op.type in _KEEP_OLD_STRIDES else _is_reshaped_in_nc4hw4
         if op.type in _KEEP_OLD_STRIDES | _MOVE_BLOCKS and graph.is_editable(op) and is_at_risk(graph.output(op)):
             _separate(op, from_its_input=False, graph=graph)
     if any(op.type in PERMUTES for op in ops):
-        for x in list(_packed_ends(graph, ops, forwards=True)):
-            _shield_after(x)
-        for x in list(_packed_ends(graph, ops, forwards=False)):
-            _shield_before(x)
+        for x in list(_nc4hw4_ends(graph, ops, forwards=True)):
+            _separate_after(x)
+        for x in list(_nc4hw4_ends(graph, ops, forwards=False)):
+            _separate_before(x)
     return len(graph) - before
 
 
@@ -60,13 +59,15 @@ def _may_be_lost(x: Tensor) -> bool:
     if x.layout == Layout.NC4HW4 or all(reader.type in _NEVER_JOINED for reader in x.uses):
         return False
     lengths = [x.graph.facts.declared(size) for size in x.shape or ()]
-    is_open = any(not isinstance(size, int) for size in lengths)
+    is_dynamic = any(not isinstance(size, int) for size in lengths)
     return (
-        is_open and x.dtype in ("float32", "int32") and all(size == 1 or not isinstance(size, int) for size in lengths)
+        is_dynamic
+        and x.dtype in ("float32", "int32")
+        and all(size == 1 or not isinstance(size, int) for size in lengths)
     )
 
 
-def _is_reshaped_while_packed(x: Tensor) -> bool:
+def _is_reshaped_in_nc4hw4(x: Tensor) -> bool:
     is_reshaped = any(_is_copy(reader) and reader.type != OpType.ConvertTensor for reader in x.uses)
     return is_reshaped and x.layout == Layout.NC4HW4 and x.is_float
 
@@ -79,8 +80,8 @@ def _is_copy(op: Op | None) -> bool:
     return op is not None and op.type in _COPIES and bool(op.inputs) and len(op.outputs) == 1
 
 
-def _packed_ends(graph: Graph, ops: list[Op], *, forwards: bool) -> Iterator[Tensor]:
-    """The packed tensors that a run of copies starts from, or else those that one ends at."""
+def _nc4hw4_ends(graph: Graph, ops: list[Op], *, forwards: bool) -> Iterator[Tensor]:
+    """The NC4HW4 tensors that a run of copies starts from, or else those that one ends at."""
     copies = (op for op in ops if _is_copy(op) and op in graph)
     for x in dict.fromkeys(graph.input(op) if forwards else graph.output(op) for op in copies):
         is_end = not _is_copy(x.producer) if forwards else x.is_exposed or not all(map(_is_copy, x.uses))
@@ -100,23 +101,23 @@ def _moves_axes(op: Op, x: Tensor, y: Tensor) -> bool:
     return op.type in PERMUTES or (op.type == OpType.ConvertTensor and Layout.NHWC in (x.layout, y.layout))
 
 
-def _shield_after(packed: Tensor) -> None:
-    graph, waiting = packed.graph, [(packed, View.of(packed.shape))]
+def _separate_after(start: Tensor) -> None:
+    graph, waiting = start.graph, [(start, View.of(start.shape))]
     while waiting:
         x, view = waiting.pop()
-        for op in x.readers:
+        for op in graph.readers(x):
             if _is_copy(op) and graph.input(op) is x:
                 y = graph.output(op)
                 after = view.permuted(x.shape, _order(op, x, y)) if _moves_axes(op, x, y) else view
                 if op.type in PERMUTES and after.may_be_scrambled:
                     _separate(op, from_its_input=True, graph=graph)
-                    if y.layout == Layout.NC4HW4:  # it is packed anew, and so starts another run
+                    if y.layout == Layout.NC4HW4:  # it is NC4HW4 again, and so starts another run
                         waiting.append((y, View.of(y.shape)))
                 else:
                     waiting.append((y, after))
 
 
-def _shield_before(y: Tensor) -> None:
+def _separate_before(y: Tensor) -> None:
     view = View.of(y.shape)
     while (op := y.producer) and _is_copy(op):
         x = y.operands[0]
@@ -133,10 +134,10 @@ def _separate(op: Op, *, from_its_input: bool, graph: Graph) -> None:
     """Have the runtime write out the op's input, or else its output."""
     builder().move_to(op)
     x, *others = graph.inputs(op)
-    if x.layout == Layout.NC4HW4:  # between two packed tensors the runtime has yet other short cuts, so take none
+    if x.layout == Layout.NC4HW4:  # between two NC4HW4 tensors the runtime has yet other short cuts, so take none
         plain = emit(op.type, [_written_out(convert(x, Layout.NCHW)), *others], op.main)
-        builder().replace(op, convert(_written_out(plain), Layout.NC4HW4))
+        graph.replace(op, convert(_written_out(plain), Layout.NC4HW4))
     elif from_its_input:
-        builder().rewrite(op, op.type, [_written_out(x), *others], op.main)
+        graph.rewrite(op, op.type, [_written_out(x), *others], op.main)
     else:
-        builder().replace(op, _written_out(emit(op.type, [x, *others], op.main)))
+        graph.replace(op, _written_out(emit(op.type, [x, *others], op.main)))

@@ -1,7 +1,7 @@
 """MNN computes the exact GELU one element at a time, twenty times as slowly as its other activations."""
 
 from graphopt.graph.op_graph import Graph
-from graphopt.graph.ops.builder import binary, builder
+from graphopt.graph.ops.builder import binary
 from graphopt.graph.ops.compute import unary
 from graphopt.graph.sizes import product
 from graphopt.graph.tensor import Tensor
@@ -26,15 +26,15 @@ def is_worth_approximating(x: Tensor) -> bool:
 
 @rule(OpType.UnaryOp)
 def speed_up_gelu(graph: Graph, op: Op) -> bool:
-    """Compute the exact GELU through a sigmoid, to 6e-6; with --approximate, as its tanh form, to 5e-4."""
+    """Compute the exact GELU through a sigmoid, to 6e-6; or, if allowed to approximate, through tanh, to 5e-4."""
     if unary_of(graph.output(op)) != Unary.GELU_STANDARD or not (x := graph.input(op)).is_float:
         return False
     if not is_worth_approximating(x):
         return False
     if graph.program.approximate:
-        builder().replace(op, unary("GELU", x))
+        graph.replace(op, unary("GELU", x))
     else:
         fraction = binary("REALDIV", _M, x * x + _A)  # SQUARE takes three times as long as the product
         factor = binary("SquaredDifference", fraction, _D) + _K
-        builder().replace(op, x * unary("SIGMOID", x * factor))
+        graph.replace(op, x * unary("SIGMOID", x * factor))
     return True

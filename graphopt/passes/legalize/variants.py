@@ -1,90 +1,75 @@
-"""Respell what only some releases and back ends get right, so that it means the same on all."""
+"""Rewrite the op variants that compat/ knows a bug of, so that they mean the same on every release and back end."""
 
-import math
+from collections.abc import Callable
 
-from graphopt.compat import releases
+from graphopt.compat import devices, releases
+from graphopt.compat.bug import Bug
 from graphopt.compat.clip_bounds import finite_bounds
-from graphopt.compat.padding import stated_pads, states_both_forms
-from graphopt.compat.shapes import lacks_a_width_scale, norm_is_portable, softmax_may_race, steps_backwards_wrongly
+from graphopt.compat.detectors import InferredSite
 from graphopt.graph.inference.base import INT_MAX
 from graphopt.graph.op_graph import Graph
 from graphopt.graph.ops.arrange import convert, squeeze, unsqueeze
-from graphopt.graph.ops.builder import builder, constant
+from graphopt.graph.ops.builder import constant
+from graphopt.graph.ops.byte_tables import keep_bytes_on_the_cpu
 from graphopt.graph.ops.compute import layer_norm, packed, softmax, unary
 from graphopt.graph.ops.slices import slice_axis
-from graphopt.graph.tensor import Tensor
+from graphopt.mnn.padding import stated_pads
 from graphopt.mnn.tables import MNN_DATA_FORMAT as Layout
-from graphopt.mnn.tables import (
-    Axis,
-    Convolution2D,
-    Interp,
-    LayerNorm,
-    Op,
-    OpType,
-    Pool,
-    Relu6,
-    StridedSliceParam,
-    UnaryOp,
-)
-from graphopt.mnn.tables import UnaryOpOperation as Unary
-from graphopt.mnn.weights import CONVOLUTIONS, DECONVOLUTIONS
+from graphopt.mnn.tables import Axis, Convolution2D, Convolution2DCommon, Interp, Op, OpType, Pool, Relu6
 from graphopt.passes.fuse.norms import plain_norm
 from graphopt.passes.rules import rule
 from graphopt.passes.simplify.shapes import spans_of
-from graphopt.quantization.weights.embeddings import keep_bytes_on_the_cpu
 
 
-@rule(
-    *CONVOLUTIONS,
-    *DECONVOLUTIONS,
-    OpType.Pooling,
-    OpType.ReLU6,
-    OpType.UnaryOp,
-    OpType.LayerNorm,
-    OpType.Softmax,
-    OpType.StridedSlice,
-    OpType.Interp,
-    OpType.Gather,
-    OpType.GatherV2,
-)
-def make_portable(graph: Graph, op: Op) -> bool:
-    """Respell the forms that some back end gets wrong, and ops newer than --min-runtime."""
-    if op.type in (OpType.Gather, OpType.GatherV2):
-        return keep_bytes_on_the_cpu(graph, op)
-    y = graph.output(op)
-    match op.main:
-        case (Pool() as window) | Convolution2D(common=window) if window and not states_both_forms(window):
-            window.padY, window.padX = stated_pads(window)[:2]
-        case Relu6(minValue=low, maxValue=high) as clip if math.isinf(low) or math.isinf(high):
-            clip.minValue, clip.maxValue = finite_bounds(low, high)
-        case UnaryOp(opType=Unary.SILU) if graph.program.floor < releases.SILU.first:
-            builder().replace(op, graph.input(op) * unary("SIGMOID", graph.input(op)))
-        case LayerNorm(axis=[*axes]) as norm if plain_norm(y) and not norm_is_portable(y.rank, len(axes)):
-            builder().replace(op, layer_norm(graph.input(op), norm))
-        case Axis(axis=axis) if y.shape and y.layout is not None and softmax_may_race(y.shape, axis):
-            plain = Layout.NCHW if y.layout == Layout.NC4HW4 else y.layout
-            builder().replace(op, convert(softmax(convert(graph.input(op), plain), axis), y.layout))
-        case StridedSliceParam() if steps_backwards_wrongly(op, [x.fact for x in y.operands]):
-            return _gather_backwards(op, y)
-        case Interp() as main if lacks_a_width_scale([x.fact for x in y.operands]):
-            return _resize_as_a_picture(op, main, y)
-        case _:
-            return False
+def _repeat_pads(graph: Graph, op: Op) -> bool:
+    window = op.main.common if isinstance(op.main, Convolution2D) else op.main
+    assert isinstance(window, Convolution2DCommon | Pool)
+    window.padY, window.padX = stated_pads(window)[:2]
     return True
 
 
-def _resize_as_a_picture(op: Op, main: Interp, y: Tensor) -> bool:
-    x, scales = y.operands[0], y.operands[1].fact.constant
-    if scales is None or scales.size != 3 or x.layout not in (Layout.NCHW, Layout.NC4HW4):
+def _make_bounds_finite(graph: Graph, op: Op) -> bool:
+    assert isinstance(op.main, Relu6)
+    op.main.minValue, op.main.maxValue = finite_bounds(op.main.minValue, op.main.maxValue)
+    return True
+
+
+def _decompose_silu(graph: Graph, op: Op) -> bool:
+    x = graph.input(op)
+    graph.replace(op, x * unary("SIGMOID", x))
+    return True
+
+
+def _reshape_around_norm(graph: Graph, op: Op) -> bool:
+    if (norm := plain_norm(graph.output(op))) is None:
         return False
-    picture = unsqueeze(convert(x, Layout.NCHW), [3])
-    result = squeeze(packed(OpType.Interp, [picture, constant([*scales.flat, 1.0])], main), [3])
-    builder().replace(op, convert(result, x.layout))
+    graph.replace(op, layer_norm(graph.input(op), norm))
     return True
 
 
-def _gather_backwards(op: Op, y: Tensor) -> bool:
-    x, spans = y.operands[0], spans_of(op, y.operands)
+def _raise_softmax_rank(graph: Graph, op: Op) -> bool:
+    y = graph.output(op)
+    if not isinstance(op.main, Axis) or not y.shape or y.layout is None:
+        return False
+    plain = Layout.NCHW if y.layout == Layout.NC4HW4 else y.layout
+    graph.replace(op, convert(softmax(convert(graph.input(op), plain), op.main.axis), y.layout))
+    return True
+
+
+def _resize_as_an_image(graph: Graph, op: Op) -> bool:
+    x, scales = graph.input(op), graph.constant(op.inputs[1])
+    if not isinstance(op.main, Interp) or scales is None or scales.size != 3:
+        return False
+    if x.layout not in (Layout.NCHW, Layout.NC4HW4):
+        return False
+    image = unsqueeze(convert(x, Layout.NCHW), [3])
+    result = squeeze(packed(OpType.Interp, [image, constant([*scales.flat, 1.0])], op.main), [3])
+    graph.replace(op, convert(result, x.layout))
+    return True
+
+
+def _gather_backwards(graph: Graph, op: Op) -> bool:
+    x, spans = graph.input(op), spans_of(op, graph.inputs(op))
     slices = []
     for span in spans or ():
         first, last = (-1, -INT_MAX) if isinstance(span.step, int) and span.step < 0 else (0, INT_MAX)
@@ -97,5 +82,28 @@ def _gather_backwards(op: Op, y: Tensor) -> bool:
     result = convert(x, Layout.NCHW) if x.layout == Layout.NC4HW4 else x
     for axis, numbers in enumerate(slices):
         result = slice_axis(result, axis, *numbers)
-    builder().replace(op, convert(result, x.layout) if x.layout == Layout.NC4HW4 else result)
+    graph.replace(op, convert(result, x.layout) if x.layout == Layout.NC4HW4 else result)
     return True
+
+
+# Each returns whether it could. The bugs that need a fusion barrier are in barriers.py.
+REWRITES: list[tuple[Bug, Callable[[Graph, Op], bool]]] = [
+    (devices.PADS_ONLY, _repeat_pads),
+    (devices.INFINITE_CLIP, _make_bounds_finite),
+    (releases.SILU, _decompose_silu),
+    (devices.NORM_RANK, _reshape_around_norm),
+    (devices.LONG_SOFTMAX, _raise_softmax_rank),
+    (devices.BACKWARD_SLICE, _gather_backwards),
+    (devices.RESIZE_1D, _resize_as_an_image),
+    (devices.BYTE_TABLE, keep_bytes_on_the_cpu),
+]
+
+
+@rule(*(kind for bug, _ in REWRITES for kind in bug.types))
+def make_portable(graph: Graph, op: Op) -> bool:
+    """Rewrite the op variants that some back end gets wrong, or that the oldest release to support lacks."""
+    site = InferredSite(graph.scope, graph.facts)
+    return any(
+        op.type in bug.types and graph.program.floor < bug.first and bug.is_in(op, site) and rewrite(graph, op)
+        for bug, rewrite in REWRITES
+    )

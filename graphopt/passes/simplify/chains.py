@@ -6,7 +6,7 @@ from graphopt.compat.shapes import softmax_may_race
 from graphopt.graph.inference.reshape import PERMUTES, RESHAPES, converts_faithfully, keeps_element_order, permutation
 from graphopt.graph.op_graph import Graph
 from graphopt.graph.ops.arrange import literal
-from graphopt.graph.ops.builder import builder, emit
+from graphopt.graph.ops.builder import emit
 from graphopt.graph.sizes import is_positive
 from graphopt.graph.tensor import Tensor
 from graphopt.mnn.tables import MNN_DATA_FORMAT as Layout
@@ -31,17 +31,17 @@ def _reshape_from(graph: Graph, op: Op, source: Tensor, *, apply: bool = True) -
     if y.shape is None:
         return False
     if y.shape == source.shape and not y.is_exposed:
-        return not apply or graph.bypass(op, [builder().place(source)])
+        return not apply or graph.bypass(op, [source])
     if (target := constant_target(source.shape, y.shape)) is not None:
         if apply:
-            make_reshape(op, source, target)
+            make_reshape(graph, op, source, target)
         return True
     # A computed target still holds, unless it copies lengths from the input.
     sizes = graph.input(op, 1).elements if op.type == OpType.Reshape and len(op.inputs) == 2 else None
     if sizes is None or not all(size == -1 or is_positive(size) for size in sizes):
         return False
     if apply:
-        builder().rewrite(op, OpType.Reshape, [source, literal(graph.input(op, 1))], Reshape(dimType=Layout.NCHW))
+        graph.rewrite(op, OpType.Reshape, [source, literal(graph.input(op, 1))], Reshape(dimType=Layout.NCHW))
     return True
 
 
@@ -66,7 +66,7 @@ def merge_reshapes(graph: Graph, op: Op) -> bool:
 def merge_reshapes_around_ops(graph: Graph, op: Op) -> bool:
     """Reshape once, where an activation or a Softmax stands between two reshapes."""
     y, main = graph.output(op), op.main
-    if len(op.inputs) != 1 or not graph.sole_producer(op) or (after := y.sole_reader) is None:
+    if len(op.inputs) != 1 or not graph.sole_producer(op) or (after := graph.sole_reader(y)) is None:
         return False
     source = _reshaped_from(graph.input(op))
     if source is None or _reshaped_from(graph.output(after)) is not y:
@@ -90,7 +90,7 @@ def merge_permutes(graph: Graph, op: Op) -> bool:
     before = graph.sole_producer(op)
     if before is None or before.type not in PERMUTES:
         return False
-    first, second = (permutation(step, [x.fact for x in graph.inputs(step)]) for step in (before, op))
+    first, second = (permutation(step, list(map(graph.fact, step.inputs))) for step in (before, op))
     if first is None or second is None or len(first) != len(second):
         return False
     graph.rewrite(op, OpType.Permute, before.inputs[:1], Permute(dims=[first[axis] for axis in second]))

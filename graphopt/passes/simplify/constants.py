@@ -4,7 +4,6 @@ import numpy as np
 
 from graphopt.graph.inference import PURE_OPS, Call, Fact, constant_fact
 from graphopt.graph.op_graph import Graph
-from graphopt.graph.ops.builder import declare
 from graphopt.graph.tensor import Tensor
 from graphopt.mnn.records import blob_of, segments
 from graphopt.mnn.tables import MNN_DATA_FORMAT as Layout
@@ -57,7 +56,10 @@ def fold_constants(graph: Graph, op: Op) -> bool:
     if len(blobs) != len(outputs):
         return False
     if len(blobs) > 1:
-        return graph.bypass(op, [declare(OpType.Const, [], blob, [constant_fact(blob)])[0] for blob in blobs])
+        constants = [
+            graph.add_op(OpType.Const, [], blob, near=op, defaultDimentionFormat=Layout.NCHW) for blob in blobs
+        ]
+        return graph.bypass(op, constants)
     graph.facts.set(outputs[0].index, constant_fact(blobs[0]))
     graph.rewrite(op, OpType.Const, [], blobs[0])
     return True

@@ -41,7 +41,7 @@ def _merge(graph: Graph, ops: list[Op]) -> int:
             by_outline[wiring, _outline(earlier.main), None] = [earlier]
         twins = by_outline.setdefault((wiring, _outline(op.main), None), [])
         twin = next((other for other in twins if other in graph and not any(differences(other.main, op.main))), None)
-        if twin and not any(y.is_exposed for y in graph.outputs(op)):
+        if twin and not any(map(graph.is_exposed, op.outputs)):
             changes += graph.bypass(op, twin.outputs)
         else:
             twins.append(op)

@@ -13,11 +13,11 @@ from graphopt.mnn.tables import Axis, BinaryOp, Op, OpType, TensorConvertInfo, U
 from graphopt.mnn.tables import BinaryOpOperation as Binary
 from graphopt.mnn.tables import UnaryOpOperation as Unary
 from graphopt.passes.fuse.affine import affine_of, scale_table
-from graphopt.passes.fuse.paths import packed_source
+from graphopt.passes.fuse.paths import nc4hw4_source
 from graphopt.passes.rules import sweep
 from graphopt.passes.simplify.chains import ONE_ELEMENT_AT_A_TIME
 
-# A packed tensor is padded to whole groups of channels, and ops run over the padding too. With fewer channels than
+# An NC4HW4 tensor is padded to whole groups of channels, and ops run over the padding too. With fewer channels than
 # this most of the work would be waste. And only ops that keep the padding finite may move: a convolution multiplies
 # it by zero.
 _MIN_CHANNELS = 4
@@ -28,7 +28,7 @@ _FINITE_BINARY = {Binary.ADD, Binary.SUB, Binary.MUL, Binary.MINIMUM, Binary.MAX
 
 @dataclass
 class _Region:
-    """Connected ops that could all run packed."""
+    """Connected ops that could all run in NC4HW4."""
 
     ops: dict[Op, list[Tensor]] = field(default_factory=dict)  # with the inputs of each that are not constants
     tensors: dict[Tensor, None] = field(default_factory=dict)
@@ -74,7 +74,7 @@ class _Unseen:
 
 
 def _data_inputs(graph: Graph, op: Op) -> list[Tensor]:
-    """Empty if the op cannot run packed."""
+    """Empty if the op cannot run in NC4HW4."""
     if not graph.is_editable(op) or len(op.outputs) != 1:
         return []
     data, y, main = graph.inputs(op), graph.output(op), op.main
@@ -111,7 +111,7 @@ def _gain(graph: Graph, region: _Region) -> int:
         still_needed = x.is_exposed or len(outside) > packers
         if x.producer in region.ops:
             gain += packers - still_needed
-        elif packed_source(x):
+        elif nc4hw4_source(x):
             gain += not still_needed
         else:
             gain -= not packers
@@ -119,32 +119,32 @@ def _gain(graph: Graph, region: _Region) -> int:
 
 
 def _pack(graph: Graph, region: _Region, in_order: list[Op]) -> None:
-    packed: dict[Tensor, Tensor] = {}
+    twins: dict[Tensor, Tensor] = {}
     for op in in_order:
         builder().move_to(op)
         for x in region.ops[op]:
-            if x not in packed:
-                packed[x] = packed_source(x) or convert(x, Layout.NC4HW4)
-        packed[graph.output(op)] = _packed_twin(op, graph.output(op), packed)
+            if x not in twins:
+                twins[x] = nc4hw4_source(x) or convert(x, Layout.NC4HW4)
+        twins[graph.output(op)] = _nc4hw4_twin(op, graph.output(op), twins)
     # Each old op becomes a conversion of its new twin. Those that nothing else reads then fall away.
     for op in reversed(in_order):
         if op in graph:
             y = graph.output(op)
-            back = TensorConvertInfo(source=packed[y].layout or Layout.NCHW, dest=y.layout or Layout.NCHW)
-            builder().rewrite(op, OpType.ConvertTensor, [packed[y]], back)
+            back = TensorConvertInfo(source=twins[y].layout or Layout.NCHW, dest=y.layout or Layout.NCHW)
+            graph.rewrite(op, OpType.ConvertTensor, [twins[y]], back)
     for op in in_order:
-        for reader in graph.output(op).readers if op in graph else ():
+        for reader in graph.readers(op.outputs[0]) if op in graph else ():
             if _packs(graph, reader):
-                graph.bypass(reader, [packed[graph.output(op)]])
+                graph.bypass(reader, [twins[graph.output(op)]])
 
 
-def _packed_twin(op: Op, y: Tensor, packed: dict[Tensor, Tensor]) -> Tensor:
+def _nc4hw4_twin(op: Op, y: Tensor, twins: dict[Tensor, Tensor]) -> Tensor:
     main = op.main
     if isinstance(main, BinaryOp) and (affine := affine_of(y)):
         if affine.is_per_channel:
-            return emit(OpType.Scale, [packed[affine.source]], scale_table(affine))
+            return emit(OpType.Scale, [twins[affine.source]], scale_table(affine))
         # As a true scalar, the constant cannot lend the result its layout.
-        return emit(op.type, [packed[x] if x is affine.source else constant(x.number) for x in y.operands], main)
+        return emit(op.type, [twins[x] if x is affine.source else constant(x.number) for x in y.operands], main)
     if op.type == OpType.Concat and isinstance(main, Axis) and y.layout is not None:
         main = Axis(axis=layout_order(y.rank, y.layout, Layout.NC4HW4).index(main.axis % y.rank))
-    return emit(op.type, [packed[x] for x in y.operands], main)
+    return emit(op.type, [twins[x] for x in y.operands], main)

@@ -1,4 +1,4 @@
-"""Collapse the arithmetic that exporters spend on shapes, while open sizes stay open."""
+"""Collapse the arithmetic that exporters spend on shapes, while dynamic dimensions stay dynamic."""
 
 from collections.abc import Hashable, Sequence
 
@@ -6,7 +6,7 @@ from graphopt.graph.inference.base import Call, CannotTell
 from graphopt.graph.inference.reshape import keeps_element_order
 from graphopt.graph.inference.select import Span, strided_spans
 from graphopt.graph.op_graph import Graph
-from graphopt.graph.ops.builder import builder, integers
+from graphopt.graph.ops.builder import integers
 from graphopt.graph.sizes import Size, is_positive
 from graphopt.graph.tensor import Tensor
 from graphopt.mnn.tables import MNN_DATA_FORMAT as Layout
@@ -16,7 +16,7 @@ from graphopt.passes.rules import rule, sweep
 
 @sweep
 def share_shapes(graph: Graph, ops: list[Op]) -> int:
-    """Compute each shape once, however differently its copies are spelled."""
+    """Compute each shape once, however differently its copies are computed."""
     first: dict[Hashable, Tensor] = {}
     changes = 0
     for op in ops:
@@ -45,10 +45,10 @@ def constant_target(source: Sequence[Size] | None, dims: Sequence[Size]) -> list
     return target if -1 not in target or (target.count(-1) == 1 and 0 not in target) else None
 
 
-def make_reshape(op: Op, x: Tensor, target: list[int]) -> None:
+def make_reshape(graph: Graph, op: Op, x: Tensor, target: list[int]) -> None:
     # An empty `dims` would be dropped when the runtime repacks a subgraph, so a scalar's goes in as an input.
     inputs = [x] if target else [x, integers([])]
-    builder().rewrite(op, OpType.Reshape, inputs, Reshape(dims=target or None, dimType=Layout.NCHW))
+    graph.rewrite(op, OpType.Reshape, inputs, Reshape(dims=target or None, dimType=Layout.NCHW))
 
 
 @rule(OpType.Reshape)
@@ -62,7 +62,7 @@ def fix_reshape_targets(graph: Graph, op: Op) -> bool:
     is_given = shape.is_constant and shape.layout == Layout.NCHW
     target = shape.ints("shape") if is_given else constant_target(x.shape, y.shape)
     if target:
-        make_reshape(op, x, target)
+        make_reshape(graph, op, x, target)
     return bool(target)
 
 
@@ -90,5 +90,5 @@ def fix_slice_bounds(graph: Graph, op: Op) -> bool:
         rows.append(row)
         to_the_end |= span.reaches_the_end(size) << axis
     bounds = [integers(column) for column in zip(*rows, strict=True)]
-    builder().rewrite(op, OpType.StridedSlice, [inputs[0], *bounds], StridedSliceParam(endMask=to_the_end))
+    graph.rewrite(op, OpType.StridedSlice, [inputs[0], *bounds], StridedSliceParam(endMask=to_the_end))
     return True

@@ -1,8 +1,8 @@
 """Where the runtime scrambles a run of reshapes and permutes.
 
-It joins such a run into one strided copy. If one end is packed, and the copy is a transposition whose three lengths
+It joins such a run into one strided copy. If one end is NC4HW4, and the copy is a transposition whose three lengths
 equal that tensor's batch, channels and area, it takes the copy for the conversion to or from NHWC without a look at
-the strides. Lengths can be equal by chance, and open ones can be anything.
+the strides. Lengths can be equal by chance, and dynamic ones can be anything.
 """
 
 import itertools
@@ -15,7 +15,7 @@ _MOST_SYMBOLS = 6
 
 
 class _Run(NamedTuple):
-    """Elements that lie evenly spaced in the packed tensor, were that in NCHW order."""
+    """Elements that lie evenly spaced in the NC4HW4 tensor, if that is taken in NCHW order."""
 
     size: Size
     stride: Size
@@ -32,32 +32,32 @@ def _joined(runs: Iterable[_Run]) -> list[_Run]:
 
 
 class View(NamedTuple):
-    """The order in which a tensor holds the elements of a packed one. None is unknown."""
+    """The order in which a tensor holds the elements of an NC4HW4 one. None is unknown."""
 
-    packed: Shape | None
+    nc4hw4_shape: Shape | None
     runs: Sequence[_Run] | None
 
     @classmethod
-    def of(cls, packed: Shape | None) -> Self:
-        return cls(packed, None if packed is None else _joined([_Run(product(packed), 1)]))
+    def of(cls, shape: Shape | None) -> Self:
+        return cls(shape, None if shape is None else _joined([_Run(product(shape), 1)]))
 
     @property
     def is_always_safe(self) -> bool:
         """As the ends of a dense layer are."""
-        return self.packed is not None and 1 in (product(self.packed[1:2]), product(self.packed[2:]))
+        return self.nc4hw4_shape is not None and 1 in (product(self.nc4hw4_shape[1:2]), product(self.nc4hw4_shape[2:]))
 
     def permuted(self, dims: Shape | None, order: Sequence[int] | None) -> "View":
         """After a reshape to `dims`, and then a permute."""
         axes = None if dims is None or self.runs is None else _regrouped(list(self.runs), dims)
         if axes is None or order is None:
-            return View(self.packed, None)
-        return View(self.packed, _joined(run for axis in order for run in axes[axis]))
+            return View(self.nc4hw4_shape, None)
+        return View(self.nc4hw4_shape, _joined(run for axis in order for run in axes[axis]))
 
     @property
     def may_be_scrambled(self) -> bool:
-        if self.packed is None or self.runs is None:
+        if self.nc4hw4_shape is None or self.runs is None:
             return True
-        lengths = self.packed[0], self.packed[1], product(self.packed[2:])
+        lengths = self.nc4hw4_shape[0], self.nc4hw4_shape[1], product(self.nc4hw4_shape[2:])
         symbols = symbols_in([*lengths, *(run.size for run in self.runs)])
         if len(symbols) > _MOST_SYMBOLS:
             return True

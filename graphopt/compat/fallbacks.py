@@ -2,8 +2,6 @@
 
 from collections.abc import Iterable, Iterator
 
-from graphopt.analysis.check.findings import warning
-from graphopt.analysis.reports import Finding
 from graphopt.mnn.tables import BinaryOp, Op, OpType, UnaryOp
 from graphopt.mnn.weights import Weights
 
@@ -23,11 +21,11 @@ _FALLBACKS = {
 }
 
 
-def fallback_findings(ops: Iterable[Op]) -> Iterator[Finding]:
+def fallback_warnings(ops: Iterable[Op]) -> Iterator[str]:
     kinds = set(map(_kind, ops))
     for backend, lacking in _FALLBACKS.items():
         if found := sorted(kinds & lacking):
-            yield warning("fallback", f"{backend} falls back to the CPU for {', '.join(found)}")
+            yield f"{backend} falls back to the CPU for {', '.join(found)}"
 
 
 def _kind(op: Op) -> str:
