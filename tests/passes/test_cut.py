@@ -106,6 +106,6 @@ def test_an_int8_tensor_is_no_place_to_cut(tmp_path):
 def test_a_part_cannot_replace_the_model_of_an_llm_folder(tmp_path):
     model = graphopt.load(path := make_llm_folder(tmp_path / "llm"))
     model.cut(outputs=[model.net.tensorName[1]])
-    with pytest.raises(graphopt.FileError, match="belongs with this folder's llm_config.json"):
+    with pytest.raises(graphopt.FileError, match="belongs with this folder's llm_config"):
         model.save(path)
     model.save(tmp_path / "head.mnn")

@@ -5,7 +5,7 @@ from collections import Counter
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, NamedTuple, TypeVar, cast
 
 import numpy as np
 
@@ -47,8 +47,8 @@ class Fact(NamedTuple):
 
     @property
     def fixed_dims(self) -> tuple[int, ...] | None:
-        fixed = tuple(size for size in self.dims or () if isinstance(size, int))
-        return fixed if len(fixed) == self.rank else None
+        is_fixed = self.dims is not None and DynamicDim not in map(type, self.dims)
+        return cast("tuple[int, ...]", self.dims) if is_fixed else None
 
     @property
     def size(self) -> int | None:
@@ -137,11 +137,11 @@ class Call:
         self, dims: Iterable[Size] | None, compute: Callable[..., Any] | None = None, like: int = 0, **changes: Any
     ) -> Fact:
         """An output with the type and layout of input `like`. `compute` gets the inputs' values, if all are known."""
-        fact = self.inputs[like]._replace(dims=None if dims is None else tuple(dims), value=None)._replace(**changes)
-        values = [given.value for given in self.inputs]
-        if compute is None or any(value is None for value in values):
+        fact = Fact(None if dims is None else tuple(dims), self.inputs[like].dtype, self.inputs[like].layout)
+        fact = fact._replace(**changes) if changes else fact
+        if compute is None or any(given.value is None for given in self.inputs):
             return fact
-        return self.with_value(fact, lambda: compute(*values))
+        return self.with_value(fact, lambda: compute(*(given.value for given in self.inputs)))
 
     def with_value(self, fact: Fact, compute: Callable[[], Any]) -> Fact:
         shape = fact.fixed_dims

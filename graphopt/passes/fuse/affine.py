@@ -44,8 +44,8 @@ class Affine(NamedTuple):
 
 def affine_of(y: Tensor, *, any_axis: bool = False) -> Affine | None:
     """`y` as an affine map, scalar or along the channels, that keeps its input's shape and layout."""
-    op = y.definition
-    if op is None or op.type not in AFFINE_OPS or not op.inputs:
+    op = y.producer
+    if op is None or op.type not in AFFINE_OPS or not op.inputs or not y.definition:
         return None
     affine = _binary(y, op.main) if isinstance(op.main, BinaryOp) else _stored(y, op)
     if affine is None or not (np.isfinite(affine.scale).all() and np.isfinite(affine.shift).all()):
@@ -57,10 +57,11 @@ def _binary(y: Tensor, main: BinaryOp) -> Affine | None:
     operands = y.operands
     if len(operands) != 2 or main.activationType not in (0, 1):
         return None
-    side = int(operands[1].is_constant)
-    value, source = operands[side].constant, operands[1 - side]
-    if value is None or value.dtype != np.float32 or not value.size or source.is_constant:
+    left, right = operands[0].constant, operands[1].constant
+    side, value = (0, left) if right is None else (1, right)
+    if value is None or value.dtype != np.float32 or not value.size or (side and left is not None):
         return None
+    source = operands[1 - side]
     fits, axis = _broadcast_axis(source, operands[side].fact, y.fact, side)
     if not fits:
         return None

@@ -31,14 +31,13 @@ def scalar(x: Tensor) -> float | None:
 
 def as_binary(y: Tensor, *operations: Binary) -> tuple[Tensor, Tensor] | None:
     """The operands, if `y` is the result of one of these operations and no more."""
-    op = y.definition
-    if op is None or len(op.inputs) != 2:
+    if (op := y.producer) is None:
         return None
     if isinstance(op.main, Eltwise):
         matches = not op.main.coeff and ELTWISE_OPERATIONS.get(op.main.type) in operations
     else:
         matches = isinstance(op.main, BinaryOp) and op.main.opType in operations and not op.main.activationType
-    return (y.graph.input(op, 0), y.graph.input(op, 1)) if matches else None
+    return (y.graph.input(op, 0), y.graph.input(op, 1)) if matches and len(op.inputs) == 2 and y.definition else None
 
 
 def either_way(y: Tensor, *operations: Binary) -> list[tuple[Tensor, Tensor]]:

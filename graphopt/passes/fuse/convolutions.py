@@ -23,6 +23,7 @@ from graphopt.passes.fuse.algebra import clip_range
 from graphopt.passes.fuse.paths import axis_through, mark_changed, path_to, take_over, weights_of
 from graphopt.passes.rules import rule
 from graphopt.storage.payload import Payload
+from graphopt.storage.scaled import scaled
 
 # x * s + t may become (x + t / s) * s only while that stays far inside float16, which phones compute in.
 _MAX_PULLED_SHIFT = 256.0
@@ -43,7 +44,9 @@ def _apply(graph: Graph, weights: Weights, factors: Array, bias: Array) -> bool:
     try:
         if is_scaled and _suffers_in_float16(weights, factors):
             return False
-        if not rescale(weights, factors, program.spill, may_round_halves=program.approximate):
+        if is_scaled and weights.encoding == FLOAT32 and weights.table.weight:  # they fit float16, so cannot overflow
+            weights.table.weight = scaled(weights.table.weight, factors)
+        elif not rescale(weights, factors, program.spill, may_round_halves=program.approximate):
             return False
     except FormatError:  # weights that make no sense are `check`'s to report
         return False
