@@ -90,7 +90,7 @@ def portability_of(document: Document) -> Portability:
     if (
         not isinstance(document.source, MnnSource) and not document.companions
     ):  # we chose its ops, so we say where they fail
-        from graphopt.analysis.check.devices import OP_HAZARDS, warnings_of
+        from graphopt.compat.devices import OP_HAZARDS, warnings_of
 
         warnings = warnings_of(document, OP_HAZARDS)
     return Portability(*oldest_runtime(document), warnings)
