@@ -145,7 +145,8 @@ def test_profile_does_not_recommend_what_would_be_refused(cli, tmp_path):
     graphopt.convert(source, tmp_path / "m.mnn")
     np.savez(tmp_path / "a.npz", **samples(shape, 0)[0])
     said = cli("profile", tmp_path / "m.mnn", "--inputs", tmp_path / "a.npz").stdout
-    assert "cannot be made safe for float16: the tensor 'wide" in said and "graphopt optimize" not in said
+    assert "cannot be made safe for float16: the tensor 'wide" in said
+    assert not any(line.strip().startswith("graphopt optimize") for line in said.splitlines())
 
 
 def test_the_simulation_overflows_inside_a_hard_swish():

@@ -4,7 +4,6 @@ from typing import NamedTuple
 
 import numpy as np
 
-from graphopt.mnn.encodings.integers import Packed
 from graphopt.mnn.values import Array
 
 
@@ -32,18 +31,8 @@ def reciprocal(scale: Array) -> Array:
     return np.asarray(np.divide(1, scale, out=np.zeros_like(scale), where=scale > 1e-38))
 
 
-def spanning(low: Array, high: Array, encoding: Packed) -> Grid:
-    """The smallest scale, and the offset, that reach from `low` to `high`, exactly as the runtime will read it back."""
-    if encoding.symmetric:
-        scale = _stored(np.maximum(high / max(1, encoding.middle - 1), low / -encoding.depth), encoding, upward=True)
-        return Grid(scale, scale * -encoding.depth, scale[..., None])
-    scale = _stored(high / encoding.top - low / encoding.top, encoding, upward=True)
-    offset = _stored(low / 2 + high / 2 + scale / 2 if encoding.centered else low, encoding)
-    return Grid(scale, offset - scale * encoding.middle if encoding.centered else offset, np.stack([offset, scale], -1))
-
-
-def _stored(values: Array, encoding: Packed, upward: bool = False) -> Array:
-    if not encoding.half_scales:
+def as_stored(values: Array, in_float16: bool, upward: bool = False) -> Array:
+    if not in_float16:
         return values
     halves = values.astype(np.float16)
     if upward:  # a scale that is rounded down would cut the range short, and a tiny one by much

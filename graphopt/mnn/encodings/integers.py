@@ -6,56 +6,17 @@ import math
 import struct
 from abc import ABC, abstractmethod
 from dataclasses import astuple, dataclass
-from typing import TYPE_CHECKING, NamedTuple, Self
+from typing import TYPE_CHECKING, Self
 
 from graphopt.errors import FormatError
 from graphopt.mnn.encodings.base import Encoded, Encoding, Idst, Piece, Writable, data_of, quan_of
+from graphopt.mnn.encodings.header import read_header
 from graphopt.mnn.records import Segment, segments, size_of
 from graphopt.mnn.tables import Convolution2D, IDSTQuan, ScaleStorageType
-from graphopt.storage.payload import Unavailable
 
 if TYPE_CHECKING:
     from graphopt.mnn.encodings.grid import Grid
     from graphopt.mnn.values import Array, Values
-
-_LONGEST_HEADER = 1 + 4 * 4 + 1 + 256
-
-
-class Header(NamedTuple):
-    """The start of a bit-packed buffer."""
-
-    dims: tuple[int, ...]
-    table: bytes  # of the quantized values, which the stream indexes. A sparse buffer has it further on
-    nbytes: int
-
-    @property
-    def bits(self) -> int:
-        return index_bits(len(self.table))
-
-    @property
-    def stream_bytes(self) -> int:
-        return (math.prod(self.dims) * self.bits + 7) // 8
-
-
-def index_bits(table_length: int) -> int:
-    return max(1, (table_length - 1).bit_length())
-
-
-def _read_header(quan: IDSTQuan) -> Header | None:
-    """None if there is none, or it is malformed or out of reach."""
-    buffer = quan.buffer
-    if quan.type == Idst.RAW_INT8 or not buffer or isinstance(buffer, Unavailable):
-        return None
-    head = buffer.slice(0, min(buffer.nbytes, _LONGEST_HEADER)).read()
-    if not head or not 1 <= head[0] <= 4:
-        return None
-    layout = struct.Struct(f"<{head[0]}{'I' if quan.shapeInt32 else 'H'}")
-    if len(head) <= (at := 1 + layout.size):
-        return None
-    if quan.type == Idst.SPARSE_PACKED:
-        return Header(layout.unpack_from(head, 1), b"", at)
-    end = at + 1 + (head[at] or 256)
-    return Header(layout.unpack_from(head, 1), head[at + 1 : end], end) if end <= len(head) else None
 
 
 def _is_old_int8(quan: IDSTQuan) -> bool:
@@ -76,7 +37,7 @@ class Integers(Encoding, ABC):
     @classmethod
     def of(cls, conv: Convolution2D) -> Self:
         quan = quan_of(conv)
-        header, symmetric = _read_header(quan), not (quan.readType or _is_old_int8(quan))
+        header, symmetric = read_header(quan), not (quan.readType or _is_old_int8(quan))
         bits, count = quan.aMaxOrBits if 1 <= quan.aMaxOrBits <= 8 else 0, 0
         if quan.type == Idst.RAW_INT8:
             bits, count = 8, size_of(quan.buffer)
@@ -99,7 +60,7 @@ class Integers(Encoding, ABC):
         return scales.nbytes // scales.itemsize // self.scales_per_group
 
     def count(self, conv: Convolution2D) -> int | None:
-        header = _read_header(quan_of(conv))
+        header = read_header(quan_of(conv))
         return header and math.prod(header.dims)
 
     @abstractmethod
@@ -171,17 +132,17 @@ class Packed(Integers, Writable):
     def quantized_values(self, conv: Convolution2D) -> Values:
         from graphopt.mnn.encodings.levels import packed_levels
 
-        data, header = data_of(conv), _read_header(quan_of(conv))
+        data, header = data_of(conv), read_header(quan_of(conv))
         if header is None or header.nbytes + header.stream_bytes > data.nbytes:
             raise FormatError("its bit-packed weights are cut short, or their header is damaged")
         return packed_levels(data.slice(header.nbytes, header.stream_bytes), math.prod(header.dims), header.table)
 
     def header_bytes(self, conv: Convolution2D) -> int:
-        header = _read_header(quan_of(conv))
+        header = read_header(quan_of(conv))
         return header.nbytes if header else 0
 
     def external_fault(self, conv: Convolution2D) -> str | None:
-        header, fault = _read_header(quan_of(conv)), super().external_fault(conv)
+        header, fault = read_header(quan_of(conv)), super().external_fault(conv)
         if fault or (header and header.nbytes + header.stream_bytes == data_of(conv).nbytes):
             return fault
         return "the bit-packed weights do not fill their buffer, so the runtime would misread the scales after it"
@@ -200,12 +161,26 @@ class Packed(Integers, Writable):
         start = struct.pack("<B2I" if max(dims) > 0xFFFF else "<B2H", 2, *dims)
         return start + bytes([len(self.table) & 0xFF]) + self.table
 
+    def spanning(self, low: Array, high: Array) -> Grid:
+        """The smallest scale, and the offset, that reach from `low` to `high`, exactly as the runtime reads them."""
+        import numpy as np
+
+        from graphopt.mnn.encodings.grid import Grid, as_stored
+
+        half = self.half_scales
+        if self.symmetric:
+            scale = as_stored(np.maximum(high / max(1, self.middle - 1), low / -self.depth), half, upward=True)
+            return Grid(scale, scale * -self.depth, scale[..., None])
+        scale = as_stored(high / self.top - low / self.top, half, upward=True)
+        offset = as_stored(low / 2 + high / 2 + scale / 2 if self.centered else low, half)
+        return Grid(scale, offset - scale * self.middle if self.centered else offset, np.stack([offset, scale], -1))
+
     def encode(self, weights: Array, params: Grid | None = None) -> Piece:
         """By default, each group's scale and offset just span its weights."""
-        from graphopt.mnn.encodings.grid import extremes, spanning
+        from graphopt.mnn.encodings.grid import extremes
 
         groups = weights.reshape(-1, self.group)
-        params = params or spanning(*extremes(groups), self)
+        params = params or self.spanning(*extremes(groups))
         indexes = params.indexes(groups, self.top)
         return Piece(*self.pack(indexes, params), params.weights(indexes).ravel())
 
@@ -271,7 +246,7 @@ class SparsePacked(Integers):
     def quantized_values(self, conv: Convolution2D) -> Values:
         from graphopt.mnn.encodings.levels import sparse_values
 
-        return sparse_values(data_of(conv), _read_header(quan_of(conv)), self._scales(conv))
+        return sparse_values(data_of(conv), read_header(quan_of(conv)), self._scales(conv))
 
     def scaling(self, conv: Convolution2D, factors: Array) -> None:
         """Where its zeros lie depends on the scales."""

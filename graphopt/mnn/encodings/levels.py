@@ -8,7 +8,7 @@ import numpy as np
 
 from graphopt.errors import FormatError
 from graphopt.mnn.encodings.bits import unpack
-from graphopt.mnn.encodings.integers import Header, index_bits
+from graphopt.mnn.encodings.header import Header, index_bits
 from graphopt.mnn.values import MAX_VALUES, Array, Values
 from graphopt.storage.payload import Payload
 

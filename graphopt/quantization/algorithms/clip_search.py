@@ -3,7 +3,7 @@
 import numpy as np
 
 from graphopt.mnn.encodings import Packed
-from graphopt.mnn.encodings.grid import Grid, extremes, spanning
+from graphopt.mnn.encodings.grid import Grid, extremes
 from graphopt.mnn.values import Array
 
 
@@ -17,7 +17,7 @@ def best_params(groups: Array, encoding: Packed, importance: Array | None = None
     reach = min(0.5, 3 / encoding.top)
 
     def error_of(new_low: Array, new_high: Array) -> Array:
-        params = spanning(new_low, new_high, encoding)
+        params = encoding.spanning(new_low, new_high)
         error = params.weights(params.indexes(groups, encoding.top))
         error -= groups
         return np.asarray(np.einsum("...i,...i->...", error, error if importance is None else error * importance))
@@ -33,4 +33,4 @@ def best_params(groups: Array, encoding: Packed, importance: Array | None = None
             least = np.minimum(error, least)
         if encoding.symmetric:
             break
-    return spanning(best_low, best_high, encoding)
+    return encoding.spanning(best_low, best_high)

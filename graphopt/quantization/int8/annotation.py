@@ -10,7 +10,6 @@ from graphopt.graph.ops.builder import Builder, binary, builder, constant, emit
 from graphopt.graph.tensor import Tensor
 from graphopt.mnn import tables as t
 from graphopt.mnn.encodings import Encoded, ForInt8, Packed
-from graphopt.mnn.encodings.grid import spanning
 from graphopt.mnn.int8 import Int8Grid, breaks_i8mm, spreads_grids
 from graphopt.mnn.records import segments
 from graphopt.mnn.tables import Op, OpType
@@ -97,7 +96,7 @@ def _raise_tiny_scales(weights: Weights, before: Int8Grid, after: Int8Grid) -> N
         return
     encoding, reach = ForInt8.with_rows_of(weights.area), (127 * np.maximum(scales, least)).astype(np.float32)
     values, header = weights.values(), encoding.header(rows, rows * weights.area)
-    piece = encoding.encode(values.read(0, values.size), spanning(-reach, reach, encoding))
+    piece = encoding.encode(values.read(0, values.size), encoding.spanning(-reach, reach))
     weights.replace(Encoded(encoding, Memory(header + piece.data), len(header), Memory(piece.scales), 0.0))
 
 
