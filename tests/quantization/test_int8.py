@@ -149,7 +149,7 @@ def _pool(b, x, kind):
 @pytest.mark.parametrize(
     ("build", "severity", "words"),
     [
-        (lambda b, x: [x, _sum(b, x, activationType=1)], "error", "clamps at level 0"),
+        (lambda b, x: [x, _sum(b, x, activationType=1)], "error", "clamps at the quantized value 0"),
         (lambda b, x: [x, _pool(b, x, t.PoolType.AVEPOOL)][:1], "warning", "inherits"),
         (lambda b, x: [x, _pool(b, x, t.PoolType.MAXPOOL)], "warning", "a maximum in int8"),
         (lambda b, x: [x, _conv(b, x, 10)], "warning", "i8mm"),

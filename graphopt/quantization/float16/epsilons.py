@@ -45,7 +45,7 @@ def raise_epsilons(graph: Graph, value: float) -> int:
             inputs: list[Tensor] = graph.inputs(op)
             if position is not None:
                 inputs[position] = constant(np.full(inputs[position].array.shape, raised))
-                build.rewrite(op, op.type, inputs, op.main)
+                graph.rewrite(op, op.type, inputs, op.main)
             elif isinstance(op.main, t.Relu6):
                 op.main.minValue = raised if survives_printing(raised) else math.ceil(raised * 1e6) / 1e6
             elif isinstance(op.main, t.Convolution2D):

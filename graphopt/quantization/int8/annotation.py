@@ -127,7 +127,7 @@ def _unfuse_relu(graph: Graph, op: Op, main: t.BinaryOp) -> None:
     """
     builder().move_to(op)
     total = emit(OpType.BinaryOp, graph.inputs(op), t.BinaryOp(opType=main.opType, T=main.T))
-    builder().rewrite(op, OpType.ReLU, [total], t.Relu())
+    graph.rewrite(op, OpType.ReLU, [total], t.Relu())
 
 
 class _Fences:

@@ -7,6 +7,7 @@ from functools import partial
 import numpy as np
 
 from graphopt.graph.facts import Facts, input_facts
+from graphopt.graph.inference.data_flow import ops_on_data
 from graphopt.graph.op_graph import Graph
 from graphopt.graph.tensor import Tensor
 from graphopt.mnn.int8 import data_inputs, outgrows_an_image
@@ -41,11 +42,7 @@ class Regions:
 
 def following_the_inputs(graph: Graph) -> set[Tensor]:
     """The rest is computed once, while the runtime works out shapes, and then it puts in no casts."""
-    found: set[Tensor] = set()
-    for op in graph.ops_in_order():
-        if op.type == OpType.Input or (op.type not in READ_ONLY_SHAPES and found.intersection(graph.inputs(op))):
-            found.update(graph.outputs(op))
-    return found
+    return {y for op in ops_on_data(graph.ops_in_order(), only_if_certain=True) for y in graph.outputs(op)}
 
 
 def obstacles_in(graph: Graph) -> Callable[[Op], str | None]:
