@@ -202,7 +202,8 @@ class Use(NamedTuple):
         return f">{NEWEST}" if self.bug is _UNKNOWN else str(self.bug.first)
 
     def __str__(self) -> str:
-        return f"{self.bug.what}, in {self.place}"
+        is_the_op_itself = self.op is not None and self.bug.what == f"the {self.op.type.name} op"
+        return f"the {self.place}" if is_the_op_itself else f"{self.bug.what}, in {self.place}"
 
 
 def uses(document: Document) -> Iterator[Use]:

@@ -97,7 +97,7 @@ def test_float16_weights_are_rounded_again_only_when_asked(run, cli, tmp_path):
     sample, report = before_and_after(build, tmp_path)
     (exact,), (result,) = (run(tmp_path / f"{when}.mnn", sample).values() for when in ("before", "after"))
     assert np.array_equal(exact, result)
-    assert report.approximate_gain == 4 and "--approximate would remove 4 more" in report.notes[0]
+    assert report.approximate_gain == 4 and "`approximate=True` would remove 4 more" in report.notes[0]
     assert before_and_after(build, tmp_path, approximate=True)[1].ops_after == report.ops_after - 4
     assert "rounded again" in cli("optimize", tmp_path / "before.mnn", "-o", tmp_path / "o.mnn", "--approximate").stdout
 
@@ -110,8 +110,8 @@ def test_a_power_of_two_needs_no_rounding(tmp_path):
 @pytest.mark.parametrize(
     ("build", "words"),
     [
-        (lambda b: conv(b, picture(b), 3e-7), "lose their digits"),
-        (lambda b: times(b, picture(b), 2e-7), "lose their digits"),
+        (lambda b: conv(b, picture(b), 3e-7), "lose precision"),
+        (lambda b: times(b, picture(b), 2e-7), "lose precision"),
         (lambda b: conv(b, picture(b), 1e5), "past 65,504"),
         (lambda b: times(b, picture(b), 90000), "past 65,504"),
         (lambda b: b.scale(conv(b, picture(b), 1e-3), 8), None),

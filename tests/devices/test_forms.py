@@ -73,7 +73,7 @@ def test_the_forms_hold_every_op_that_the_importer_names(converted):
     for path, *_ in converted.values():
         for op in (op for scope in scopes(stored_net(path)) for op in scope.ops):
             written |= {op.type.name, getattr(getattr(op.main, "opType", None), "name", "")}
-    folders = [ROOT / "graphopt" / name for name in ("onnx_import", "graph/build")]
+    folders = [ROOT / "graphopt" / name for name in ("frontends/onnx", "frontends/common", "graph/ops")]
     source = "".join(path.read_text("utf-8") for folder in folders for path in folder.rglob("*.py"))
     named = {*re.findall(r"OpType\.(\w+)", source), *re.findall(r'(?:unary|binary)\("(\w+)"', source)}
     assert len(named) > 60

@@ -197,3 +197,16 @@ def test_check_warns_of_each_hazard_and_says_where(build, words, cli, tmp_path):
     build(b := Builder())
     result = cli("check", b.write(tmp_path / "m.mnn"))
     assert result.exit_code == 0 and any(words in line for line in result.stdout.splitlines() if "warning: " in line)
+
+
+def test_check_warns_of_the_newest_need_and_lists_all_for_a_minimum_version(tmp_path):
+    b = Builder()
+    b.conv(x := b.input(1, 32, 5, 5), 32, 8, 1, encode=lambda weights: packed_weights(weights, half_scales=True))
+    b.op(OpType.RoPE, [x], name="rotate")
+    path = b.write(tmp_path / "m.mnn")
+
+    def needs(**options):
+        return [found.message[:9] for found in graphopt.check(path, **options).findings if found.code == "min-runtime"]
+
+    assert needs() == ["MNN 3.6.1"] and needs(min_runtime="3.5.0") == ["MNN 3.6.1", "MNN 3.6.0"]
+    assert graphopt.inspect(path).min_runtime_reason == "the RoPE op 'rotate'"

@@ -30,12 +30,13 @@ def device_findings(document: Document) -> Iterator[Finding]:
 
 
 def release_findings(document: Document, min_runtime: Release | None) -> Iterator[Finding]:
-    """What `min_runtime` gets wrong is an error. Without one, what the default release gets wrong is a warning."""
+    """What `min_runtime` gets wrong is an error. Without one, a model that needs a recent release gets one warning."""
     newer: defaultdict[str, list[Use]] = defaultdict(list)
     for use in uses(document):
         if use.bug.first > (min_runtime or DEFAULT_MIN_RUNTIME):
             newer[use.bug.what].append(use)
-    for what, found in newer.items():
+    newest_first = sorted(newer.values(), key=lambda found: found[0].bug.first, reverse=True)
+    for found in newest_first if min_runtime else newest_first[:1]:
         bug, places = found[0].bug, some((use.place for use in found), 1)
-        message = f"MNN {found[0].release} is needed for {what}; an older release {bug.effect}: {places}"
+        message = f"MNN {found[0].release} is needed for {bug.what}; an older release {bug.effect}: {places}"
         yield (error if min_runtime else warning)(bug.code, message)

@@ -1,7 +1,5 @@
 """Shorthand for the two kinds of finding."""
 
-from collections.abc import Sequence
-
 from graphopt.analysis.reports import Finding
 
 
@@ -11,7 +9,3 @@ def error(code: str, message: str) -> Finding:
 
 def warning(code: str, message: str) -> Finding:
     return Finding("warning", code, message)
-
-
-def some_of(places: Sequence[str]) -> str:
-    return places[0] + (f" and {len(places) - 1:,} more" if len(places) > 1 else "")
