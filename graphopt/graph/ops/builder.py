@@ -92,9 +92,6 @@ class Builder:
     def binary(self, operation: str, a: Operand, b: Operand) -> Tensor:
         return binary(operation, a, b)
 
-    def rewrite(self, op: Op, kind: OpType, inputs: Sequence[Tensor], main: Table | None) -> None:
-        self.graph.rewrite(op, kind, [self.place(x) for x in inputs], main)
-
     def replace(self, op: Op, result: Tensor) -> None:
         """Have `op` compute `result`, which equals its output. It takes the place of the last op that was added."""
         if result in self._made and (last := result.producer) and len(last.outputs) == 1 and not result.is_used:
