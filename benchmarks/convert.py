@@ -14,20 +14,24 @@ from graphopt.runtime.process import Runtime
 from graphopt.runtime.runnable import Runnable
 from graphopt.runtime.samples import SampleSet
 
-TIMED = "minilm", "distilgpt2", "ppocr_det", "resnet50"
-MODELS = *TIMED, "flan_t5", "whisper_encoder", "dinov2", "distilbert", "computed_depthwise"
+SMALL, LARGE = ("ppocr_det", "resnet50"), ("minilm", "distilgpt2")
+MODELS = *LARGE, *SMALL, "flan_t5", "whisper_encoder", "dinov2", "distilbert", "computed_depthwise"
 
 
-def conversion(corpus, folder, runs):
+def conversion(corpus, folder, runs, names=SMALL):
     heading("Model", "MNNConvert", "`convert`", "Faster by")
-    for name in TIMED:
+    for name in names:
         model = corpus / f"{name}.onnx"
         commands = {
             "peer": [*MNNCONVERT, "-f", "ONNX", "--modelFile", model, "--MNNModel", "out"],
             "convert": [*GRAPHOPT, "convert", model, "-o", "out"],
         }
         peer, ours = measure(commands, corpus, runs).values()
-        row(f"{name}, {model.stat().st_size / 1e6:.0f} MB", peer, ours, f"{peer.seconds / ours.seconds:.1f}x")
+        row(f"{name}, {model.stat().st_size / 1e6:.0f} MB", peer, ours, f"{peer.seconds / ours.seconds:.2f}x")
+
+
+def large_conversion(corpus, folder, runs):
+    conversion(corpus, folder, runs, LARGE)
 
 
 def inference(corpus, folder, runs):
@@ -70,11 +74,16 @@ def dense_layers(path, gigabytes):
     return path
 
 
-def external_data(corpus, folder, runs):
-    heading("External data", "`convert`")
-    for gigabytes in (1, 5):
-        model = dense_layers(folder / "dense.onnx", gigabytes)
-        row(f"{gigabytes} GB", *measure({"convert": [*GRAPHOPT, "convert", model, "-o", "out"]}, corpus, runs).values())
+def external_data(corpus, folder, runs, gigabytes=1):
+    heading("External data, all of it to be transposed", "`cp`", "`convert`", "Times as long")
+    model = dense_layers(folder / "dense.onnx", gigabytes)
+    commands = {"cp": ["cp", f"{model}.data", "out"], "convert": [*GRAPHOPT, "convert", model, "-o", "out"]}
+    copy, ours = measure(commands, corpus, runs).values()
+    row(f"{gigabytes} GB", f"{copy.seconds:.2f} s", ours, f"{ours.seconds / copy.seconds:.1f}x")
+
+
+def large_external_data(corpus, folder, runs):
+    external_data(corpus, folder, runs, gigabytes=5)
 
 
 def operator_cases(corpus, folder, runs):
@@ -96,7 +105,8 @@ def operator_cases(corpus, folder, runs):
 
 
 if __name__ == "__main__":
-    parts = {part.__name__: part for part in (conversion, inference, external_data, operator_cases)}
+    every = conversion, large_conversion, inference, external_data, large_external_data, operator_cases
+    parts = {part.__name__: part for part in every}
     options = arguments(__doc__, list(parts))
     for name in options.only:
         with scratch(options.corpus) as temporary:

@@ -1,4 +1,4 @@
-"""Double the size of a picture with waifu2x on MNN, starting from nothing but a raw folder of weights.
+"""Double the size of an image with waifu2x on MNN, starting from nothing but a raw folder of weights.
 
     python examples/waifu2x.py model-kipper in.png out.png
 
@@ -41,8 +41,8 @@ def empty_network() -> bytes:
     return graphopt.to_bytes(t.Net(oplists=ops, tensorName=names, outputName=names[-1:]))
 
 
-def upscale(model: Path, picture: np.ndarray) -> np.ndarray:
-    doubled = (picture.astype(np.float32) / 255).repeat(2, axis=0).repeat(2, axis=1)
+def upscale(model: Path, image: np.ndarray) -> np.ndarray:
+    doubled = (image.astype(np.float32) / 255).repeat(2, axis=0).repeat(2, axis=1)
     padded = np.pad(doubled, [(BORDER, BORDER), (BORDER, BORDER), (0, 0)], mode="edge")
     planes = np.ascontiguousarray(padded.transpose(2, 0, 1)[None])
 
@@ -53,10 +53,10 @@ def upscale(model: Path, picture: np.ndarray) -> np.ndarray:
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description="Double the size of a picture with waifu2x on MNN.")
+    parser = argparse.ArgumentParser(description="Double the size of an image with waifu2x on MNN.")
     parser.add_argument("weights", type=Path, help="the folder of snoop_bin_N.bin files")
-    parser.add_argument("picture", type=Path)
-    parser.add_argument("output", type=Path, help="the larger picture; waifu2x.mnn is written beside it")
+    parser.add_argument("image", type=Path)
+    parser.add_argument("output", type=Path, help="the larger image; waifu2x.mnn is written beside it")
     arguments = parser.parse_args()
 
     model = arguments.output.with_name("waifu2x.mnn")
@@ -64,8 +64,8 @@ def main() -> None:
     if report.not_filled or report.not_used:
         raise SystemExit(f"{arguments.weights} does not hold the seven layers of waifu2x")
     graphopt.externalize(model)
-    picture = np.asarray(Image.open(arguments.picture).convert("RGB"))
-    Image.fromarray(upscale(model, picture)).save(arguments.output)
+    image = np.asarray(Image.open(arguments.image).convert("RGB"))
+    Image.fromarray(upscale(model, image)).save(arguments.output)
 
 
 if __name__ == "__main__":

@@ -23,7 +23,7 @@ with atheris.instrument_imports(include=["graphopt"]):
     import graphopt.frontends.onnx.model
     import graphopt.passes.optimize
     import graphopt.quantization.quantizer
-    import graphopt.weights.formats.neon
+    import graphopt.weights.formats.neon.writer
     import graphopt.weights.formats.npz
 
 from tests.frontends.onnx.models import normal, parsed
@@ -70,7 +70,7 @@ def flatbuffer_seeds(folder):
 
 def protobuf(data, folder):
     yield lambda: read_tensors(written(folder / "m.onnx", data))
-    yield lambda: graphopt.frontends.onnx.model.OnnxModel(data).as_original().interface()
+    yield lambda: graphopt.frontends.onnx.model.OnnxModel(data)._interface()
 
 
 def protobuf_seeds(folder):

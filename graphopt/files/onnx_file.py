@@ -9,7 +9,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext
 from typing import NamedTuple
 
-from graphopt.errors import FormatError, WeightFileError
+from graphopt.errors import FormatError, WeightFileError, option
 from graphopt.external.weight_files import WeightFiles, belongs_to
 from graphopt.mnn.model_file import recognize, starts_as_onnx
 from graphopt.storage.elements import ITEMSIZES, checked_shape
@@ -48,7 +48,7 @@ _PATHS = {
     "node": {NODE_ATTRIBUTES: "attribute"},
     "attribute": {ATTRIBUTE_TENSOR: "tensor", ATTRIBUTE_GRAPH: "graph"},
 }
-_THIS_FILE = "\0"  # the `location` of data that `outline` left in the model file. No path is spelled so
+_THIS_FILE = "\0"  # the `location` of data that `outline` left in the model file. It is never a path
 
 
 class StoredTensor(NamedTuple):
@@ -121,7 +121,7 @@ class OnnxFile:
         return StoredTensor(dtype, dims, data)
 
     def _listed(self, name: str, proto: Payload, nbytes: int) -> Payload:
-        """Values that are decomposed one by one, each type in its own way."""
+        """Values that are stored as a list, in a field that depends on their type."""
         fault = FormatError(f"the values of '{name}' do not fill its shape").naming(self.path or "the model")
         if nbytes > 8 * proto.nbytes:
             raise fault
@@ -163,7 +163,7 @@ class OnnxFile:
         if not self._allow_outside_paths and not belongs_to(self.path, path):
             raise WeightFileError(
                 f"{user} reads {location}, which is outside the model's folder; "
-                "pass --allow-outside-paths if you trust the model"
+                f"pass {option('allow_outside_paths', True)} if you trust the model"
             )
         if not os.path.exists(path):
             raise WeightFileError(f"its data file {path} is missing")

@@ -86,7 +86,9 @@ class Engine:
             if total < most and len(ids := self.tokens(pieces[at])[:WINDOW]) > 1:
                 found[at], total = ids, total + len(ids)
         if not found:
-            raise OptionError(f"the tokenizer of {self._name} makes no two tokens of any of the texts")
+            raise OptionError(
+                f"each of the texts is shorter than two tokens for the tokenizer of {self._name}; give longer ones"
+            )
         return [found[at] for at in sorted(found)]
 
     def own_samples(self, most: int, length: int, progress: Progress | None) -> list[list[int]]:

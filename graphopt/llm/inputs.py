@@ -16,7 +16,7 @@ from graphopt.mnn.interface import interface_of
 from graphopt.mnn.values import Array, Values, stored_values
 from graphopt.mnn.weights import Weights
 from graphopt.runtime.process import Arrays, Runtime
-from graphopt.runtime.target import Target
+from graphopt.runtime.target import calibration_target
 
 _TOKENS = 64  # few, since `profile` runs the model on them once for each layer
 
@@ -24,7 +24,7 @@ _TOKENS = 64  # few, since `profile` runs the model on them once for each layer
 def arrays_of(document: Document, text: str) -> list[Arrays]:
     """A few samples of the text."""
     with written_out(document) as folder, Runtime() as runtime:
-        engine = Engine(runtime, folder, Target(low_memory=True, threads=2))
+        engine = Engine(runtime, folder, calibration_target(low_memory=True))
         samples = (
             engine.own_samples(_TOKENS, _TOKENS, None) if text == SELF else engine.windows(read_texts(Path(text)), 1)
         )
@@ -46,12 +46,14 @@ def fixed_inputs(tokens: int) -> Arrays:
 def table_of(document: Document) -> Callable[[Sequence[int]], Array]:
     llm = llm_folder_of(document)
     assert llm is not None
-    values, width = _values(document), llm.setting("hidden_size")
+    values, hidden = _values(document), llm.setting("hidden_size")
 
     def rows(ids: Sequence[int]) -> Array:
-        if max(ids) >= values.size // width:
-            raise UnsupportedError(f"{document.name}: its tokenizer gives the id {max(ids)}, which its table lacks")
-        return np.stack([values.read(number * width, (number + 1) * width) for number in ids]).astype(np.float32)
+        if max(ids) >= values.size // hidden:
+            raise UnsupportedError(
+                f"{document.name}: its tokenizer gives the id {max(ids)}, which its embedding table lacks"
+            )
+        return np.stack([values.read(number * hidden, (number + 1) * hidden) for number in ids]).astype(np.float32)
 
     return rows
 

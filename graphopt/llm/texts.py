@@ -23,7 +23,7 @@ def is_text(samples: object) -> bool:
     if not isinstance(samples, str | os.PathLike):
         return False
     path = path_of(samples, "the path of the text")
-    return path.suffix.lower() != ".npz" and not (path.is_dir() and any(path.glob("*.npz")))
+    return path.suffix.lower() not in (".npz", ".npy") and not (path.is_dir() and any(path.glob("*.npz")))
 
 
 def read_texts(path: Path) -> list[Text]:

@@ -9,8 +9,8 @@ from graphopt.errors import FormatError
 
 MAGIC, PIPELINE = 430, 4
 # What follows the tag of each kind of normalizer and pre-tokenizer: "s" is a string, "B" a byte and "*" a list of more.
-NORMALISERS = {0: "", 2: "s", 3: "ss", 4: "*", 8: "BB"}
-PRE_TOKENISERS = {0: "", 1: "B", 2: "B", 3: "sB", 4: "sBB", 5: "", 6: "*"}
+NORMALIZERS = {0: "", 2: "s", 3: "ss", 4: "*", 8: "BB"}
+PRE_TOKENIZERS = {0: "", 1: "B", 2: "B", 3: "sB", 4: "sBB", 5: "", 6: "*"}
 
 
 class Header(NamedTuple):
@@ -71,7 +71,7 @@ class _Body:
         return fields is not None
 
     def is_in_order(self) -> bool:
-        if not (self._skip(NORMALISERS) and self._skip(PRE_TOKENISERS)) or self._take("B") != (0,):
+        if not (self._skip(NORMALIZERS) and self._skip(PRE_TOKENIZERS)) or self._take("B") != (0,):
             return True  # not known
         count, _, _, merges = self._take("IBBI")
         tokens = [(self._string(), self._take("I"))[0] for _ in range(count)]

@@ -22,7 +22,7 @@ class Destination:
 
     @contextmanager
     def files(self, source: TensorSet, main: Path, objection: Objection) -> Iterator[AtomicWrite]:
-        """Publish `main` and others beside it, when the block ends well and the source's fingerprint matches."""
+        """Write `main` and others beside it atomically, if the block ends well and the source's fingerprint matches."""
         policy = OverwritePolicy(self.force, inputs=dict.fromkeys(source.needed_paths(), source.name))
         with atomic_write(main, policy, self.progress) as write:
             policy.check(main, objection)

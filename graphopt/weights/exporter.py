@@ -4,7 +4,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from graphopt.errors import OptionError, UnsupportedError, file_errors
+from graphopt.errors import OptionError, UnsupportedError, file_errors, option
 from graphopt.storage.stream import Progress
 from graphopt.weights.destination import Destination
 from graphopt.weights.formats import raw, safetensors
@@ -21,7 +21,9 @@ _ENDINGS = {".safetensors": "safetensors", ".npz": "npz", ".txt": "neon", ".neon
 def format_of(output: Path) -> str:
     ending = output.suffix.lower()
     if ending not in _ENDINGS and not output.is_dir():
-        raise OptionError(f"the ending of {output} names no format; pass --format with one of {', '.join(FORMATS)}")
+        raise OptionError(
+            f"the extension of {output} names no format; set {option('format')} to one of {', '.join(FORMATS)}"
+        )
     return _ENDINGS.get(ending, "raw")
 
 
@@ -39,14 +41,12 @@ class Export:
 
     def __post_init__(self) -> None:
         if self.layout == "nhwc" and self.format in ("vec4", "neon"):
-            raise OptionError(f"{self.format} has a layout of its own, so --layout does not apply")
-        if (self.format == "neon" and self.dtype not in (None, "float32")) or (self.format, self.dtype) == (
-            "npz",
-            "bfloat16",
-        ):
+            raise OptionError(f"{self.format} has a layout of its own, so {option('layout')} does not apply")
+        lacking = {"neon": ("float16", "bfloat16", "float64"), "npz": ("bfloat16",)}
+        if self.dtype in lacking.get(self.format, ()):
             raise OptionError(f"{self.format} cannot hold {self.dtype}")
         if self.activations and self.format != "neon":
-            raise OptionError("--activation applies only to the neon format")
+            raise OptionError(f"{option('activations')} applies only to the neon format")
 
     def run(self, source: TensorSet, progress: Progress | None) -> ExportReport:
         if self.layers:

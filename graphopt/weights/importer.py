@@ -7,18 +7,19 @@ from typing import NamedTuple
 
 import numpy as np
 
-from graphopt.errors import OptionError, UnsupportedError, naming
+from graphopt.errors import OptionError, UnsupportedError, naming, option
 from graphopt.mnn.document import Document
 from graphopt.mnn.tables import Blob, OpType
 from graphopt.mnn.values import Array
 from graphopt.storage.stream import Progress
+from graphopt.text import some_names
 from graphopt.weights.arrays import array_of, in_layout, transposed
 from graphopt.weights.formats import mnn
 from graphopt.weights.map_file import ImportMap, MapEntry
 from graphopt.weights.model_weights import assign, fits, suggestion
 from graphopt.weights.reports import Filled
 from graphopt.weights.slots import Slot, find_slots
-from graphopt.weights.tensors import LazyTensor, Shape, TensorSet, some_names
+from graphopt.weights.tensors import LazyTensor, Shape, TensorSet
 
 
 class Imported(NamedTuple):
@@ -41,8 +42,8 @@ def import_tensors(document: Document, source: TensorSet, entries: ImportMap, pr
     plan = {name: entry for name in model.tensors if (entry := entries.get(name, matched.get(name)))}
     if not plan:
         raise OptionError(
-            f"nothing in {source.name} ({some_names(source.tensors)}) matches a tensor of {model.name} "
-            f"({some_names(model.tensors)}); pair them with --map"
+            f"nothing in {source.name} ({some_names(source.tensors) or 'none'}) matches a tensor of {model.name} "
+            f"({some_names(model.tensors) or 'none'}); pair them with {option('map')}"
         )
     makers = {name: _Fitter(model, source, name, slots[name]).maker(entry) for name, entry in plan.items()}
 
@@ -81,7 +82,7 @@ def _by_name(model: TensorSet, source: TensorSet) -> dict[str, MapEntry]:
 
 
 def _by_order(model: TensorSet, source: TensorSet, entries: ImportMap) -> dict[str, MapEntry]:
-    """WeightAndBias for layer. A map takes tensors out of their pairs, and moves no others."""
+    """Pair the layers one by one. A map takes tensors out of their pairs, and moves no others."""
     taken = {name for entry in entries.values() if entry for name in entry.sources}
     return {
         target: MapEntry([name])

@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from graphopt.errors import FormatError, UnsupportedError, file_errors, naming
+from graphopt.errors import FormatError, OptionError, UnsupportedError, file_errors, naming
 from graphopt.mnn.values import Array
 from graphopt.storage.elements import MAX_AXES
 from graphopt.weights.model_weights import as_numbers
@@ -43,6 +43,8 @@ def read_map(path: Path) -> ImportMap:
 
 
 def map_of(entries: Mapping[str, Any]) -> ImportMap:
+    if not all(isinstance(target, str) for target in entries):
+        raise OptionError("each key of the map must be the name of a tensor")
     return {target: None if entry is None else _entry(target, entry) for target, entry in entries.items()}
 
 
@@ -51,8 +53,8 @@ def _entry(target: str, entry: Any) -> MapEntry:
         return FormatError(f"the map's entry for '{target}' {problem}")
 
     entry = entry if isinstance(entry, Mapping) else {"from": entry}
-    if strangers := entry.keys() - {"from", "reshape", "transpose", "values"}:
-        raise fault(f"has the key '{min(strangers)}'; the keys are from, reshape, transpose and values")
+    if unknown := entry.keys() - {"from", "reshape", "transpose", "values"}:
+        raise fault(f"has the key '{min(unknown, key=str)}'; the keys are from, reshape, transpose and values")
     if "values" in entry:
         if len(entry) > 1:
             raise fault("has literal values, so it can have no other key")

@@ -48,7 +48,7 @@ class ModelWeights(Mapping[str, Array]):
         return iter(self._slots)
 
     def __contains__(self, name: object) -> bool:
-        return name in self._slots
+        return isinstance(name, str) and name in self._slots
 
     def __getitem__(self, name: str) -> Array:
         return array_of(tensor_in(self._slot(name), self._document.name))
@@ -62,6 +62,8 @@ class ModelWeights(Mapping[str, Array]):
         return f"<{len(self)} tensors of {self._document.name}>"
 
     def _slot(self, name: str) -> Slot:
+        if not isinstance(name, str):
+            raise _NoSuchTensor(f"the name of a tensor must be text, not {type(name).__name__}")
         if name not in self._slots:
             raise _NoSuchTensor(f"{self._document.name} has no tensor '{name}'{suggestion(name, self._slots)}")
         return self._slots[name]
@@ -69,9 +71,9 @@ class ModelWeights(Mapping[str, Array]):
 
 def suggestion(name: str, names: Mapping[str, object]) -> str:
     for other in names:
-        if normalize("NFC", other) == normalize("NFC", str(name)):
+        if normalize("NFC", other) == normalize("NFC", name):
             return f"; it has {other!a}, which looks the same as {name!a}"
-    return "".join(f"; did you mean '{near}'?" for near in difflib.get_close_matches(str(name), names, 1))
+    return "".join(f"; did you mean '{near}'?" for near in difflib.get_close_matches(name, names, 1))
 
 
 def as_numbers(values: ArrayLike, what: str) -> Array:
@@ -79,6 +81,8 @@ def as_numbers(values: ArrayLike, what: str) -> Array:
         array = np.asarray(values)
     except ValueError as error:
         raise OptionError(f"{what} have rows of different lengths") from error
+    except (TypeError, RuntimeError) as error:  # as from a PyTorch tensor that has a gradient
+        raise OptionError(f"{what} cannot be made into a NumPy array: {error}") from error
     if array.dtype.kind not in "biuf":
         raise OptionError(f"{what} are not all real numbers")
     return array
@@ -95,7 +99,7 @@ def assign(document: Document, name: str, slot: Slot, values: Array) -> bool:
     if not fits(values.shape, old.shape):
         raise OptionError(f"'{name}' has the shape {list(old.shape)}, but its new values have {list(values.shape)}")
     values = stored_as(values.reshape(-1), old.dtype, f"the new '{name}'")
-    # Quantizing values that were already on a grid need not give that grid again.
+    # Quantizing dequantized values need not give the same scales again.
     if _holds(old, values):
         return False
     table = slot.record.table

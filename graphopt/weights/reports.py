@@ -27,7 +27,7 @@ class TensorInfo:
 
 @dataclass(frozen=True)
 class ProgramPort:
-    """An input or an output of a Paddle program. An open dimension is -1."""
+    """An input or an output of a Paddle program. A dynamic dimension is -1."""
 
     name: str
     shape: list[int]

@@ -1,11 +1,12 @@
-"""Choose tensors with --layers."""
+"""Choose tensors by their names or their layers' names."""
 
 from collections import defaultdict
 from collections.abc import Sequence
 from fnmatch import fnmatchcase
 
-from graphopt.errors import OptionError, UnsupportedError
-from graphopt.weights.tensors import TensorSet, some_names
+from graphopt.errors import OptionError, UnsupportedError, option
+from graphopt.text import some_names
+from graphopt.weights.tensors import TensorSet
 
 
 def matches(name: str, pattern: str) -> bool:
@@ -28,10 +29,11 @@ def select(source: TensorSet, patterns: Sequence[str], *, whole_layers: bool) ->
     for pattern in patterns:
         for item in source.left_out:
             if matches(item.name, pattern):
-                raise UnsupportedError(f"{source.name}: --layers chooses '{item.name}', but {item.reason}")
+                raise UnsupportedError(f"{source.name}: {option('layers')} chooses '{item.name}', but {item.reason}")
         found = {name for name in source.tensors if any(matches(label, pattern) for label in labels[name])}
         if not found:
-            raise OptionError(f"--layers '{pattern}' matches nothing in {source.name}, which has {some_names(labels)}")
+            names = some_names(labels) or "none"
+            raise OptionError(f"{option('layers')} '{pattern}' matches nothing in {source.name}, which has {names}")
         if whole_layers:
             found = found.union(*(partners[label] for label in {label for name in found for label in labels[name]}))
         chosen += [name for name in source.tensors if name in found]

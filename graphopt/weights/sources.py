@@ -3,7 +3,7 @@
 import os
 from pathlib import Path
 
-from graphopt.errors import FormatError, OptionError, file_errors, naming, path_of
+from graphopt.errors import FormatError, OptionError, file_errors, naming, option, path_of
 from graphopt.files.load import LoadOptions, load_document
 from graphopt.llm.folder import model_in
 from graphopt.mnn.model_file import Unrecognized, is_onnx
@@ -41,7 +41,7 @@ def open_source(source: PathOrBytes, options: LoadOptions) -> TensorSet:
             path = paddle.parameters_beside(path)
         result = raw.read(path) if path.is_dir() else _read_file(path, options)
     if options.weights is not None and not result.document:
-        raise OptionError(f"--weights names the weight file of an MNN model, and {path} is not one")
+        raise OptionError(f"{option('weights')} names the weight file of an MNN model, and {path} is not one")
     return result
 
 

@@ -3,7 +3,7 @@
 import json
 import math
 import re
-from collections.abc import Container, Iterable, Sequence
+from collections.abc import Container, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Literal, NamedTuple
@@ -17,7 +17,6 @@ from graphopt.weights.reports import LeftOut, ProgramPort
 
 Shape = tuple[int, ...]
 
-_NAMES_SHOWN = 3
 # How PyTorch and Paddle end the names of a layer's weights and of its bias.
 _PAIRED_ENDINGS = {"weight": "bias", ".w_0": ".b_0", "_weights": "_offset"}
 
@@ -90,7 +89,7 @@ def squeezed(shape: Sequence[int]) -> Shape:
 
 
 def unique_name(wanted: str, *taken: Container[str]) -> str:
-    """`wanted`, or else `wanted#2` and so on. Bytes that were not UTF-8 are decomposed, so any format can hold it."""
+    """`wanted`, or else `wanted#2` and so on. Bytes that were not UTF-8 are escaped, so any format can hold it."""
     name = base = wanted.encode("utf-8", "backslashreplace").decode()
     number = 1
     while any(name in names for names in taken):
@@ -117,12 +116,6 @@ def layers_by_name(tensors: dict[str, LazyTensor]) -> list[WeightAndBias]:
             special_case = None if outputs == tensor.shape[0] else "its bias does not match its first axis"
             layers.append(WeightAndBias(stem.rstrip(".") or name, name, bias, outputs, special_case))
     return layers
-
-
-def some_names(names: Iterable[str]) -> str:
-    names = list(names)
-    more = f" and {len(names) - _NAMES_SHOWN:,} more" if len(names) > _NAMES_SHOWN else ""
-    return ", ".join(f"'{name}'" for name in names[:_NAMES_SHOWN]) + more or "none"
 
 
 def parse_json(data: bytes, what: str) -> Any:

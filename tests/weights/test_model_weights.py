@@ -256,3 +256,14 @@ def test_tied_embeddings_follow_the_output_layer(tmp_path):
     assert relative_error(new, table) < 0.1
     assert np.allclose(table, graphopt.load(path).weights["lm_head.weight"].reshape(100, 32), atol=1e-5)
     assert json.loads((path.parent / "llm_config.json").read_bytes())["tie_embeddings"]["quant_bit"] == 4
+
+
+def test_a_name_or_values_of_another_type_are_an_option_error():
+    weights = graphopt.load(FIXTURES / "digits.mnn").weights
+    name = next(iter(weights))
+    assert [name] not in weights and weights.get(0) is None
+    with pytest.raises(graphopt.OptionError, match="must be text, not list"):
+        weights[[name]]
+    for values in (None, "1", {}):
+        with pytest.raises(graphopt.OptionError, match="not all real numbers"):
+            weights[name] = values

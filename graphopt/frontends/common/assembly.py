@@ -1,4 +1,4 @@
-"""The builder of one graph of a converted model. It names ops after ONNX's tensors."""
+"""The builder of one graph of a converted model. It names ops after the source's tensors."""
 
 from collections.abc import Callable, Sequence
 
@@ -36,7 +36,7 @@ class Assembly(Builder):
     def __init__(self, graph: Graph, unique: Callable[[str], str]) -> None:
         super().__init__(graph)
         self._unique = unique
-        self.node = ""  # the output of the ONNX node that is being lowered, so that a message about an op leads to it
+        self.node = ""  # the output of the node that is being lowered, so that a message about an op leads to it
         self.module: str | None = None  # that node's path in the framework's model, if the exporter tells
         self._widened: dict[Tensor, Tensor] = {}
         self._layer_names: dict[Op, str] = {}
@@ -70,7 +70,7 @@ class Assembly(Builder):
                 raise Refusal("one of its tensors is always empty")
             if len(x.shape or ()) > MAX_RANK:
                 raise Refusal(f"it needs a tensor of more than {MAX_RANK} dimensions")
-        # ONNX has no layouts, so a tensor is plain unless we packed it. Most ops keep the type of their first input.
+        # A tensor is NCHW unless we converted it. Most ops keep the type of their first input.
         dtype = inputs[0].dtype if inputs else None
         facts = [fact._replace(dtype=fact.dtype or dtype, layout=fact.layout or Layout.NCHW) for fact in facts]
         if self.module and isinstance(op.main, Convolution2D):
@@ -98,5 +98,5 @@ class Assembly(Builder):
 
 
 def _fits_bytes(x: Constant) -> bool:
-    """Whether it is a large mask or the like, which ONNX holds in a byte for each element, and MNN would in four."""
+    """Whether it is a large mask or the like, whose elements fit a byte each, where MNN would use four."""
     return not x.is_float and (x.size or 0) > DEFAULT_CONSTANT_ELEMENTS and 0 <= x.array.min() <= x.array.max() <= 255

@@ -1,4 +1,4 @@
-"""Give weights back the levels that they had in the ONNX file. Lowering sees only floats, and may rearrange them."""
+"""Store weights quantized as they were in the source file. Lowering sees only floats, and may rearrange them."""
 
 import math
 from collections import defaultdict
@@ -35,20 +35,20 @@ def _runs(scales: Array, zeros: Array) -> Array:
 
 
 class Quantization(NamedTuple):
-    """Of one constant."""
+    """How one constant was quantized."""
 
     signature: tuple[int, int]
-    orders: list[Array]  # its scales and zero points by group: as it is, and with its axes turned round
-    levels: tuple[int, int]
+    orders: list[Array]  # its scales and zero points by group: as it is, and with its axes reversed
+    limits: tuple[int, int]  # the lowest and the highest quantized value
 
     @classmethod
-    def of(cls, weights: Array, scales: Array, zeros: Array, levels: tuple[int, int]) -> Self:
+    def of(cls, weights: Array, scales: Array, zeros: Array, limits: tuple[int, int]) -> Self:
         if scales.size == zeros.size == 1 or max(scales.shape) == scales.size == zeros.size:  # as long as it is a row's
-            return cls(_signature(weights), [np.stack([scales.ravel(), zeros.ravel()])], levels)
-        return cls(_signature(weights), [_runs(scales, zeros), _runs(scales.T, zeros.T)], levels)
+            return cls(_signature(weights), [np.stack([scales.ravel(), zeros.ravel()])], limits)
+        return cls(_signature(weights), [_runs(scales, zeros), _runs(scales.T, zeros.T)], limits)
 
 
-def restore_levels(program: Program, known: Iterable[Quantization]) -> list[str]:
+def restore_weights(program: Program, known: Iterable[Quantization]) -> list[str]:
     """Returns the names of the layers that have to stay float."""
     by_signature = defaultdict(list)
     for quantization in known:
@@ -68,7 +68,7 @@ def restore_levels(program: Program, known: Iterable[Quantization]) -> list[str]
 
 
 def _encoded(layer: Layer, weights: Array, known: Quantization, program: Program) -> Iterator[Encoded]:
-    low, high = known.levels
+    low, high = known.limits
     for pairs in known.orders if high - low <= 255 and layer.role != "constant" else ():
         count = math.lcm(pairs.shape[1], layer.rows)
         if weights.size % count:
@@ -76,12 +76,12 @@ def _encoded(layer: Layer, weights: Array, known: Quantization, program: Program
         scales, zeros = pairs.repeat(count // pairs.shape[1], 1).astype(np.float32)
         groups = weights.reshape(count, -1)
         steps = np.rint(groups / np.where(scales, scales, 1)[:, None] + zeros[:, None]).clip(low, high)
-        bits = _width(layer, (high - low).bit_length(), groups.shape[1], program.floor)
+        bits = _bit_width(layer, (high - low).bit_length(), groups.shape[1], program.floor)
         if bits is None or not np.array_equal((steps - zeros[:, None]) * scales[:, None], groups):
             continue
         middle = (low + high + 1) // 2
         encoding = Packed(bits, groups.shape[1], symmetric=bool((zeros == middle).all()))
-        lowest = middle - encoding.middle  # the level that index 0 stands for
+        lowest = middle - encoding.middle  # the quantized value that index 0 stands for
         offsets = (lowest - zeros) * scales
         stored = scales[:, None] if encoding.symmetric else np.stack([offsets, scales], -1)
         data, alpha = encoding.pack(steps - lowest, Grid(scales, offsets, stored))
@@ -89,15 +89,17 @@ def _encoded(layer: Layer, weights: Array, known: Quantization, program: Program
         yield Encoded(encoding, program.spill.store([header, data]), len(header), program.spill.store([alpha]), 0.0)
 
 
-def _width(layer: Layer, bits: int, group: int, floor: Release) -> int | None:
-    """One that holds the levels and is right on every core, if there is one."""
+def _bit_width(layer: Layer, bits: int, group: int, min_runtime: Release) -> int | None:
+    """A bit width that holds the values and is right on every core, if there is one."""
     bits, row = 4 if bits <= 4 else 8, layer.values.size // layer.rows
     if layer.is_decoded_by_ops:
         return 4 if bits == 4 and group % 2 == 0 else 8 if group == row >= _SMALLEST_BLOCK else None
     if layer.op.type != OpType.Convolution:
         return 8 if group == row else None
     inputs, area = layer.shape[1], math.prod(layer.shape[2:])
-    if (inputs % 8 and floor < ODD_CHANNELS.first) or (area > 1 and group < row and floor < BLOCKS_ON_A_KERNEL.first):
+    if (inputs % 8 and min_runtime < ODD_CHANNELS.first) or (
+        area > 1 and group < row and min_runtime < BLOCKS_ON_A_KERNEL.first
+    ):
         return None
     if layer.is_grouped or (group < row and group % (_SMALLEST_BLOCK * area)):
         return None

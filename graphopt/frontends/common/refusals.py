@@ -4,7 +4,8 @@ import shlex
 from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
-from graphopt.errors import UnsupportedError
+from graphopt.errors import UnsupportedError, option
+from graphopt.text import some_names
 
 _REASONS_SHOWN = 6
 _OUTPUTS_SHOWN = 8
@@ -26,20 +27,17 @@ def not_convertible(refused: Iterable[Refused], ends: Sequence[str]) -> NotConve
     names: dict[tuple[str, str], list[str]] = {}
     for kind, name, reason in dict.fromkeys(refused):
         names.setdefault((kind, reason), []).append(name)
-    reasons = [
-        f"{kind} '{first}'{f' and {len(others):,} more' if others else ''}: {reason}"
-        for (kind, reason), (first, *others) in names.items()
-    ]
+    reasons = [f"{kind} {some_names(nodes, 1)}: {reason}" for (kind, reason), nodes in names.items()]
     if any(word in kind for kind, _ in names for word in ("Quantize", "QLinear", "Integer", "NBits")):
-        advice = "Convert the float model that it was quantized from, with --bits or --int8"
+        advice = f"Convert the float model that it was quantized from, with {option('bits')} or {option('int8')}"
     elif all("noise" in reason for _, reason in names):
-        advice = "Export it that way"
+        advice = "Export the model with its noise as an input"
     elif not ends and all("int32" in reason for _, reason in names):
         advice = "Change that in the model, and export it again"
     elif 0 < len(ends) <= _OUTPUTS_SHOWN:
-        advice = f"To convert all that comes before, pass --outputs {shlex.join(ends)}"
+        advice = f"To convert all that comes before, pass {option('outputs')} {shlex.join(ends)}"
     else:
-        advice = "Export it without those, or name earlier tensors with --outputs"
+        advice = f"Export it without those ops, or name earlier tensors with {option('outputs')}"
     shown = reasons[:_REASONS_SHOWN]
     if len(shown) < len(reasons):
         shown.append(f"and {len(reasons) - len(shown):,} more reasons, which `graphopt inspect` lists")

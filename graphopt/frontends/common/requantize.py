@@ -3,36 +3,35 @@
 from collections.abc import Iterable, Mapping
 
 from graphopt.compat.releases import ZERO_POINTS
-from graphopt.frontends.common.quantized_weights import Quantization, restore_levels
+from graphopt.frontends.common.quantized_weights import Quantization, restore_weights
 from graphopt.graph.program import Program
 from graphopt.mnn.int8 import Int8Grid
 from graphopt.mnn.weights import CONVOLUTIONS, DECONVOLUTIONS
 from graphopt.passes.optimize import prepare_for_int8
 from graphopt.quantization.int8.imported import adopt_grids
+from graphopt.text import some_names
 
 
 def requantize(
     program: Program,
     weights: Iterable[Quantization],
-    grids: Mapping[tuple[float, float], Int8Grid],
+    activations: Mapping[tuple[float, float], Int8Grid],
 ) -> list[str]:
     """Returns notes for the report."""
     notes = []
-    if left := restore_levels(program, weights):
-        notes.append(f"MNN has no safe form for the levels of {_some(left)}, so those weights are stored as floats")
+    if left := restore_weights(program, weights):
+        notes.append(
+            f"MNN cannot safely run the quantized weights of {some_names(left, 1)}, so they are stored as floats"
+        )
     prepare_for_int8(program)
-    if not grids:
-        return [*notes, "its weights keep their levels, and it computes in float"]
+    if not activations:
+        return [*notes, "its weights stay quantized, and it computes in float"]
     if program.floor < ZERO_POINTS.first:
         return [*notes, f"it computes in float, since int8 needs MNN {ZERO_POINTS.first}"]
     with program.rewriting() as graphs:
-        regions = adopt_grids(graphs[0], grids)
+        regions = adopt_grids(graphs[0], activations)
         layers = [(graph, op) for graph in graphs for op in graph if op.type in CONVOLUTIONS | DECONVOLUTIONS]
         in_float = [graph.scope.op_name(op) for graph, op in layers if op not in regions.ops]
-    rest = f"; {_some(in_float)} and the ops that MNN has no int8 form for compute in float" if in_float else ""
+    rest = f"; {some_names(in_float, 1)} and the ops that have no int8 variant compute in float" if in_float else ""
     count = len(layers) - len(in_float)
     return [*notes, f"{count} of {len(layers)} layers compute in int8, with {regions.casts} casts{rest}"]
-
-
-def _some(names: list[str]) -> str:
-    return f"'{names[0]}'" + (f" and {len(names) - 1:,} more" if names[1:] else "")

@@ -49,12 +49,12 @@ def _compare_chats(tokenizer: Tokenizer, template: ChatTemplate, engine: Engine)
             raise UnsupportedError(
                 f"{template.path}: for a chat with {name}, the engine's prompt has {found[at : at + 50]!r} where "
                 f"jinja2's has {before[at : at + 50]!r}{lacking and f'; the engine lacks {lacking}'}. "
-                "Put a plainer template in chat_template.jinja"
+                "Put a simpler template in chat_template.jinja"
             )
         wanted = tokenizer.original.ids(found, is_prompt=True)
         _refuse_other_ids(tokenizer, wanted, engine.tokens(rendered), f"a chat with {name}")
     if lacking:
-        tokenizer.notes.append(f"the engine lacks {lacking}; the chat template needs that for no plain chat")
+        tokenizer.notes.append(f"the engine lacks {lacking}; the chat template uses that, but not for ordinary chats")
 
 
 def _refuse_other_ids(tokenizer: Tokenizer, wanted: Sequence[int], found: Sequence[int], what: str) -> None:

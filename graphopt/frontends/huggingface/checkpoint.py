@@ -54,7 +54,9 @@ class Checkpoint:
         self.notes: list[str] = []
         if self.architecture.is_tied and OWN_HEAD in self._tensors and not self._head_is_the_table():
             self.architecture = replace(self.architecture, is_tied=False)
-            self.notes.append(f"config.json ties '{OWN_HEAD}' to the table, but they differ, so both are kept")
+            self.notes.append(
+                f"config.json ties '{OWN_HEAD}' to the embedding table, but they differ, so both are kept"
+            )
         if any(folder.glob("adapter_config.json")) or any(folder.glob("adapter_model.*")):
             self.notes.append(
                 "the LoRA adapter in its folder is left out, so this is the base model; "
@@ -73,7 +75,7 @@ class Checkpoint:
         if (self.folder / _WHOLE).exists():
             return [self.folder / _WHOLE]
         if not (self.folder / _INDEX).exists():
-            raise FormatError(f"{self.folder} has neither {_WHOLE} nor {_INDEX}; other formats are not read")
+            raise FormatError(f"{self.folder} has neither {_WHOLE} nor {_INDEX}; save the checkpoint as safetensors")
         places = read_json(self.folder / _INDEX).get("weight_map")
         if not isinstance(places, dict) or not all(
             isinstance(name, str) and name.isprintable() and is_plain_name(name) for name in places.values()
@@ -98,9 +100,7 @@ class Checkpoint:
         if (tensor := self._tensors.get(name)) is None:
             raise FormatError(f"{self.folder} lacks the tensor '{name}'")
         if tensor.shape != shape:
-            raise FormatError(
-                f"{self.folder}: '{name}' is {list(tensor.shape)}, and config.json makes it {list(shape)}"
-            )
+            raise FormatError(f"{self.folder}: '{name}' is {list(tensor.shape)}, but config.json implies {list(shape)}")
         if tensor.dtype not in ("float32", "float16", "bfloat16"):
             raise UnsupportedError(f"{self.folder}: '{name}' holds {tensor.dtype}, not float32, float16 or bfloat16")
         self._unused.discard(name)

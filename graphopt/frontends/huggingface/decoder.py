@@ -101,7 +101,7 @@ class Decoder(Builder, ABC):
         return self._dense(x, f"{name}.weight", bias, outputs, f"/layers.{number}/{path.replace('.', '/')}/Linear")
 
     def _dense(self, x: Tensor, weights: str, bias: str | None, outputs: int, name: str) -> Tensor:
-        inputs = _width(x)
+        inputs = _channels(x)
         main = t.Convolution2D(
             common=t.Convolution2DCommon(inputCount=inputs, outputCount=outputs),
             weight=self._checkpoint.floats(weights, outputs, inputs),
@@ -113,7 +113,7 @@ class Decoder(Builder, ABC):
 
     def _release(self, x: Tensor) -> Tensor:
         """As [1, tokens, channels]."""
-        return reshape(convert(x, Layout.NCHW), [1, -1, _width(x)])
+        return reshape(convert(x, Layout.NCHW), [1, -1, _channels(x)])
 
     @abstractmethod
     def _hold(self, rows: Tensor) -> Tensor:
@@ -121,7 +121,7 @@ class Decoder(Builder, ABC):
 
     @abstractmethod
     def _from_layer(self, y: Tensor) -> Tensor:
-        """Likewise, of a convolution's packed result."""
+        """Likewise, of a convolution's NC4HW4 result."""
 
     @abstractmethod
     def _add_and_norm(self, stream: Tensor, added: Tensor | None, name: str) -> tuple[Tensor, Tensor]:
@@ -144,7 +144,7 @@ class Decoder(Builder, ABC):
 
 
 class FusedDecoder(Decoder):
-    """For MNN 3.6.1, whose fused ops let all stay packed."""
+    """For MNN 3.6.1, whose fused ops let all tensors stay NC4HW4."""
 
     def _hold(self, rows: Tensor) -> Tensor:
         return convert(reshape(rows, [-1, self._model.hidden, 1, 1]), Layout.NC4HW4)
@@ -187,7 +187,7 @@ class PlainDecoder(Decoder):
         return reshape(rows, [-1, self._model.hidden])
 
     def _from_layer(self, y: Tensor) -> Tensor:
-        return reshape(convert(y, Layout.NCHW), [-1, _width(y)])
+        return reshape(convert(y, Layout.NCHW), [-1, _channels(y)])
 
     def _add_and_norm(self, stream: Tensor, added: Tensor | None, name: str) -> tuple[Tensor, Tensor]:
         total, size = stream if added is None else stream + added, self._model.hidden
@@ -207,10 +207,10 @@ class PlainDecoder(Decoder):
         mask: Tensor,
         main: t.AttentionParam,
     ) -> Tensor:
-        size, (cos, sin), width = self._model.head_size, angles, _width(q)
+        size, (cos, sin), channels = self._model.head_size, angles, _channels(q)
 
         def by_head(x: Tensor) -> Tensor:
-            return reshape(x, [1, -1, _width(x) // size, size])
+            return reshape(x, [1, -1, _channels(x) // size, size])
 
         def turned(x: Tensor, norm: t.LayerNorm | None) -> Tensor:
             x = by_head(x) if norm is None else emit(OpType.LayerNorm, [by_head(x)], norm)
@@ -218,11 +218,11 @@ class PlainDecoder(Decoder):
             return x * cos + concat([unary("NEG", second), first], 3) * sin
 
         operands = [*map(turned, (q, k), norms or (None, None)), by_head(v), mask]
-        fact = Fact((1, q.dims[0], width), "float32", Layout.NCHW)
-        return reshape(self.add(Op(type=OpType.Attention, main=main), operands, [fact])[0], [-1, width])
+        fact = Fact((1, q.dims[0], channels), "float32", Layout.NCHW)
+        return reshape(self.add(Op(type=OpType.Attention, main=main), operands, [fact])[0], [-1, channels])
 
 
-def _width(x: Tensor) -> int:
-    width = x.dims[1]
-    assert isinstance(width, int)
-    return width
+def _channels(x: Tensor) -> int:
+    channels = x.dims[1]
+    assert isinstance(channels, int)
+    return channels

@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from graphopt.compat.releases import HALF_SCALES, PIPELINE_TOKENIZER
-from graphopt.errors import OptionError, UnsupportedError, naming
+from graphopt.errors import OptionError, UnsupportedError, naming, option
 from graphopt.frontends.huggingface.checkpoint import TABLE, Checkpoint
 from graphopt.frontends.huggingface.decoder import HEAD, FusedDecoder, PlainDecoder
 from graphopt.frontends.huggingface.sampler import sampler_of
@@ -30,9 +30,9 @@ _TABLE_BLOCK = 64
 
 
 def import_checkpoint(
-    folder: Path, floor: Release, may_tie: bool, table_bits: object = None, *, is_for_use: bool = False
+    folder: Path, min_runtime: Release, may_tie: bool, table_bits: object = None, *, is_for_use: bool = False
 ) -> Document:
-    """Its weights are float32. If the table is tied, its place in the configuration waits for them to be encoded.
+    """Its weights are float32. The offsets of a tied embedding table are filled in once they are encoded.
 
     `table_bits` are for a table that is not. A folder that `is_for_use`, and not only to compare predictions with, gets
     the checkpoint's sampler, and its tokenizer is tried on the engine.
@@ -40,14 +40,17 @@ def import_checkpoint(
     from graphopt.frontends.huggingface.agreement import refuse_disagreement  # these two bring in tokenizers and jinja2
     from graphopt.frontends.huggingface.tokenizer import FILE, Tokenizer
 
-    if floor < PIPELINE_TOKENIZER.first:
-        raise UnsupportedError(f"a language model's tokenizer needs MNN {PIPELINE_TOKENIZER.first}, not {floor}")
+    if min_runtime < PIPELINE_TOKENIZER.first:
+        raise UnsupportedError(
+            f"a language model's tokenizer needs MNN {PIPELINE_TOKENIZER.first} or later, "
+            f"but {option('min_runtime')} is {min_runtime}"
+        )
     checkpoint = Checkpoint(folder)
     model, tokenizer = checkpoint.architecture, Tokenizer(checkpoint)
     net = t.Net(oplists=[], tensorName=[], outputName=["logits", "hidden_states"], sourceType=t.NetSource.ONNX)
     source = ConvertedSource(str(folder), None, checkpoint.files, partial(float_folder, folder))
     document = Document(net, {net: True}, source=source)
-    program, style = Program(document), FusedDecoder if floor >= NEWEST else PlainDecoder
+    program, style = Program(document), FusedDecoder if min_runtime >= NEWEST else PlainDecoder
     with program.rewriting() as (graph,), style(graph, checkpoint) as decoder:
         decoder.write()
     label(net, "graphopt", {})
@@ -59,7 +62,7 @@ def import_checkpoint(
     files: dict[str, Payload] = {FILE: Memory(tokenizer.data)}
     is_tied = model.is_tied and may_tie
     if is_tied:
-        own["tie_embeddings"] = {} if floor >= HALF_SCALES.first else []
+        own["tie_embeddings"] = {} if min_runtime >= HALF_SCALES.first else []
     else:
         with naming(folder):
             _add_table(checkpoint, document, table_bits, own, files)
@@ -87,14 +90,14 @@ def _add_table(
     checkpoint: Checkpoint, document: Document, bits: object, config: dict[str, Any], files: dict[str, Payload]
 ) -> None:
     """In a file of its own. The engine reads only the rows that it needs, so by default nothing of them is lost."""
-    rows, width = checkpoint.architecture.vocabulary, checkpoint.architecture.hidden
-    table = checkpoint.stored(TABLE, rows, width)
+    rows, hidden = checkpoint.architecture.vocabulary, checkpoint.architecture.hidden
+    table = checkpoint.stored(TABLE, rows, hidden)
     if bits not in (None, "keep", 4, 8, 16):
-        raise OptionError(f"the engine reads a table of 4, 8 or 16 bits, not {bits}")
+        raise OptionError(f"{option('embedding_bits')} must be 4, 8 or 16 for a language model, not {bits}")
     if table.dtype == "bfloat16" and bits not in (4, 8):
         files["embeddings_bf16.bin"] = table.data
         return
-    block = width if width % _TABLE_BLOCK else _TABLE_BLOCK
+    block = hidden if hidden % _TABLE_BLOCK else _TABLE_BLOCK
     encoding = Packed(bits, block, centered=True) if isinstance(bits, int) and bits < 16 else FLOAT16
     encoded = encode(stored_values(table.data, table.dtype), rows, encoding, document.spill)
     parts, config["embedding_file"] = (encoded.stream, encoded.scales), f"embeddings_{encoding.name}.bin"

@@ -8,7 +8,7 @@ from graphopt.errors import FormatError, UnsupportedError
 
 _TOP_K = 50  # of transformers, where a checkpoint names none
 _MOST_PENALTY = 10  # the engine's
-# Settings that the engine has no form of, with the value that does nothing. Its own `min_p` is a fixed chance, where
+# Settings that the engine lacks, with the value that does nothing. Its own `min_p` is a fixed chance, where
 # that of transformers is a share of the best token's.
 _LACKED_WHEN_SAMPLING = {"min_p": 0, "top_h": 1, "epsilon_cutoff": 0, "eta_cutoff": 0}
 _LACKED: dict[str, object] = {
@@ -37,7 +37,9 @@ def sampler_of(generation: Mapping[str, Any]) -> dict[str, Any]:
     temperature = _number(generation, "temperature", 1.0) if generation.get("do_sample") else 0
     for key, harmless in (_LACKED | (_LACKED_WHEN_SAMPLING if temperature else {})).items():
         if generation.get(key) not in (None, harmless):
-            raise UnsupportedError(f"the engine cannot apply `{key}` as transformers does; remove it to do without")
+            raise UnsupportedError(
+                f"the engine cannot apply `{key}` as transformers does; remove that key to convert without it"
+            )
 
     steps, settings = list[str](), dict[str, Any]()
     if (penalty := _number(generation, "repetition_penalty", 1.0)) != 1:

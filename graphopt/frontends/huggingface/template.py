@@ -47,7 +47,7 @@ _HELPERS = {"_trim": _TRIM, "_join": _JOIN}
 
 
 class EngineTemplate:
-    """`text` is the template. `lacking` names what had no form, which does harm only where a chat reaches it."""
+    """`text` is the template. `lacking` names what could not be written, which matters only if a chat reaches it."""
 
     def __init__(self, tree: nodes.Template, tokens: Mapping[str, str]) -> None:
         self.lacking: set[str] = set()

@@ -67,7 +67,7 @@ class Tokenizer:
         if not stop:
             raise FormatError("no file of its folder names a token that ends a reply")
         if max(stop) >= (rows := checkpoint.architecture.vocabulary):
-            raise FormatError(f"an `eos_token_id` beside it is {max(stop):,}, and the model has only {rows:,} tokens")
+            raise FormatError(f"an `eos_token_id` beside it is {max(stop):,}, but the model has only {rows:,} tokens")
         return list(dict.fromkeys(stop))
 
     def _special_ids(self) -> list[int]:
@@ -96,7 +96,9 @@ class Tokenizer:
         for step in self.original.steps("post_processor"):
             if step["type"] == "TemplateProcessing":
                 if not step["single"] or "Sequence" not in step["single"][-1]:
-                    raise UnsupportedError("its post_processor puts a token after each text, which the engine cannot")
+                    raise UnsupportedError(
+                        "its post_processor puts a token after each text, which the engine cannot do"
+                    )
                 for item in step["single"][:-1]:
                     name = item.get("SpecialToken", {}).get("id")
                     ids = step["special_tokens"].get(name, {}).get("ids")
@@ -202,7 +204,7 @@ class Tokenizer:
                 return _prepend(text)
             case {"type": "Replace", "pattern": {"String": old}, "content": new}:
                 return _replace(old, new)
-        raise UnsupportedError(f"its normalizer {step['type']} is not supported in this form")
+        raise UnsupportedError(f"its normalizer {step['type']} is not supported, or not with these settings")
 
 
 def _pre_tokenizer(step: Step) -> bytes:
@@ -215,7 +217,7 @@ def _pre_tokenizer(step: Step) -> bytes:
             return _split(engine_pattern(pattern), behavior, step["invert"])
         case {"type": "Metaspace", "split": False, "prepend_scheme": scheme}:
             return _metaspace(step["replacement"], prepends=scheme == "always")
-    raise UnsupportedError(f"its pre_tokenizer {step['type']} is not supported in this form")
+    raise UnsupportedError(f"its pre_tokenizer {step['type']} is not supported, or not with these settings")
 
 
 def _prepend(text: str) -> bytes:

@@ -23,7 +23,7 @@ class Vocabulary:
         if not self.ids:
             raise FormatError("its `vocab` is empty")
         if max(self.ids.values()) >= rows:
-            raise FormatError(f"it has the id {max(self.ids.values()):,}, and the model only {rows:,} tokens")
+            raise FormatError(f"it has the id {max(self.ids.values()):,}, but the model has only {rows:,} tokens")
         self._next_id, self._ranks = rows, dict[tuple[int, int], int]()
         for rank, merge in enumerate(model["merges"], _FIRST_RANK):
             if not (isinstance(merge, str) and merge.startswith("#version")):

@@ -8,14 +8,14 @@ _SELECT = {"NonZero", "Compress", "NonMaxSuppression"}
 
 
 def may_give_nothing(node: Node) -> bool:
-    """Whether an open size of its outputs may be 0, though none of the model's inputs is empty."""
+    """Whether a dynamic dimension of its outputs may be 0, though none of the model's inputs is empty."""
     if node.op in _SELECT or any(value.may_be_empty for value in node.values if value):
         return True
     bounds = {"Slice": node.operands[1:], "Range": node.operands}.get(node.op, ())
     return any(x.is_data for x in bounds)
 
 
-def open_axes(node: Node, axes: Iterable[int]) -> list[int]:
+def axes_that_may_be_empty(node: Node, axes: Iterable[int]) -> list[int]:
     """Those among some axes of the node's first input that may have no elements."""
     x = node[0]
     if not node.value(0).may_be_empty or x.shape is None:

@@ -29,7 +29,7 @@ def body_for(node: Node, schema: Schema) -> onnx.FunctionProto:
     else:
         data = schema.get_function_with_opset_version(version)
     if not data:
-        raise Refusal("ONNX has no definition for this form of the op")
+        raise Refusal("ONNX does not define the op for these types and attributes")
     function = onnx.FunctionProto()
     function.ParseFromString(data)
     attributes = {name: entry.default_value for name, entry in schema.attributes.items() if entry.default_value.type}

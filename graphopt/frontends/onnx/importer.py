@@ -1,12 +1,12 @@
 """An ONNX model as a document of plain MNN ops."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from contextlib import suppress
 
 import numpy as np
 import onnx
 
-from graphopt.errors import FormatError, OptionError, Refusal
+from graphopt.errors import FormatError, OptionError, Refusal, option
 from graphopt.frontends.common.assembly import Assembly
 from graphopt.frontends.common.float16 import store_halves
 from graphopt.frontends.common.refusals import not_convertible
@@ -19,7 +19,7 @@ from graphopt.frontends.onnx.node import Value
 from graphopt.frontends.onnx.protos import (
     COMPUTED_TYPES,
     HELD_AS,
-    LEVELS,
+    QUANTIZED_RANGES,
     fed_inputs,
     last_sound_tensors,
     lengths_in,
@@ -38,16 +38,16 @@ from graphopt.mnn.document import Document
 from graphopt.mnn.metadata import FINGERPRINT_KEY, label
 from graphopt.mnn.tables import DataType, OpType
 from graphopt.mnn.version import Release
+from graphopt.options import Shapes
 from graphopt.passes.simplify.constants import hold_input
+from graphopt.text import some_names
 
-Shapes = Mapping[str, Sequence[int]]
 
-
-def import_onnx(model: OnnxModel, input_shapes: Shapes, floor: Release) -> Document:
+def import_onnx(model: OnnxModel, input_shapes: Shapes, min_runtime: Release) -> Document:
     model.check_opset()
     net = t.Net(oplists=[], tensorName=[], sourceType=t.NetSource.ONNX)
     program = Program(Document(net, source=model.as_source()))
-    program.floor, conversion = floor, Conversion(model, program)
+    program.floor, conversion = min_runtime, Conversion(model, program)
     floating = unrounded(model.proto, model.tensor) if is_quantized(model.proto) else None
     with Assembly(program.graphs[0], conversion.names.unique) as assembly, np.errstate(all="ignore"):
         net.outputName = _convert(conversion, assembly, floating.proto if floating else model.proto, input_shapes)
@@ -58,15 +58,9 @@ def import_onnx(model: OnnxModel, input_shapes: Shapes, floor: Release) -> Docum
     if model.has_float16:
         store_halves(program.document)
     own = {entry.key: entry.value for entry in model.proto.metadata_props}
-    label(
-        net,
-        "graphopt",
-        {
-            key: text
-            for key, text in own.items()
-            if isinstance(key, str) and isinstance(text, str) and key != FINGERPRINT_KEY
-        },
-    )
+    texts = {key: text for key, text in own.items() if isinstance(key, str) and isinstance(text, str)}
+    texts.pop(FINGERPRINT_KEY, None)
+    label(net, "graphopt", texts)
     return program.document
 
 
@@ -80,8 +74,10 @@ def _convert(conversion: Conversion, assembly: Assembly, proto: onnx.ModelProto,
     output_names = list(dict.fromkeys(entry.name for entry in graph.output))
     if not output_names:
         raise FormatError("its graph has no outputs")
-    if strangers := input_shapes.keys() - names:
-        raise OptionError(f"--input-shape names '{min(strangers)}', but the model's inputs are {_quoted(names)}")
+    if unknown := input_shapes.keys() - names:
+        raise OptionError(
+            f"{option('input_shapes')} names '{min(unknown)}', but the model's inputs are {some_names(names, 20)}"
+        )
     for name in dict.fromkeys([*names, *output_names]):
         conversion.names.unique(name)
 
@@ -122,10 +118,12 @@ def _declared(entry: onnx.ValueInfoProto, given: Sequence[int] | None) -> Fact:
         raise Refusal(f"MNN has no {type_name(onnx_type)} tensors")
     if given is not None:
         if any(size < 1 and size != -1 for size in given) or (lengths is not None and len(lengths) != len(given)):
-            raise OptionError(f"--input-shape gives '{entry.name}' {list(given)}, but it takes {lengths or []}")
+            raise OptionError(
+                f"{option('input_shapes')} gives '{entry.name}' {list(given)}, but it takes {lengths or []}"
+            )
         lengths = list(map(int, given))
     if lengths is None:
-        raise Refusal("it declares no shape; pass --input-shape")
+        raise Refusal(f"it declares no shape; pass {option('input_shapes')}")
     if max(lengths, default=0) > INT_MAX:
         raise Refusal("a dimension does not fit MNN's int32")
     # Exporters give one name to dimensions that differ, so the model's own names prove nothing.
@@ -147,7 +145,7 @@ def _check_output(value: Value) -> None:
         raise Refusal(TOO_WIDE)
     if value.may_wrap:
         raise Refusal(MAY_WRAP)
-    if value.onnx_type in LEVELS:
+    if value.onnx_type in QUANTIZED_RANGES:
         raise Refusal(f"MNN does not compute on {type_name(value.onnx_type)}")
     if value.tensor.is_constant:
         _ = value.tensor.payload  # refuses what does not fit
@@ -161,7 +159,3 @@ def _can_be_output(value: Value | Refusal | None) -> bool:
     except Refusal:
         return False
     return True
-
-
-def _quoted(names: Sequence[str]) -> str:
-    return ", ".join(f"'{name}'" for name in names)

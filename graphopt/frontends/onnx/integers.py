@@ -12,8 +12,8 @@ import numpy as np
 from onnx import TensorProto
 
 from graphopt.errors import Refusal
-from graphopt.frontends.onnx.node import Node, Reach, Value
-from graphopt.frontends.onnx.protos import FLOAT_TYPES, LEVELS
+from graphopt.frontends.onnx.node import Magnitude, Node, Value
+from graphopt.frontends.onnx.protos import FLOAT_TYPES, QUANTIZED_RANGES
 from graphopt.frontends.onnx.validation import ONLY_REARRANGE
 from graphopt.graph.inference.base import INT_MAX
 from graphopt.graph.ops.builder import constant
@@ -22,13 +22,13 @@ from graphopt.graph.tensor import Tensor
 
 # What an integer is taken to stay within, where only the run will tell: an id, a length or a position.
 _USUAL = 2**20
-_UNKNOWN = Reach(_USUAL, is_open=True)
+_UNKNOWN = Magnitude(_USUAL, is_assumed=True)
 _SMALL_FACTOR = 16
 _LARGEST_DIVISOR = 2**29
 
 _ARITHMETIC = {"Add", "Sub", "Mul", "Neg"}
 _GIVE_POSITIONS = {"Shape", "Size", "NonZero", "ArgMax", "ArgMin", "TopK", "NonMaxSuppression"}
-_KEEP_THE_REACH = {
+_KEEP_THE_MAGNITUDE = {
     *("Abs", "Cast", "CastLike", "Clip", "Compress", "Max", "Min", "Range", "ReduceMax", "ReduceMean", "ReduceMin"),
     *("Relu", "Trilu", "Where", "Scatter", "ScatterElements", "ScatterND", *ONLY_REARRANGE),
 }
@@ -48,87 +48,89 @@ MAY_WRAP = (
 )
 
 
-def reach_of(value: Value) -> Reach:
+def magnitude_of(value: Value) -> Magnitude:
     x = value.tensor
     if x.is_float:
         return _UNKNOWN
     if x.is_constant:
-        return Reach(float(np.abs(x.array.astype(np.float64)).max(initial=0)))
+        return Magnitude(float(np.abs(x.array.astype(np.float64)).max(initial=0)))
     if value.onnx_type == TensorProto.BOOL:
-        return Reach(1)
-    if value.onnx_type in LEVELS:
-        return Reach(max(map(abs, LEVELS[value.onnx_type])))
-    return value.reach or _UNKNOWN
+        return Magnitude(1)
+    if value.onnx_type in QUANTIZED_RANGES:
+        return Magnitude(max(map(abs, QUANTIZED_RANGES[value.onnx_type])))
+    return value.magnitude or _UNKNOWN
 
 
 def overflows(value: Value) -> bool:
-    return value.reach is not None and value.reach.bound > INT_MAX
+    return value.magnitude is not None and value.magnitude.bound > INT_MAX
 
 
 def with_origin(node: Node, result: Value) -> Value:
     """Follow the values of int64 inputs, and their products, for as long as they stay numbers of 64 bits."""
     if result.onnx_type != TensorProto.INT64 or not result.tensor.is_data:
         return result
-    if node.op not in _ARITHMETIC | _KEEP_THE_REACH | _SUMS | {"Div"} or node.op == "Clip":
+    if node.op not in _ARITHMETIC | _KEEP_THE_MAGNITUDE | _SUMS | {"Div"} or node.op == "Clip":
         return result
     data = _data(node)
     is_fed = any(value.is_fed for value in data)
-    is_large = node.op == "Mul" and is_fed and all(reach_of(value).bound > _SMALL_FACTOR for value in data)
+    is_large = node.op == "Mul" and is_fed and all(magnitude_of(value).bound > _SMALL_FACTOR for value in data)
     return result._replace(is_fed=is_fed, may_wrap=is_large or any(value.may_wrap for value in data))
 
 
-def after_rounds(value: Value) -> Reach | None:
-    """Of what a loop's body gives. If each round multiplies it, it may get to any size."""
-    grows = value.reach is not None and (value.reach.is_product or value.reach.bound > 2 * _USUAL)
-    return Reach(_USUAL, is_open=True, is_product=True) if grows else None
+def after_iterations(value: Value) -> Magnitude | None:
+    """The magnitude of a loop's result. If each iteration multiplies it, it may reach any size."""
+    grows = value.magnitude is not None and (value.magnitude.is_product or value.magnitude.bound > 2 * _USUAL)
+    return Magnitude(_USUAL, is_assumed=True, is_product=True) if grows else None
 
 
 def refuse_overflow(node: Node) -> None:
     """Unless the node passes such a number on, or makes good use of it."""
-    if node.op in _ARITHMETIC | (_KEEP_THE_REACH - {"Cast", "CastLike", "Clip", "Max", "Min", "Relu"}) | _SUMS:
+    if node.op in _ARITHMETIC | (_KEEP_THE_MAGNITUDE - {"Cast", "CastLike", "Clip", "Max", "Min", "Relu"}) | _SUMS:
         return
     first = node.values[0] if node.values else None
     if node.op in ("Cast", "CastLike") and first:
         to = node.attribute("to") if node.op == "Cast" else node.value(1).onnx_type
-        if to == TensorProto.INT64 or (to in FLOAT_TYPES and first.reach and first.reach.factors):
+        if to == TensorProto.INT64 or (to in FLOAT_TYPES and first.magnitude and first.magnitude.factors):
             return
     if node.op == "Mod" and has_exact_remainder(node):
         return
     for value in _data(node):
-        if overflows(value) or (node.op in _HASHES and value.reach and value.reach.is_product):
+        if overflows(value) or (node.op in _HASHES and value.magnitude and value.magnitude.is_product):
             raise Refusal(TOO_WIDE)
 
 
-def reach_after(node: Node, result: Value) -> Reach | None:
-    """Of one of the node's outputs. None is the usual."""
+def magnitude_after(node: Node, result: Value) -> Magnitude | None:
+    """The magnitude of one of the node's outputs. None means that of an ordinary id or length."""
     x = result.tensor
     if x.is_float or x.is_constant or result.onnx_type == TensorProto.BOOL or node.op in _GIVE_POSITIONS:
         return None
     data = _data(node)
-    given = [reach_of(value) for value in data]
+    given = [magnitude_of(value) for value in data]
     if not given or (x.elements and node.op not in _ARITHMETIC):
         return None
     if node.op in ("Identity", "Cast") and result.onnx_type == data[0].onnx_type:
         return given[0]
-    is_open, is_product = any(each.is_open for each in given), any(each.is_product for each in given)
+    is_assumed, is_product = any(each.is_assumed for each in given), any(each.is_product for each in given)
     if node.op in _ARITHMETIC:
         return _after_arithmetic(node, result, given)
-    if node.op in _KEEP_THE_REACH:
+    if node.op in _KEEP_THE_MAGNITUDE:
         # A bound beyond int32 stands for none.
-        bounds = [each.bound for each, value in zip(given, data, strict=True) if each.bound < INT_MAX or value.reach]
-        return Reach(max(bounds, default=_USUAL), is_open, is_product)
+        bounds = [
+            each.bound for each, value in zip(given, data, strict=True) if each.bound < INT_MAX or value.magnitude
+        ]
+        return Magnitude(max(bounds, default=_USUAL), is_assumed, is_product)
     if node.op in _SUMS:
-        return Reach(max(given[0].bound, _USUAL), True, is_product)
+        return Magnitude(max(given[0].bound, _USUAL), True, is_product)
     if node.op in _PRODUCTS and data[0].tensor.is_data | data[-1].tensor.is_data:
         exponent = node[1].number if node.op == "Pow" else None
         if exponent is not None and given[0].bound > 1:
-            return Reach(2 ** min(exponent * math.log2(given[0].bound), 64), given[0].is_open, is_product)
-        return Reach(max(_USUAL, *(each.bound for each in given)), True, True)
+            return Magnitude(2 ** min(exponent * math.log2(given[0].bound), 64), given[0].is_assumed, is_product)
+        return Magnitude(max(_USUAL, *(each.bound for each in given)), True, True)
     if node.op == "Mod":
-        return Reach(given[1].bound, given[1].is_open)
+        return Magnitude(given[1].bound, given[1].is_assumed)
     if node.op == "Div" and node[1].number:
-        return Reach(given[0].bound / abs(node[1].number), given[0].is_open)
-    return Reach(max(_USUAL, *(each.bound for each in given)), True) if node.op in _HASHES else None
+        return Magnitude(given[0].bound / abs(node[1].number), given[0].is_assumed)
+    return Magnitude(max(_USUAL, *(each.bound for each in given)), True) if node.op in _HASHES else None
 
 
 def _data(node: Node) -> list[Value]:
@@ -136,42 +138,42 @@ def _data(node: Node) -> list[Value]:
     return [value for at, value in enumerate(node.values) if value and (positions is None or at in positions)]
 
 
-def _after_arithmetic(node: Node, result: Value, given: Sequence[Reach]) -> Reach:
+def _after_arithmetic(node: Node, result: Value, given: Sequence[Magnitude]) -> Magnitude:
     a, b = given[0], given[-1]
     is_product, factors = a.is_product or b.is_product, None
     if node.op != "Mul":
         bound = sum(each.bound for each in given)
-    elif a.is_open and b.is_open and not (node[0] is node[1] and node[0].is_data):
-        # One is mostly a mask or a width. If they are both large, only a hash has a use for the product.
+    elif a.is_assumed and b.is_assumed and not (node[0] is node[1] and node[0].is_data):
+        # One is mostly a mask or a length. If they are both large, only a hash has a use for the product.
         bound, is_product = a.bound * b.bound / _USUAL, is_product or (node[0].is_data and node[1].is_data)
     else:
         bound = a.bound * b.bound
     if result.tensor.elements:  # of lengths: a number of elements, which fits
-        return Reach(min(bound, _USUAL), True)
+        return Magnitude(min(bound, _USUAL), True)
     if node.op == "Mul" and (is_product or bound > INT_MAX) and not any(map(overflows, _data(node))):
         factors = node[0], node[1]
     remainder = _remainder_of(node) if result.onnx_type == TensorProto.INT64 and bound < 2**63 else None
-    return Reach(bound, a.is_open or b.is_open, is_product, factors, remainder)
+    return Magnitude(bound, a.is_assumed or b.is_assumed, is_product, factors, remainder)
 
 
 def as_float(value: Value) -> Tensor:
-    if value.reach and value.reach.factors:
-        return to_float(value.reach.factors[0]) * to_float(value.reach.factors[1])
+    if value.magnitude and value.magnitude.factors:
+        return to_float(value.magnitude.factors[0]) * to_float(value.magnitude.factors[1])
     return to_float(value.tensor)
 
 
 def has_exact_remainder(node: Node) -> bool:
     """Of a Mod whose dividend may have passed 32 bits."""
-    reach, divisor = node.value(0).reach, node[1].number
-    if reach is None or reach.remainder is None or node.attribute("fmod", 0):
+    magnitude, divisor = node.value(0).magnitude, node[1].number
+    if magnitude is None or magnitude.remainder is None or node.attribute("fmod", 0):
         return False
-    is_at_risk = reach.bound > INT_MAX or (reach.is_open and node[0].is_data)
+    is_at_risk = magnitude.bound > INT_MAX or (magnitude.is_assumed and node[0].is_data)
     return is_at_risk and divisor is not None and node[1].rank <= node[0].rank and 0 < divisor <= _LARGEST_DIVISOR
 
 
 def _remainder_of(node: Node) -> Callable[[int], Tensor] | None:
     operands = _data(node)
-    if any(overflows(value) and not (value.reach and value.reach.remainder) for value in operands):
+    if any(overflows(value) and not (value.magnitude and value.magnitude.remainder) for value in operands):
         return None
 
     @functools.cache
@@ -187,7 +189,9 @@ def _remainder_of(node: Node) -> Callable[[int], Tensor] | None:
 def _remainder(value: Value, divisor: int) -> Tensor:
     if value.tensor.is_constant:
         return constant(value.tensor.array % divisor)
-    return value.reach.remainder(divisor) if value.reach and value.reach.remainder else value.tensor % divisor
+    return (
+        value.magnitude.remainder(divisor) if value.magnitude and value.magnitude.remainder else value.tensor % divisor
+    )
 
 
 def _product_modulo(a: Tensor, b: Tensor, divisor: int) -> Tensor:

@@ -17,7 +17,7 @@ from graphopt.frontends.common.refusals import Refused
 from graphopt.frontends.onnx import functions
 from graphopt.frontends.onnx import ops as ops  # fills LOWERINGS
 from graphopt.frontends.onnx.empties import may_give_nothing
-from graphopt.frontends.onnx.integers import reach_after, refuse_overflow, with_origin
+from graphopt.frontends.onnx.integers import magnitude_after, refuse_overflow, with_origin
 from graphopt.frontends.onnx.model import OnnxModel
 from graphopt.frontends.onnx.nans import keeping_nan, tested_for_nan
 from graphopt.frontends.onnx.node import LOWERINGS, Branch, Build, Node, Value
@@ -34,8 +34,8 @@ from graphopt.mnn.tables import OpType, SubGraphProto
 from graphopt.mnn.version import Release
 
 _CALL_SUBGRAPHS = {"If", "Loop", "Scan"}
-# Than ONNX's inference, which would copy their large attributes, and rejects the STFT that PyTorch exports.
-_KNOW_BETTER = {"Constant", "STFT", "QuantizeLinear", "DequantizeLinear", *_CALL_SUBGRAPHS}
+# ONNX's inference would copy the large attributes of these, and rejects the STFT that PyTorch exports.
+_SKIP_ONNX_INFERENCE = {"Constant", "STFT", "QuantizeLinear", "DequantizeLinear", *_CALL_SUBGRAPHS}
 _COMPARISONS = {"Equal", "Greater", "GreaterOrEqual", "Less", "LessOrEqual", "IsInf"}
 _RANDOM = {"RandomNormal", "RandomNormalLike", "RandomUniform", "RandomUniformLike", "Multinomial"}
 _NO_NOISE = "MNN draws the same numbers on every call, so its noise has to be an input of the model"
@@ -77,7 +77,7 @@ class GraphLowering:
     rounded: set[str] = field(default_factory=set)  # see `shows_rounding`
 
     @property
-    def floor(self) -> Release:
+    def min_runtime(self) -> Release:
         return self.conversion.program.floor
 
     def tensor(self, proto: TensorProto) -> Value:
@@ -96,7 +96,7 @@ class GraphLowering:
     def branch(self, graph: onnx.GraphProto, arguments: Sequence[Value] = ()) -> list[Value]:
         inner, parameters = replace(self, values=self.values.new_child()), fed_inputs(graph)
         if len(parameters) != len(arguments):
-            raise Refusal(f"its subgraph takes {len(parameters)} inputs, and is given {len(arguments)}")
+            raise Refusal(f"its subgraph takes {len(parameters)} inputs, but is given {len(arguments)}")
         inner.add_initializers(graph)
         inner.values.update(zip((entry.name for entry in parameters), arguments, strict=True))
         return inner.lower_all(graph.node, [output.name for output in graph.output])
@@ -110,7 +110,7 @@ class GraphLowering:
             results = build(replace(self, assembly=assembly), given)
             returned = [assembly.place(value.tensor) for value in results]
             facts = [x.fact._replace(value=None) for x in returned]
-            if given:  # MNN feeds each output of a loop's body to the next round, so it hands on what it captured
+            if given:  # MNN feeds each output of a loop's body to the next iteration, so it hands on what it captured
                 returned[len(given) - 1 : len(given) - 1] = assembly.captured.values()
             assembly.finish(returned, [unique(f"{table.name}/output") for _ in returned], given)
         table.inputs = [x.index for x in (*given, *assembly.captured.values())]
@@ -174,7 +174,7 @@ class GraphLowering:
             self._lower_or_refuse(proto, types)
         except (Refusal, Blocked) as failure:
             if self.prefix:
-                raise Refusal(f"in the {proto.op_type} that ONNX defines it by, {failure}") from None
+                raise Refusal(f"ONNX defines it with a {proto.op_type}, which is refused: {failure}") from None
             if isinstance(failure, Refusal):
                 self.conversion.refuse(proto.op_type, name, failure)
             self.values.update({output: _stand_in(types.get(output)) for output in proto.output})
@@ -194,7 +194,7 @@ class GraphLowering:
             raise Refusal(_NO_NOISE if proto.op_type in _RANDOM else "the op is not supported")
         node, graph = self._node(proto), self.assembly.graph
         first_new = len(graph.scope.tensor_names)
-        if schema and proto.op_type not in _KNOW_BETTER:
+        if schema and proto.op_type not in _SKIP_ONNX_INFERENCE:
             types.update(output_types(node, schema, self.opsets))
         refuse_other_types(node, types)
         refuse_overflow(node)
@@ -230,9 +230,9 @@ def _described(result: Tensor | Value, inferred: onnx.TypeProto, node: Node) -> 
     float_type = next((given.onnx_type for given in node.values if given and given.tensor.is_float), TensorProto.FLOAT)
     onnx_type = inferred.tensor_type.elem_type or value.onnx_type or (float_type if x.is_float else TensorProto.INT64)
     value = with_origin(node, value._replace(onnx_type=onnx_type))
-    is_open = (x.size is None or x.elements is not None) and not x.is_constant
-    may_be_empty = is_open and (value.may_be_empty or may_give_nothing(node))
-    return value._replace(reach=value.reach or reach_after(node, value), may_be_empty=may_be_empty)
+    is_dynamic = (x.size is None or x.elements is not None) and not x.is_constant
+    may_be_empty = is_dynamic and (value.may_be_empty or may_give_nothing(node))
+    return value._replace(magnitude=value.magnitude or magnitude_after(node, value), may_be_empty=may_be_empty)
 
 
 def _cast_or_compared(nodes: Sequence[onnx.NodeProto]) -> set[str]:

@@ -15,11 +15,21 @@ import onnx
 from google.protobuf.message import DecodeError  # type: ignore[import-untyped, unused-ignore]
 from onnx import TensorProto
 
-from graphopt.errors import FormatError, OptionError, Refusal, RunError, UnsupportedError, file_errors, naming, path_of
-from graphopt.files.onnx_file import OnnxFile, StoredTensor
+from graphopt.errors import (
+    FormatError,
+    OptionError,
+    Refusal,
+    RunError,
+    UnsupportedError,
+    file_errors,
+    naming,
+    option,
+    path_of,
+)
+from graphopt.files.onnx_file import ELEMENT_TYPES, OnnxFile, StoredTensor
 from graphopt.frontends.onnx.protos import (
     HELD_AS,
-    LEVELS,
+    QUANTIZED_RANGES,
     fed_inputs,
     graphs_in,
     lengths_in,
@@ -31,10 +41,12 @@ from graphopt.frontends.onnx.quantized.dequantize import is_quantized, unrounded
 from graphopt.mnn.interface import Interface, Operation, Port, describe
 from graphopt.options import PathOrBytes
 from graphopt.runtime.runnable import ConvertedSource, Runnable
+from graphopt.storage.elements import ITEMSIZES, checked_shape
 from graphopt.storage.payload import Computed, Memory
 from graphopt.storage.scratch import scratch_folder
 from graphopt.storage.source import SourceFile
 from graphopt.storage.stream import write_payloads
+from graphopt.text import some_names
 from graphopt.wire.protobuf import Message
 
 OnnxSource = PathOrBytes | onnx.ModelProto
@@ -43,7 +55,7 @@ OLDEST_OPSET = 7
 
 
 def name_of(model: OnnxSource) -> str:
-    return str(Path(model)) if isinstance(model, str | os.PathLike) else "the model"
+    return str(Path(os.fsdecode(model))) if isinstance(model, str | os.PathLike) else "the model"
 
 
 class OnnxModel:
@@ -54,7 +66,7 @@ class OnnxModel:
         elif isinstance(model, bytes | bytearray | memoryview):
             stored = bytes(model)
         elif not isinstance(model, onnx.ModelProto):
-            raise OptionError(f"an ONNX model is a path, bytes or a ModelProto, not {type(model).__name__}")
+            raise OptionError(f"the model must be a path, bytes or an onnx.ModelProto, not {type(model).__name__}")
         self.file = OnnxFile(stored, allow_outside_paths=allow_outside_paths)
         self.proto = model if isinstance(model, onnx.ModelProto) else _parse(self.file.outline())
         self._is_cut = False
@@ -78,8 +90,10 @@ class OnnxModel:
         computed = [name for node in graph.node for name in node.output if name]
         for name in outputs:
             if name not in computed:
-                nearest = ", ".join(f"'{other}'" for other in get_close_matches(name, computed, cutoff=0))
-                raise OptionError(f"--outputs names '{name}', which no node writes; the nearest names are {nearest}")
+                nearest = some_names(get_close_matches(name, computed, cutoff=0))
+                raise OptionError(
+                    f"{option('outputs')} names '{name}', which no node writes; the nearest names are {nearest}"
+                )
         nodes, read_by = needed_nodes(graph.node, outputs)
         kept: dict[str, list[Any]] = {
             "node": nodes,
@@ -99,8 +113,11 @@ class OnnxModel:
     def tensor(self, proto: TensorProto) -> StoredTensor:
         if proto.data_type in (TensorProto.UINT4, TensorProto.INT4):
             return self._nibbles(proto)
-        if proto.data_type not in HELD_AS | LEVELS:
+        if proto.data_type not in HELD_AS and proto.data_type not in QUANTIZED_RANGES:
             raise Refusal(f"MNN has no {type_name(proto.data_type)} tensors")
+        dtype, dims, raw = ELEMENT_TYPES[proto.data_type], checked_shape(proto.name, list(proto.dims)), proto.raw_data
+        if not proto.data_location and len(raw) == math.prod(dims) * ITEMSIZES[dtype] > 0:  # the usual small tensor
+            return StoredTensor(dtype, dims, Memory(raw))
         stored = self.file.tensor(Message(proto.SerializeToString()), in_file=False)
         return stored._replace(data=Memory(stored.data.read())) if isinstance(stored.data, Computed) else stored
 
@@ -110,8 +127,8 @@ class OnnxModel:
         pairs.data_type, pairs.dims[:] = TensorProto.UINT8, [(count + 1) // 2]
         stored = self.tensor(pairs).data.array("uint8")
         upper = np.stack([stored << 4, stored], -1).ravel()[:count]
-        levels = (upper.view(np.int8) if proto.data_type == TensorProto.INT4 else upper) >> 4
-        return StoredTensor("int8", tuple(proto.dims), Memory(levels.tobytes()))
+        values = (upper.view(np.int8) if proto.data_type == TensorProto.INT4 else upper) >> 4
+        return StoredTensor("int8", tuple(proto.dims), Memory(values.tobytes()))
 
     def as_source(self) -> ConvertedSource:
         file = self.file.source

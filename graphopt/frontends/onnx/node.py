@@ -15,11 +15,11 @@ from graphopt.mnn.tables import SubGraphProto
 from graphopt.mnn.version import Release
 
 
-class Reach(NamedTuple):
+class Magnitude(NamedTuple):
     """How large the integers of a tensor get."""
 
     bound: float
-    is_open: bool = False  # the bound holds for the usual ids and lengths; only the run will tell
+    is_assumed: bool = False  # the bound holds for the usual ids and lengths; only the run will tell
     is_product: bool = False  # of two integers that come from data
     # Ways to use it that do not hold it in 32 bits:
     factors: tuple[Tensor, Tensor] | None = None
@@ -31,7 +31,7 @@ class Value(NamedTuple):
 
     tensor: Tensor
     onnx_type: int = 0
-    reach: Reach | None = None
+    magnitude: Magnitude | None = None
     is_clamped: bool = False  # holds integers that were cut to 32 bits, which is harmless only as bounds of a slice
     may_be_empty: bool = False  # or, for a small tensor of integers, may hold the length of one that is
     is_fed: bool = False  # computed from the values of an int64 input, which may be of any size
@@ -42,7 +42,7 @@ class Surroundings(Protocol):
     """What a lowering may ask of the graph around its node."""
 
     @property
-    def floor(self) -> Release:
+    def min_runtime(self) -> Release:
         """The oldest release that must run the result."""
 
     def tensor(self, proto: onnx.TensorProto) -> Value: ...
@@ -54,7 +54,7 @@ class Surroundings(Protocol):
         """Lower a graph that can see this one's tensors."""
 
     def remember(self, quantization: Quantization) -> None:
-        """So that the weights get their levels back."""
+        """Keep the scales and zero points of some weights, so that they can be stored quantized again."""
 
     def readers(self, name: str) -> set[str]:
         """The ops that read a tensor. The empty name stands for the graph's outputs."""
@@ -168,6 +168,7 @@ AnyLower = TypeVar("AnyLower", bound=Lower)
 
 def lowers(*ops: str, limits: str = "") -> Callable[[AnyLower], AnyLower]:
     def register(lower: AnyLower) -> AnyLower:
+        assert LOWERINGS.keys().isdisjoint(ops), f"one of {ops} has a lowering already"
         LOWERINGS.update(dict.fromkeys(ops, Lowering(lower, limits)))
         return lower
 

@@ -14,8 +14,8 @@ HELD_AS: dict[int, str] = {
     TensorProto.UINT8: "uint8",
     TensorProto.INT8: "int8",
 }
-# The types of quantized tensors, with their lowest and highest levels.
-LEVELS: dict[int, tuple[int, int]] = {
+# The types of quantized tensors, with their lowest and highest values.
+QUANTIZED_RANGES: dict[int, tuple[int, int]] = {
     TensorProto.UINT4: (0, 15),
     TensorProto.INT4: (-8, 7),
     TensorProto.UINT8: (0, 255),
@@ -35,7 +35,7 @@ def opsets_of(proto: onnx.ModelProto | onnx.FunctionProto) -> dict[str, int]:
 
 
 def lengths_in(type_proto: onnx.TypeProto) -> list[int] | None:
-    """-1 for each that is open."""
+    """-1 for each dynamic dimension."""
     if not type_proto.tensor_type.HasField("shape"):
         return None
     return [max(dim.dim_value, -1) if dim.HasField("dim_value") else -1 for dim in type_proto.tensor_type.shape.dim]

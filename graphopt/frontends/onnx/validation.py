@@ -15,19 +15,9 @@ _TAKE_CLAMPED = {"Concat": slice(None), "Identity": slice(None), "Slice": slice(
 _WIDEN = {"Cast", "CastLike", "QuantizeLinear", "DequantizeLinear", "MatMulNBits"}  # they take narrow integers
 # 8-bit integers are held as int32, which makes no difference to these.
 ONLY_REARRANGE = {
-    *(
-        "Concat",
-        "Constant",
-        "DepthToSpace",
-        "Expand",
-        "Flatten",
-        "Gather",
-        "GatherElements",
-        "GatherND",
-        "Identity",
-        "Pad",
-    ),
-    *("Reshape", "Shape", "Size", "Slice", "SpaceToDepth", "Split", "Squeeze", "Tile", "Transpose", "Unsqueeze"),
+    *("Concat", "Constant", "DepthToSpace", "Expand", "Flatten", "Gather", "GatherElements", "GatherND", "Identity"),
+    *("Pad", "Reshape", "Shape", "Size", "Slice", "SpaceToDepth", "Split", "Squeeze", "Tile", "Transpose"),
+    "Unsqueeze",
 }
 
 
@@ -76,6 +66,6 @@ def shape_with(x: Tensor | None, theirs: onnx.TypeProto) -> Shape | None:
     if lengths is None:
         return ours
     if ours is not None and len(ours) != len(lengths):
-        raise Refusal(f"ONNX infers rank {len(lengths)} for an output that comes to rank {len(ours)}")
+        raise Refusal(f"ONNX infers rank {len(lengths)} for its output, but its operands give rank {len(ours)}")
     pairs = zip(ours or [fresh() for _ in lengths], lengths, strict=True)
     return tuple(size if isinstance(size, int) or length < 0 else length for size, length in pairs)

@@ -52,7 +52,7 @@ def between(x: Tensor, low: Tensor | None, high: Tensor | None) -> Tensor:
 
 
 def tanh_gelu(x: Tensor) -> Tensor:
-    """In the form of which the optimizer makes MNN's own op, which only approximates the tanh."""
+    """Written so that the optimizer can fuse it into MNN's own op, which only approximates the tanh."""
     return x * 0.5 * (unary("TANH", (x + unary("SQUARE", x) * x * 0.044715) * math.sqrt(2 / math.pi)) + 1)
 
 

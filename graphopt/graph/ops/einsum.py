@@ -27,7 +27,7 @@ def einsum(equation: str, operands: list[Tensor]) -> Tensor:
     else:
         wanted = spread + sorted(label for label in everything if label.isalpha() and everything.count(label) == 1)
     if any(len(set(term)) < len(term) for term in terms):
-        raise Refusal("it takes a diagonal")
+        raise Refusal("a letter occurs twice in one operand, which takes a diagonal and is not supported")
     x, labels = operands[0], terms[0]
     for position, (other, term) in enumerate(zip(operands[1:], terms[1:], strict=True), 2):
         x, labels = _contract(

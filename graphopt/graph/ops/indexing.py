@@ -57,28 +57,28 @@ def _all_coordinates(indices: Tensor, axis: int) -> list[Tensor]:
     return [indices if each == axis else positions(indices, each) for each in range(indices.rank)]
 
 
-def _columns(indices: Tensor, width: int) -> list[Tensor]:
-    return [gather(indices, constant(column), -1) for column in range(width)]
+def _columns(indices: Tensor, depth: int) -> list[Tensor]:
+    return [gather(indices, constant(column), -1) for column in range(depth)]
 
 
-def gather_nd(x: Tensor, indices: Tensor, width: int, batch: int) -> Tensor:
-    """Each row of `indices` has `width` coordinates. The first `batch` axes of both tensors go together."""
+def gather_nd(x: Tensor, indices: Tensor, depth: int, batch: int) -> Tensor:
+    """Each row of `indices` has `depth` coordinates. The first `batch` axes of both tensors go together."""
     # MNN's own `batch_dims` reads every item from the first, and for no indices its op gives the wrong shape.
     if batch or _may_be_huge(x) or indices.size is None:
-        columns = _columns(indices, width)
+        columns = _columns(indices, depth)
         return by_offsets(x, [*(positions(columns[0], axis) for axis in range(batch)), *columns])
     return emit(OpType.GatherND, [x, indices])
 
 
-def scatter_nd(x: Tensor, indices: Tensor, width: int, updates: Tensor, main: t.BinaryOp | None) -> Tensor:
+def scatter_nd(x: Tensor, indices: Tensor, depth: int, updates: Tensor, main: t.BinaryOp | None) -> Tensor:
     """`main` is the op that combines an update with the old value."""
     if _may_be_huge(x):
-        run = product_of(x, width, None)
-        offsets = exact_product(_offsets(x, _columns(indices, width)), run)
+        run = product_of(x, depth, None)
+        offsets = exact_product(_offsets(x, _columns(indices, depth)), run)
         return scatter_runs(x, offsets, reshape(updates, vector(-1, run)), main)
-    if indices.rank - 1 != width:  # MNN takes the updates to have as many leading axes as a row has coordinates
-        leading = [-1] + [1] * (width - 1)
-        indices, updates = reshape(indices, [*leading, width]), reshape(updates, vector(*leading, shape_of(x, width)))
+    if indices.rank - 1 != depth:  # MNN takes the updates to have as many leading axes as a row has coordinates
+        leading = [-1] + [1] * (depth - 1)
+        indices, updates = reshape(indices, [*leading, depth]), reshape(updates, vector(*leading, shape_of(x, depth)))
     return emit(OpType.ScatterNd, [indices, updates, shape_of(x), x], main)
 
 

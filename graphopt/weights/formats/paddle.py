@@ -20,18 +20,8 @@ from graphopt.weights.tensors import (
 )
 from graphopt.wire.protobuf import Message
 
-_DTYPES = {
-    0: "bool",
-    1: "int16",
-    2: "int32",
-    3: "int64",
-    4: "float16",
-    5: "float32",
-    6: "float64",
-    20: "uint8",
-    21: "int8",
-    22: "bfloat16",
-}
+_DTYPES = dict(enumerate(("bool", "int16", "int32", "int64", "float16", "float32", "float64")))
+_DTYPES |= {20: "uint8", 21: "int8", 22: "bfloat16"}
 _PIR_DTYPES = {
     "f16": "float16",
     "bf16": "bfloat16",
@@ -177,6 +167,6 @@ def _pir(root: Any) -> _Program | None:
                 name = {item["N"]: item["AT"] for item in op["A"]}["name"]["D"]
                 (program.outputs if op["#"] == "1.fetch" else program.inputs).append(port(name, op["O"][0]))
     except (LookupError, TypeError, ValueError, AttributeError, OverflowError) as error:
-        raise FormatError(f"it is not a PIR program in a form that graphopt knows ({error!r})") from error
+        raise FormatError(f"it is a PIR program that is damaged, or of an unknown version ({error!r})") from error
     # A parameter that two parts of the program share is declared by each, and stored once.
     return program._replace(parameters=list({port.name: port for port in program.parameters}.values()))

@@ -12,6 +12,7 @@ import pytest
 import graphopt
 from graphopt.storage import transposed as transposing
 from graphopt.storage.payload import FileRange
+from graphopt.storage.source import SourceFile
 from tests.frontends.onnx.models import ints, normal, parsed, random
 from tests.support.devices import faults
 from tests.support.mnn import relative_error
@@ -222,13 +223,28 @@ def test_memory_does_not_grow_with_the_weights(tmp_path):
     (tmp_path / "m.mnn").unlink()
 
 
-def test_a_matrix_is_transposed_in_bands(monkeypatch):
-    monkeypatch.setattr(transposing, "_BAND_BYTES", 2000)
-    matrix = normal(70, 33)
-    payload = transposing.transposed(graphopt.Payload.of(matrix, "float32"), 70, 33)
+@pytest.mark.parametrize("band_bytes", [2000, 1 << 20])
+@pytest.mark.parametrize("in_file", [False, True])
+def test_a_matrix_is_transposed_in_bands(monkeypatch, tmp_path, in_file, band_bytes):
+    monkeypatch.setattr(transposing, "_BAND_BYTES", band_bytes)
+    monkeypatch.setattr(transposing, "_ROWS_AT_ONCE", 32)
+    matrix, path = normal(70, 33), tmp_path / "data"
+    path.write_bytes(b"odd" + matrix.tobytes())
+    stored = FileRange(SourceFile(path), 3, matrix.nbytes) if in_file else graphopt.Payload.of(matrix, "float32")
+    payload = transposing.transposed(stored, 70, 33)
     assert payload.read() == matrix.T.tobytes()
     assert payload.slice(1990, 3000).slice(7, 2500).read() == matrix.T.tobytes()[1997:4497]
     assert transposing.transposed(payload, 33, 70).read() == matrix.tobytes()
+    if in_file:
+        path.write_bytes(b"cut short")
+        with pytest.raises(graphopt.FileError, match="has changed"):
+            transposing.transposed(stored, 70, 33).read()
+
+
+@pytest.mark.parametrize("model", [None, 3, ["m.onnx"], onnx.GraphProto()])
+def test_a_model_of_another_type_is_an_option_error(model):
+    with pytest.raises(graphopt.OptionError, match="must be a path"):
+        graphopt.from_onnx(model)
 
 
 def test_verify_takes_onnx_on_either_side_and_finds_the_first_difference(cli, tmp_path):

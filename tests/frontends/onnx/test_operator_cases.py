@@ -4,6 +4,8 @@ import pytest
 
 from tests.frontends.onnx.operator_cases import FORMS, all_cases, judge
 
+SHARDS = 8  # so that workers can share the cases
+
 
 def expected_refusals(form):
     lines = Path(__file__).with_name("refused_cases.txt").read_text("utf-8").splitlines()[1:]
@@ -19,8 +21,9 @@ def assert_right_unless_listed(runtime, folder, cases, form, optimize):
     assert len(cases) > 100 and surprises == {}
 
 
-def test_every_case_is_right_or_is_listed_as_refused(runtime, tmp_path):
-    assert_right_unless_listed(runtime, tmp_path, all_cases(), "given", optimize=True)
+@pytest.mark.parametrize("shard", range(SHARDS))
+def test_every_case_is_right_or_is_listed_as_refused(runtime, tmp_path, shard):
+    assert_right_unless_listed(runtime, tmp_path, all_cases()[shard::SHARDS], "given", optimize=True)
 
 
 @pytest.mark.parametrize(("part", "form"), list(enumerate(FORMS)))

@@ -7,7 +7,7 @@ from typing import NamedTuple
 import numpy as np
 
 from graphopt.errors import Refusal
-from graphopt.frontends.onnx.empties import open_axes
+from graphopt.frontends.onnx.empties import axes_that_may_be_empty
 from graphopt.frontends.onnx.node import Lowered, Node, lowers
 from graphopt.graph.ops.activations import between, clipped, leaky, log_softmax, prelu, rectified, tanh_gelu
 from graphopt.graph.ops.arrange import fill, literal, positions, reshape, shape_of
@@ -120,7 +120,7 @@ def normalized_exponential(node: Node) -> Tensor:
     x, axis = node[0], node.attribute("axis", -1 if node.opset >= 13 else 1)
     if node.opset >= 13 or axis == -1 or x.axis(axis) == x.rank - 1:
         # Only a row with no elements goes wrong. The one that is added to it must not win.
-        empty = open_axes(node, [axis])
+        empty = axes_that_may_be_empty(node, [axis])
         return shortened(_along_axis(node.op, lengthened(x, empty, -math.inf), axis), empty, like=x)
     return reshape(_along_axis(node.op, flatten(x, x.axis(axis)), 1), literal(shape_of(x)))
 

@@ -5,7 +5,7 @@ from collections.abc import Callable, Sequence
 from onnx import GraphProto, TensorProto
 
 from graphopt.errors import Refusal
-from graphopt.frontends.onnx.integers import TOO_WIDE, after_rounds, overflows
+from graphopt.frontends.onnx.integers import TOO_WIDE, after_iterations, overflows
 from graphopt.frontends.onnx.node import Build, Lowered, Node, Surroundings, Value, lowers
 from graphopt.graph.inference import Fact
 from graphopt.graph.inference.base import INT_MAX
@@ -23,14 +23,14 @@ _NEEDS_MODULES = "Needs MNN's Module API"
 _SCALAR = Fact((), "int32", t.MNN_DATA_FORMAT.NCHW)
 
 Body = Callable[[Surroundings, Tensor, Tensor, list[Value]], Sequence[Value]]
-"""From the round's number, the condition and the carried values: the next condition, those values, and any to stack."""
+"""From the iteration, the condition and the carried values: the next condition, those values, and any to stack."""
 
 
 @lowers("If", limits=f"{_NEEDS_MODULES}, unless the condition is constant")
 def conditional(node: Node) -> Lowered:
     first, second = graphs = [node.attribute(f"{side}_branch") for side in ("then", "else")]
     if not all(isinstance(g, GraphProto) and len(g.output) == len(node.proto.output) for g in graphs):
-        raise Refusal("its branches do not give its outputs")
+        raise Refusal("each of its branches needs as many outputs as it has")
     return _choose(node, node[0], lambda inner, _: inner.branch(first), lambda inner, _: inner.branch(second))
 
 
@@ -58,12 +58,12 @@ def _choose(node: Node, condition: Tensor, then: Build, otherwise: Build) -> Seq
 
 
 def repeat(node: Node, count: Tensor, going: Tensor | None, start: Sequence[Value], body: Body) -> list[Value]:
-    """MNN's While. It gives the carried values, then the stacked ones, which need at least one round.
+    """MNN's While. It gives the carried values, then the stacked ones, which need at least one iteration.
 
-    Without `going`, it runs for `count` rounds whatever the body says.
+    Without `going`, it runs for `count` iterations whatever the body says.
     """
 
-    # In float16 and on GPUs a body goes on seeing MNN's own round number as 0. So the last carried value is a counter.
+    # In float16 and on GPUs a body goes on seeing MNN's own iteration number as 0. So the last carried value counts.
     initial = [*start, Value(constant(0))]
 
     def build(inner: Surroundings, parameters: list[Tensor]) -> list[Value]:
@@ -71,7 +71,7 @@ def repeat(node: Node, count: Tensor, going: Tensor | None, start: Sequence[Valu
         carried = [Value(x, value.onnx_type) for x, value in zip(tensors, start, strict=True)]
         goes_on, *results = body(inner, number, condition, carried)
         if len(results) < len(start):
-            raise Refusal("its body does not give back what it carries")
+            raise Refusal(f"its body has {len(results)} results, but needs {len(start)}: one for each loop variable")
         if any(map(overflows, results)):
             raise Refusal(TOO_WIDE)
         following = number + 1
@@ -79,35 +79,35 @@ def repeat(node: Node, count: Tensor, going: Tensor | None, start: Sequence[Valu
         goes_on = Value(condition if going is None else _scalar(goes_on.tensor))
         return [goes_on, *results[: len(start)], Value(following), *rows]
 
-    # A length that the body changes is open in it. That may change another, so lower it until none does.
+    # A length that the body changes is dynamic in it. That may change another, so repeat until none does.
     carried, varying = [value.tensor.fact._replace(value=None) for value in initial], set[tuple[int, int]]()
     while True:
         branch = node.context.subgraph(f"{node.name}/body", build, [_SCALAR, _SCALAR, *carried])
         if not (changed := _changed_axes(carried, branch.facts[1:]) - varying):
             break
         varying |= changed
-        carried = _opened(carried, changed)
+        carried = _with_dynamic_axes(carried, changed)
 
-    rounds = count.elements[0] if going is None and count.elements else fresh()
+    iterations = count.elements[0] if going is None and count.elements else fresh()
     stacked = [
-        fact._replace(dims=None if fact.dims is None else (rounds, 1, *fact.dims[1:]))
+        fact._replace(dims=None if fact.dims is None else (iterations, 1, *fact.dims[1:]))
         for fact in branch.facts[1 + len(initial) :]
     ]
     inputs = [count, going or constant(1), *(value.tensor for value in initial), *branch.captured]
-    facts = [*_opened(carried, varying), *(x.fact._replace(value=None) for x in branch.captured), *stacked]
+    facts = [*_with_dynamic_axes(carried, varying), *(x.fact._replace(value=None) for x in branch.captured), *stacked]
     outputs = declare(t.OpType.While, inputs, t.WhileParam(body_graph=branch.table.name), facts)
     tensors = [*outputs[: len(start)], *(squeeze(x, [1]) for x in outputs[len(outputs) - len(stacked) :])]
     values = [*branch.results[1 : len(initial)], *branch.results[1 + len(initial) :]]
     pairs = zip(tensors, values, strict=True)
-    return [Value(x, value.onnx_type, after_rounds(value), may_be_empty=value.may_be_empty) for x, value in pairs]
+    return [Value(x, value.onnx_type, after_iterations(value), may_be_empty=value.may_be_empty) for x, value in pairs]
 
 
-def _new_row(x: Tensor, rounds_so_far: Tensor) -> Tensor:
-    """`x` under an axis of 1, through a slice that depends on the round: of that the runtime makes a new tensor.
+def _new_row(x: Tensor, iterations_done: Tensor) -> Tensor:
+    """`x` under an axis of 1, through a slice that depends on the iteration, so that MNN makes a new tensor.
 
-    Otherwise the rounds' results share one identity, and in float16 or on a GPU the first is stacked for them all.
+    Otherwise all iterations give the same object, and in float16 or on a GPU the first is stacked for them all.
     """
-    return cut(unsqueeze(x, [0]), 0, 0, rounds_so_far)
+    return cut(unsqueeze(x, [0]), 0, 0, iterations_done)
 
 
 def _changed_axes(before: Sequence[Fact], after: Sequence[Fact]) -> set[tuple[int, int]]:
@@ -115,14 +115,14 @@ def _changed_axes(before: Sequence[Fact], after: Sequence[Fact]) -> set[tuple[in
     changed = set()
     for number, (old, new) in enumerate(zip(before, after, strict=False)):
         if old.dims is not None and new.dims is not None and old.rank != new.rank:
-            raise Refusal("the rank of a value that it carries changes from round to round")
+            raise Refusal("the rank of a loop variable changes between iterations")
         changed |= {
             (number, axis) for axis, size in enumerate(old.dims or ()) if not new.dims or new.dims[axis] != size
         }
     return changed
 
 
-def _opened(facts: Sequence[Fact], axes: set[tuple[int, int]]) -> list[Fact]:
+def _with_dynamic_axes(facts: Sequence[Fact], axes: set[tuple[int, int]]) -> list[Fact]:
     return [
         fact._replace(
             dims=fact.dims and tuple(fresh() if (number, at) in axes else n for at, n in enumerate(fact.dims))
@@ -135,7 +135,7 @@ def _scalar(x: Tensor) -> Tensor:
     return x if x.shape == () else reshape(x, [])
 
 
-@lowers("Loop", limits=f"{_NEEDS_MODULES}. What it carries keeps its rank, and does not start empty")
+@lowers("Loop", limits=f"{_NEEDS_MODULES}. Loop variables keep their rank, and do not start empty")
 def loop(node: Node) -> Lowered:
     graph, limit, condition = node.attribute("body"), node.optional(0), node.optional(1)
     count = constant(INT_MAX) if limit is None else within_int32(_scalar(limit))
@@ -147,7 +147,7 @@ def loop(node: Node) -> Lowered:
     runs = (count > 0) * (going or 1)
     if runs.number or len(graph.output) == 1 + len(start):
         return repeat(node, count, going, start, body)
-    # MNN crashes on stacking nothing. So run at least one round, and discard it if there should have been none.
+    # MNN crashes on stacking nothing. So run at least one iteration, and discard it if there should be none.
     results = repeat(node, maximum(count, 1), going and constant(1), start, body)
     finals = _choose(node, runs, lambda *_: results[: len(start)], lambda *_: start) if start else []
     rows = [cut(value.tensor, 0, 0, select(runs, length(value.tensor, 0), 0)) for value in results[len(start) :]]
@@ -160,7 +160,7 @@ def loop(node: Node) -> Lowered:
 @lowers("Scan", limits=f"{_NEEDS_MODULES}. From opset 9")
 def scan(node: Node) -> Lowered:
     if node.opset < 9:
-        raise Refusal("it has opset 8's axis for a batch")
+        raise Refusal("Scan is supported from opset 9; export the model with a later opset")
     graph, values = node.attribute("body"), [node.value(at) for at in range(len(node.values))]
     states = len(values) - node.attribute("num_scan_inputs")
 

@@ -13,7 +13,7 @@ def convolution(node: Node) -> Tensor:
     x, weights, bias, groups = node[0], node[1], node.optional(2), node.attribute("group", 1)
     dims, is_transposed = weights.fixed_dims("weights"), node.op.startswith("ConvTranspose")
     if len(dims) not in (3, 4, 5):
-        raise Refusal(f"it is {len(dims) - 2}-D")
+        raise Refusal(f"it is {len(dims) - 2}-D, and only 1-D to 3-D are supported")
     inputs, outputs = (dims[0], dims[1] * groups) if is_transposed else (dims[1] * groups, dims[0])
     windows = windows_of(node, dims[2:])
     is_consistent = groups > 0 and dims[0] % groups == 0 and node.attribute("kernel_shape", dims[2:]) == dims[2:]
@@ -34,7 +34,7 @@ def _transposed_padding(node: Node, windows: list[Window]) -> tuple[list[Window]
         total = window.extent + extra[axis] - window.stride
         if wanted:
             if not isinstance(size, int):
-                raise Refusal("it has an output_shape, but the size of its input is open")
+                raise Refusal("it has an output_shape, but the size of its input is dynamic")
             total += size * window.stride - wanted[axis - len(windows)]
             extra[axis] -= min(total, 0)
             window = window.padded(max(total, 0), window.same or "")

@@ -1,6 +1,6 @@
 """Matrix products."""
 
-from graphopt.frontends.onnx.empties import open_axes
+from graphopt.frontends.onnx.empties import axes_that_may_be_empty
 from graphopt.frontends.onnx.node import Node, lowers
 from graphopt.graph.ops.arrange import (
     move_axis,
@@ -21,7 +21,7 @@ from graphopt.mnn.tables import OpType
 @lowers("MatMul", limits="Floats")
 def product(node: Node) -> Tensor:
     a, b = node[0], node[1]
-    empty = open_axes(node, range(len(a.shape or ()) - 1)) if b.is_constant and b.rank == 2 else []
+    empty = axes_that_may_be_empty(node, range(len(a.shape or ()) - 1)) if b.is_constant and b.rank == 2 else []
     if len(empty) < 2:  # the result's shape then needs no length that may be 0
         return matrix_product(a, b)
     return shortened(matrix_product(lengthened(a, empty, 0), b), empty, like=a)

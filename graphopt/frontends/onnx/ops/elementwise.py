@@ -7,7 +7,7 @@ from collections.abc import Callable
 import numpy as np
 from onnx import TensorProto, helper
 
-from graphopt.frontends.onnx.integers import as_float, has_exact_remainder, reach_of
+from graphopt.frontends.onnx.integers import as_float, has_exact_remainder, magnitude_of
 from graphopt.frontends.onnx.node import Node, lowers
 from graphopt.frontends.onnx.protos import FLOAT_TYPES
 from graphopt.graph.inference.base import SMALL
@@ -89,8 +89,8 @@ def multiply(node: Node) -> Tensor:
     a, b = node[0], node[1]
     if a.is_float:
         return a * b
-    first, second = reach_of(node.value(0)), reach_of(node.value(1))
-    is_small = not (first.is_open or second.is_open) and first.bound * second.bound <= EXACT_IN_FLOAT
+    first, second = magnitude_of(node.value(0)), magnitude_of(node.value(1))
+    is_small = not (first.is_assumed or second.is_assumed) and first.bound * second.bound <= EXACT_IN_FLOAT
     return a * b if is_small else exact_product(a, b)
 
 
@@ -132,8 +132,8 @@ def power(node: Node) -> Tensor:
 def modulo(node: Node) -> Tensor:
     a, b = node[0], node[1]
     truncates = node.choice("fmod", 0, 1)
-    if has_exact_remainder(node) and (reach := node.value(0).reach) and reach.remainder:
-        return reach.remainder(b.number)
+    if has_exact_remainder(node) and (magnitude := node.value(0).magnitude) and magnitude.remainder:
+        return magnitude.remainder(b.number)
     if not a.is_float:
         return a - exact_product(a / b, b) if truncates else a % b
     rest = a % b  # with the sign of `a` on a CPU, and of `b` on a GPU

@@ -102,8 +102,8 @@ def embedding(node: Node) -> Lowered:
 
 def _heads(node: Node, x: Tensor) -> Tensor:
     """[batch, length, features] as [batch, head, length, features of a head]."""
-    count, width = node.attribute("num_heads"), x.dims[-1]
-    each = width // count if isinstance(width, int) else -1
+    count, features = node.attribute("num_heads"), x.dims[-1]
+    each = features // count if isinstance(features, int) else -1
     return permute(reshape(x, [0, 0, count, each]), [0, 2, 1, 3])
 
 
@@ -148,7 +148,7 @@ def attention(node: Node) -> Lowered:
 @_lowers("MultiHeadAttention", limits="Separate query, key and value; no shared buffer for the cache")
 def multi_head_attention(node: Node) -> Lowered:
     if node[0].rank != 3 or node.optional(2) is None or any(node.values[8:]):
-        raise Refusal("its inputs are packed, or its cache is a shared buffer")
+        raise Refusal("its query, key and value are not separate inputs, or its cache is a shared buffer")
     bias, parts, start = node.optional(3), [], constant(0)
     for x in (node[0], node[1], node[2]):
         if x.rank == 3:  # a key or value that is in heads already has had its bias

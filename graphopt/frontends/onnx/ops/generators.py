@@ -18,7 +18,7 @@ def literal(node: Node) -> Tensor | Lowered:
     for name in ("value_float", "value_floats", "value_int", "value_ints"):
         if (numbers := node.attribute(name)) is not None:
             return constant(numbers, is_float="float" in name)
-    raise Refusal("it is sparse, or text")
+    raise Refusal("sparse tensors and text are not supported")
 
 
 @lowers("ConstantOfShape")

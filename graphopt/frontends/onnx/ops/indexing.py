@@ -66,12 +66,12 @@ def gathered_elements(node: Node) -> Tensor:
 
 def _coordinates(indices: Tensor, x: Tensor, first_axis: int = 0) -> tuple[Tensor, int]:
     """Rows of coordinates with none negative, and the length of a row."""
-    width = indices.dims[-1]
-    if not isinstance(width, int):
+    depth = indices.dims[-1]
+    if not isinstance(depth, int):
         raise Refusal("the last dimension of its indices is not fixed")
-    if not width:
+    if not depth:
         raise Refusal("its indices are empty tuples")
-    return indices if is_natural(indices) else indices % shape_of(x, first_axis, first_axis + width), width
+    return indices if is_natural(indices) else indices % shape_of(x, first_axis, first_axis + depth), depth
 
 
 @lowers("GatherND")

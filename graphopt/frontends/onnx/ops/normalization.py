@@ -3,7 +3,7 @@
 import numpy as np
 
 from graphopt.errors import Refusal
-from graphopt.frontends.onnx.empties import open_axes
+from graphopt.frontends.onnx.empties import axes_that_may_be_empty
 from graphopt.frontends.onnx.node import Lowered, Node, lowers
 from graphopt.graph.ops.arrange import along, reshape, shape_of
 from graphopt.graph.ops.compute import layer_norm, unary
@@ -35,7 +35,7 @@ def layer_normalization(node: Node) -> Tensor | Lowered:
         return node.context.expand(node)
     node.ignore("stash_type")
     axis, is_rms = node.attribute("axis", -1), node.op != "LayerNormalization"
-    empty = open_axes(node, range(node[0].axis(axis))) if node[0].shape else []
+    empty = axes_that_may_be_empty(node, range(node[0].axis(axis))) if node[0].shape else []
     y = normalized(lengthened(node[0], empty, 0), node[1], node.optional(2), _epsilon(node), axis, is_rms)
     return shortened(y, empty, like=node[0])
 
@@ -45,7 +45,7 @@ def group_normalization(node: Node) -> Tensor | Lowered:
     if node.op == "GroupNormalization" and node.opset < 21:  # it then had a scale for each group
         return node.context.expand(node)
     node.ignore("stash_type")
-    empty = open_axes(node, [0])
+    empty = axes_that_may_be_empty(node, [0])
     x = lengthened(node[0], empty, 0)
     rows = reshape(x, [0, node.attribute("num_groups", 0), -1])
     normal = layer_norm(rows, t.LayerNorm(axis=[-1], epsilon=_epsilon(node)))

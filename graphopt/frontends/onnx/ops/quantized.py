@@ -9,7 +9,7 @@ from graphopt.compat.clip_bounds import LARGEST_FLOAT
 from graphopt.errors import Refusal
 from graphopt.frontends.common.quantized_weights import Quantization
 from graphopt.frontends.onnx.node import Lowered, Node, Value, lowers
-from graphopt.frontends.onnx.protos import FLOAT_TYPES, LEVELS, type_name
+from graphopt.frontends.onnx.protos import FLOAT_TYPES, QUANTIZED_RANGES, type_name
 from graphopt.graph.ops.arrange import along, reshape
 from graphopt.graph.ops.builder import constant
 from graphopt.graph.ops.compute import maximum, minimum, round_to_even, to_float, to_int
@@ -18,13 +18,13 @@ from graphopt.graph.tensor import Tensor
 from graphopt.mnn.values import Array
 
 _LIMITS = "Integer types. Blocks only on constants"
-_LARGEST_SCALE = LARGEST_FLOAT / 2**16  # with a larger one, some level is beyond any float
+_LARGEST_SCALE = LARGEST_FLOAT / 2**16  # with a larger one, some value overflows float32
 
 
-def _levels(onnx_type: int) -> tuple[int, int]:
-    if onnx_type not in LEVELS:
+def _range_of(onnx_type: int) -> tuple[int, int]:
+    if onnx_type not in QUANTIZED_RANGES:
         raise Refusal(f"MNN has no {type_name(onnx_type)} tensors")
-    return LEVELS[onnx_type]
+    return QUANTIZED_RANGES[onnx_type]
 
 
 def _check_scale(scale: Tensor) -> None:
@@ -64,7 +64,7 @@ def quantize(node: Node) -> Lowered:
     node.ignore("saturate", "precision")
     given = node.attribute("output_dtype", 0)
     onnx_type = node.value(2).onnx_type if node.optional(2) else given or TensorProto.UINT8
-    x, (low, high), (scale, zero) = to_float(node[0]), _levels(onnx_type), _parameters(node)
+    x, (low, high), (scale, zero) = to_float(node[0]), _range_of(onnx_type), _parameters(node)
     if x.is_constant and scale.is_constant and zero.is_constant:
         return [Value(constant((np.rint(x.array / scale.array) + zero.array).clip(low, high), False), onnx_type)]
     return [Value(to_int(minimum(maximum(round_to_even(x / scale) + zero, low), high)), onnx_type)]
@@ -74,22 +74,22 @@ def quantize(node: Node) -> Lowered:
 def dequantize(node: Node) -> Lowered:
     x, source, (scale, zero) = node[0], node.value(0).onnx_type, _parameters(node)
     onnx_type = node.attribute("output_dtype", 0) or node.value(1).onnx_type
-    levels = None if source == TensorProto.INT32 else _levels(source)
+    limits = None if source == TensorProto.INT32 else _range_of(source)
     if onnx_type not in FLOAT_TYPES:
         raise Refusal(f"MNN has no {type_name(onnx_type)} tensors")
     if not (x.is_constant and scale.is_constant and zero.is_constant):
         return [Value((to_float(x) - zero) * scale, onnx_type)]
     weights = (x.array.astype(np.float32) - zero.array) * scale.array
-    if levels:
+    if limits:
         scales, zeros = np.broadcast_arrays(scale.array, zero.array)
-        node.context.remember(Quantization.of(weights, scales, zeros, levels))
+        node.context.remember(Quantization.of(weights, scales, zeros, limits))
     return [Value(constant(weights), onnx_type)]
 
 
-def _unpacked(packed: Array, rows: int, bits: int) -> Array:
+def _unpacked(data: Array, rows: int, bits: int) -> Array:
     """The lowest bits come first."""
     shifts = np.arange(0, 8, bits, dtype=np.uint8)
-    return np.asarray(packed.astype(np.uint8).reshape(rows, -1, 1) >> shifts & (1 << bits) - 1).reshape(rows, -1)
+    return np.asarray(data.astype(np.uint8).reshape(rows, -1, 1) >> shifts & (1 << bits) - 1).reshape(rows, -1)
 
 
 @lowers("com.microsoft.MatMulNBits", limits="Constant weights, without `g_idx`")

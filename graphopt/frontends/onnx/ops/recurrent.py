@@ -73,7 +73,7 @@ def _gru(node: Node, x: Tensor, w: Tensor, r: Tensor, bias: Tensor, state: Tenso
         # MNN multiplies the input and the state, side by side, by one matrix for the gates and one for the candidate.
         weights = split(concat([item(w, direction), item(r, direction)], 1), 0, [2 * hidden, hidden])
         biases = split(cut(bias, 0, direction, direction + 1), 1, [2 * hidden, hidden, 3 * hidden])
-        if node.context.floor < GRU_RESET_FIRST.first and not resets_last:
+        if node.context.min_runtime < GRU_RESET_FIRST.first and not resets_last:
             # Old releases look for the last third of this bias at 8 times its length, so put it there too.
             biases[2] = concat([biases[2]] * 3, 1)
         inputs += [permute(weights[0], [1, 0]), biases[0], permute(weights[1], [1, 0]), biases[1], biases[2]]

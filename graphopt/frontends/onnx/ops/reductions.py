@@ -4,7 +4,7 @@ from collections.abc import Callable
 
 from onnx import TensorProto
 
-from graphopt.frontends.onnx.empties import open_axes
+from graphopt.frontends.onnx.empties import axes_that_may_be_empty
 from graphopt.frontends.onnx.node import Lowered, Node, lowers
 from graphopt.graph.ops.arrange import (
     move_axis,
@@ -40,7 +40,9 @@ def _reducer(node: Node) -> Callable[[str, Tensor, bool], Tensor]:
     given, skips = node.optional(1), node.attribute("noop_with_empty_axes", 0)
     if given is None or given.is_constant:
         axes = node.ints("axes", 1) or ([] if skips else range(node[0].rank))
-        return lambda operation, x, keep: reduce_maybe_empty(operation, x, axes, keep, open_axes(node, axes))
+        return lambda operation, x, keep: reduce_maybe_empty(
+            operation, x, axes, keep, axes_that_may_be_empty(node, axes)
+        )
     given.fixed_dims("axes")
 
     def at_run_time(operation: str, x: Tensor, keep: bool) -> Tensor:

@@ -1,1 +1,1 @@
-"""Quantized ONNX: it is lowered as a float model, and then given back its levels and its grids."""
+"""Quantized ONNX: it is lowered as a float model, and then given back its scales and zero points."""

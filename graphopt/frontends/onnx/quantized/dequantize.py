@@ -17,12 +17,12 @@ from onnx import NodeProto, TensorProto, helper, numpy_helper
 from graphopt.compat.clip_bounds import LARGEST_FLOAT
 from graphopt.errors import FormatError, Refusal
 from graphopt.files.onnx_file import StoredTensor
-from graphopt.frontends.onnx.protos import LEVELS, graphs_in, needed_nodes, opsets_of
+from graphopt.frontends.onnx.protos import QUANTIZED_RANGES, graphs_in, needed_nodes, opsets_of
 from graphopt.frontends.onnx.quantized.expansions import EXPANSIONS, MICROSOFT
 from graphopt.mnn.int8 import Int8Grid
 from graphopt.mnn.values import Array, stored_values
 
-QUANTISED_OPS = {"QuantizeLinear", "DequantizeLinear", "DynamicQuantizeLinear", "MatMulNBits", *EXPANSIONS}
+QUANTIZED_OPS = {"QuantizeLinear", "DequantizeLinear", "DynamicQuantizeLinear", "MatMulNBits", *EXPANSIONS}
 _MOVERS = {
     *("DepthToSpace", "Expand", "Flatten", "Gather", "Identity", "MaxPool", "Reshape", "Resize", "Slice"),
     *("SpaceToDepth", "Split", "Squeeze", "Tile", "Transpose", "Unsqueeze"),
@@ -36,7 +36,7 @@ ReadTensor = Callable[[TensorProto], StoredTensor]
 
 class _Twin(NamedTuple):
     name: str
-    scale: Array  # twin = (level - zero) * scale
+    scale: Array  # twin = (quantized value - zero) * scale
     zero: int | str  # or the name of a zero point that is found at run time
 
 
@@ -46,7 +46,7 @@ class Unrounded(NamedTuple):
 
 
 def is_quantized(proto: onnx.ModelProto) -> bool:
-    return any(node.op_type in QUANTISED_OPS for graph in graphs_in(proto.graph) for node in graph.node)
+    return any(node.op_type in QUANTIZED_OPS for graph in graphs_in(proto.graph) for node in graph.node)
 
 
 def unrounded(original: onnx.ModelProto, read: ReadTensor) -> Unrounded:
@@ -132,9 +132,13 @@ class _Rewriter:
     def dims(self, name: str) -> list[int] | None:
         return list(self._tensors[name].dims) if name in self._tensors else None
 
-    def zero_like(self, levels: str) -> str | None:
-        onnx_type = self._type_of(levels)
-        return self.constant(np.zeros((), helper.tensor_dtype_to_np_dtype(onnx_type))) if onnx_type in LEVELS else None
+    def zero_like(self, quantized: str) -> str | None:
+        onnx_type = self._type_of(quantized)
+        return (
+            self.constant(np.zeros((), helper.tensor_dtype_to_np_dtype(onnx_type)))
+            if onnx_type in QUANTIZED_RANGES
+            else None
+        )
 
     def stands_for(self, integers: str, floats: str) -> None:
         self._sums[integers] = floats
@@ -218,25 +222,28 @@ class _Rewriter:
 
     def _quantize(self, node: NodeProto) -> bool:
         x, (scale, zero) = node.input[0], self._parameters(node) or (np.zeros(()), "")
-        levels = LEVELS.get(self._quantized_type(node))
-        if x in self._constants or isinstance(zero, str) or levels is None or not 0 < scale < np.inf:
+        limits = QUANTIZED_RANGES.get(self._quantized_type(node))
+        if x in self._constants or isinstance(zero, str) or limits is None or not 0 < scale < np.inf:
             return False
-        low, high = ((level - zero) * float(scale) for level in levels)
+        low, high = ((limit - zero) * float(scale) for limit in limits)
         if max(-low, high) + float(scale) > LARGEST_FLOAT:
-            raise _damaged(node, f"its scale '{node.input[1]}' is {scale:.3g}, which puts its levels beyond any float")
-        # A little wider than the grid, so that it is never taken for an activation, and short enough for OpenCL.
+            raise _damaged(
+                node,
+                f"its scale '{node.input[1]}' is {scale:.3g}, so its values overflow float32",
+            )
+        # A little wider than the quantized range, so that it is never taken for an activation, and short enough for OpenCL.
         slack = 0.4 * float(scale)
         bounds = [round(bound, 6 if scale > 1e-5 else 30) for bound in (low - slack, high + slack)]
         twin = self._clip(self._restore_activation(x, low, high, scale.dtype), bounds[0], bounds[1], scale.dtype)
-        if levels[1] - levels[0] == 255:
+        if limits[1] - limits[0] == 255:
             first, last = np.array(bounds, scale.dtype).tolist()
-            self.grids[first, last] = Int8Grid(float(scale), zero - levels[0] - 128)
+            self.grids[first, last] = Int8Grid(float(scale), zero - limits[0] - 128)
         self._twins[node.output[0]] = _Twin(twin, scale, zero)
         self._not_negative |= {twin} if low == 0 else set()
         return False
 
     def _restore_activation(self, x: str, low: float, high: float, dtype: np.dtype[Any]) -> str:
-        """Quantizers drop a ReLU or a Clip whose work the grid does. A GPU ignores the grid, and needs it back."""
+        """Quantizers drop a ReLU or a Clip, since quantizing clips too. A GPU does not quantize, and needs it."""
         producer = self._producers.get(x)
         if producer is None or producer.op_type in _NEVER_NEGATIVE | {"Clip", "Tanh"}:
             return x
@@ -251,7 +258,7 @@ class _Rewriter:
         return self.node("Clip", x, *(self.constant(np.array(bound, dtype)) for bound in (low, high)))
 
     def _quantize_dynamically(self, node: NodeProto) -> bool:
-        """With a scale of 1, the real values are the levels less the zero point."""
+        """With a scale of 1, the real values are the quantized ones less the zero point."""
         if len(node.output) == 3:
             one, scale, node.output[1] = np.ones((), np.float32), node.output[1], f"{node.output[1]}/unused"
             self.constant(one, scale)
@@ -261,7 +268,7 @@ class _Rewriter:
     def _dequantize(self, node: NodeProto) -> bool:
         parameters, source = self._parameters(node), self._producers.get(node.input[0])
         if parameters and source and source.op_type == "Gather" and source.input[0] in self._constants:
-            # Rows of a table: it is the table that has the levels.
+            # A lookup in an embedding table: dequantize the table, so that it is stored quantized.
             table = self.node(f"{node.domain}.DequantizeLinear", source.input[0], *node.input[1:])
             self.replace(source, "Gather", [table, *source.input[1:]], node.output)
             return True

@@ -27,7 +27,7 @@ class Writer(Protocol):
     def dims(self, name: str) -> list[int] | None:
         """Likewise."""
 
-    def zero_like(self, levels: str) -> str | None:
+    def zero_like(self, quantized: str) -> str | None:
         """A zero point of 0 with the type of that tensor, if the type is known."""
 
     def stands_for(self, integers: str, floats: str) -> None:
@@ -56,18 +56,18 @@ def _attributes(node: NodeProto, *without: str) -> dict[str, Any]:
     return {each.name: helper.get_attribute_value(each) for each in node.attribute if each.name not in without}
 
 
-def _real(out: Writer, levels: str, scale: str, zero: str, axis: int = -1) -> str:
+def _real(out: Writer, quantized: str, scale: str, zero: str, axis: int = -1) -> str:
     """By onnxruntime's op, which has an axis in every opset."""
     zeros, scales = out.value(zero), out.value(scale)
     if zeros is not None and scales is not None and zeros.shape != scales.shape:
         scale, zero = (out.constant(np.array(each)) for each in np.broadcast_arrays(scales, zeros))
-    return out.node(f"{MICROSOFT}.DequantizeLinear", levels, scale, *filter(None, [zero]), axis=axis)
+    return out.node(f"{MICROSOFT}.DequantizeLinear", quantized, scale, *filter(None, [zero]), axis=axis)
 
 
 def _finish(out: Writer, node: NodeProto, y: str, scale: str, zero: str, first: int = 0) -> bool:
     """Without a zero point, the result has the type of the operand at `first`, which its own zero point has too."""
-    levels, _, own_zero = _inputs(node, first + 3)[first:]
-    if (typed := zero or out.zero_like(own_zero) or out.zero_like(levels)) is None:
+    quantized, _, own_zero = _inputs(node, first + 3)[first:]
+    if (typed := zero or out.zero_like(own_zero) or out.zero_like(quantized)) is None:
         return False
     out.node("QuantizeLinear", y, scale, typed, output=node.output[0])
     return True
@@ -78,10 +78,10 @@ def _named(node: NodeProto) -> str:
     return f"{node.output[0].removesuffix('_quantized')}/layer"
 
 
-def _bias(out: Writer, levels: str, first_scale: str, second_scale: str) -> list[str]:
-    if not levels:
+def _bias(out: Writer, quantized: str, first_scale: str, second_scale: str) -> list[str]:
+    if not quantized:
         return []
-    return [out.node("Mul", out.node("Cast", levels, to=1), out.node("Mul", first_scale, second_scale))]
+    return [out.node("Mul", out.node("Cast", quantized, to=1), out.node("Mul", first_scale, second_scale))]
 
 
 @_expands("QLinearConv", "QLinearConvTranspose")
@@ -107,7 +107,7 @@ def _binary(out: Writer, node: NodeProto) -> bool:
 @_expands("QGemm")
 def _general_product(out: Writer, node: NodeProto) -> bool:
     a, a_scale, a_zero, b, b_scale, b_zero, c, scale, zero = _inputs(node, 9)
-    if scale and not zero:  # onnxruntime declares floats then, and writes levels
+    if scale and not zero:  # onnxruntime declares floats then, and writes integers
         return False
     attributes = _attributes(node)
     operands = _real(out, a, a_scale, a_zero), _real(out, b, b_scale, b_zero, 1 - attributes.get("transB", 0))
@@ -182,14 +182,14 @@ def _attention(out: Writer, node: NodeProto) -> bool:
 def _lstm(out: Writer, node: NodeProto) -> bool:
     x, *names = _inputs(node, 12)
     matrices = []
-    for levels, scale, zero in ((names[0], names[7], names[8]), (names[1], names[9], names[10])):
-        dims, scales, zeros = out.dims(levels), out.value(scale), out.value(zero)
+    for quantized, scale, zero in ((names[0], names[7], names[8]), (names[1], names[9], names[10])):
+        dims, scales, zeros = out.dims(quantized), out.value(scale), out.value(zero)
         if dims is None or len(dims) != 3 or scales is None or zeros is None:
             return False
         # It is stored with a column for each gate, and has a scale for each direction or each of those.
         sides, inputs, gates = dims
         each_row = [np.broadcast_to(each.reshape(sides, -1), (sides, gates)).ravel() for each in (scales, zeros)]
-        rows = out.node("Transpose", levels, perm=[0, 2, 1])
+        rows = out.node("Transpose", quantized, perm=[0, 2, 1])
         rows = out.node("Reshape", rows, out.constant(np.array([-1, inputs], np.int64)))
         rows = _real(out, rows, out.constant(each_row[0]), out.constant(each_row[1]), 0)
         matrices.append(out.node("Reshape", rows, out.constant(np.array([sides, gates, inputs], np.int64))))

@@ -3,7 +3,7 @@
 import networkx as nx
 import numpy as np
 
-from graphopt.errors import UnsupportedError
+from graphopt.errors import UnsupportedError, option
 from graphopt.graph.networkx_graph import Graph
 from graphopt.graph.program import Program
 from graphopt.mnn import tables as t
@@ -112,7 +112,7 @@ def _follow(graph: Graph, stages: dict[Op, Stage], notes: list[str]) -> None:
             between = scope.describe(following[0]) if following else "nothing"
             raise UnsupportedError(
                 f"the NEON text is a chain, but '{stage.name}' feeds {between}, not '{stages[successor].name}'; "
-                "choose layers with --layers"
+                f"choose layers with {option('layers')}"
             )
         if others := [other for other in following if other is not successor]:
             notes.append(f"the text does not hold {scope.describe(others[0])}, which follows '{stage.name}'")

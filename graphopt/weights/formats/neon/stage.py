@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from graphopt.errors import UnsupportedError
+from graphopt.errors import UnsupportedError, option
 from graphopt.mnn.values import Array
 from graphopt.weights.arrays import array_of, stored_as
 from graphopt.weights.tensors import TensorSet
@@ -26,7 +26,7 @@ class Stage:
 
 
 def cannot_hold(name: str, reason: str) -> UnsupportedError:
-    return UnsupportedError(f"the NEON text cannot hold '{name}': {reason}; choose layers with --layers")
+    return UnsupportedError(f"the NEON text cannot hold '{name}': {reason}; choose layers with {option('layers')}")
 
 
 def floats(source: TensorSet, name: str | None, size: int = 0) -> Array:

@@ -7,15 +7,16 @@ from pathlib import Path
 
 import numpy as np
 
-from graphopt.errors import OptionError, UnsupportedError, naming
+from graphopt.errors import OptionError, UnsupportedError, naming, option
 from graphopt.mnn.values import Array, array_values
 from graphopt.storage.overwrite import head_of
+from graphopt.text import some_names
 from graphopt.weights.destination import Destination
 from graphopt.weights.formats.neon.from_mnn import mnn_stages
 from graphopt.weights.formats.neon.from_torch import torch_stages
 from graphopt.weights.formats.neon.stage import ACTIVATIONS, Stage
 from graphopt.weights.selection import matches
-from graphopt.weights.tensors import TensorSet, some_names
+from graphopt.weights.tensors import TensorSet
 
 _BLOCK = 10
 _DENSE, _GRU = 1, 2
@@ -36,7 +37,7 @@ def write(source: TensorSet, destination: Destination, activations: Mapping[str,
         _check_chain(stages)
     if unknown := [stage.name for stage in stages if stage.activation is None]:
         source.notes.append(
-            f"tensors do not say what follows a layer, so {some_names(unknown)} got no activation; see --activation"
+            f"{some_names(unknown)} got no activation, as the source has no graph; set one with {option('activations')}"
         )
     with destination.open(source, _objection) as file:
         file.writelines(_lines(_header(stages)))
@@ -52,11 +53,13 @@ def _set_activations(stages: list[Stage], activations: Mapping[str, str]) -> Non
     dense = [stage for stage in stages if not stage.is_gru]
     for pattern, activation in activations.items():
         if activation not in ACTIVATIONS:
-            raise OptionError(f"--activation takes {', '.join(ACTIVATIONS)}, not '{activation}'")
+            raise OptionError(f"{option('activations')} takes {', '.join(ACTIVATIONS)}, not '{activation}'")
         chosen = [stage for stage in dense if matches(stage.name, pattern)]
         if not chosen:
-            names = some_names(stage.name for stage in dense)
-            raise OptionError(f"--activation '{pattern}' matches none of the dense layers, which are {names}")
+            names = some_names(stage.name for stage in dense) or "none"
+            raise OptionError(
+                f"{option('activations')} '{pattern}' matches none of the dense layers, which are {names}"
+            )
         for stage in chosen:
             stage.activation = activation
 
@@ -68,7 +71,7 @@ def _check_chain(stages: list[Stage]) -> None:
         if first.outputs != second.inputs:
             raise UnsupportedError(
                 f"the NEON text is a chain, but '{first.name}' gives {first.outputs} values and '{second.name}' takes "
-                f"{second.inputs}; name the layers in order, each with --layers"
+                f"{second.inputs}; name the layers in order, with {option('layers')}"
             )
 
 
