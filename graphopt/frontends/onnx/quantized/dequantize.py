@@ -231,7 +231,7 @@ class _Rewriter:
                 node,
                 f"its scale '{node.input[1]}' is {scale:.3g}, so its values overflow float32",
             )
-        # A little wider than the quantized range, so that it is never taken for an activation, and short enough for OpenCL.
+        # Wider than the quantized range, so that it is never taken for an activation, and short enough for OpenCL.
         slack = 0.4 * float(scale)
         bounds = [round(bound, 6 if scale > 1e-5 else 30) for bound in (low - slack, high + slack)]
         twin = self._clip(self._restore_activation(x, low, high, scale.dtype), bounds[0], bounds[1], scale.dtype)
