@@ -27,7 +27,7 @@ def test_another_model_is_replaced_only_by_force(other, cli, checkpoint, tmp_pat
     else:
         graphopt.convert(make_checkpoint(tmp_path / "qwen", "qwen3"), out)
     before = contents(out)
-    with pytest.raises(graphopt.FileError, match="--force"):
+    with pytest.raises(graphopt.FileError, match="force=True"):
         graphopt.convert(checkpoint, out)
     assert contents(out) == before
     result = cli("convert", checkpoint, "-o", out, "--force")
@@ -64,7 +64,7 @@ def test_a_table_that_is_no_longer_used_goes(checkpoint, tmp_path):
 
 def test_an_onnx_model_replaces_another_file_only_by_force(text):
     before = text.read_bytes()
-    with pytest.raises(graphopt.FileError, match="--force"):
+    with pytest.raises(graphopt.FileError, match="force=True"):
         graphopt.convert(FIXTURES / "digits.onnx", text)
     assert text.read_bytes() == before
     graphopt.convert(FIXTURES / "digits.onnx", text, force=True)

@@ -222,7 +222,7 @@ def test_names_never_become_paths(output, tmp_path):
     ("output", "settings", "message"),
     [
         ("w.bin", {}, "names no format"),
-        ("w", {"format": "gguf"}, "--format must be one of"),
+        ("w", {"format": "gguf"}, "`format` must be one of"),
         ("w.npz", {"dtype": "bfloat16"}, "npz cannot hold bfloat16"),
         ("w.txt", {"dtype": "float16"}, "neon cannot hold float16"),
         ("w.vec4", {"layout": "nhwc"}, "a layout of its own"),
@@ -246,7 +246,7 @@ def test_a_model_without_weights_has_nothing_to_export(tmp_path):
 @pytest.mark.parametrize("source", ["digits.mnn", "digits.onnx"])
 def test_a_plain_export_imports_nothing_slow(source, tmp_path):
     script = (
-        "import sys; from graphopt.cli.main import graphopt; graphopt(sys.argv[1:], standalone_mode=False);"
+        "import sys; from graphopt.cli.main import run; assert run(sys.argv[1:]) == 0;"
         "print('slow:', {'numpy', 'networkx', 'rich', 'MNN', 'onnx'} & set(sys.modules))"
     )
     command = [sys.executable, "-c", script, "weights", "export", FIXTURES / source, "-o", tmp_path / "w.safetensors"]

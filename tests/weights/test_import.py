@@ -183,7 +183,7 @@ def test_what_does_not_fit_is_an_error_and_nothing_is_written(entry, message, im
 
 
 def test_an_import_that_would_fill_nothing_is_an_error(imported):
-    with pytest.raises(OptionError, match=r"nothing in .*in.npz \('w'\) matches .* \('first.weight', .*--map"):
+    with pytest.raises(OptionError, match=r"nothing in .*in.npz \('w'\) matches .* \('first.weight', .*`map`"):
         imported({"w": normal(8)}, None)
     with pytest.raises(OptionError, match=r"names 'second.bais', which .*m.mnn lacks; did you mean 'second.bias'"):
         imported({"w": normal(8)}, {"second.bais": "w"})

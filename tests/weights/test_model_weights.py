@@ -239,7 +239,7 @@ def test_damaged_weights_say_so_when_read(tmp_path):
     b.const([1.0, 2.0], name="k")
     b.last.main.dims = [3]
     weights = graphopt.load(b.write(path)).weights
-    with pytest.raises(FormatError, match=r"m\.mnn: Convolution op 'c': its packed weights are cut short"):
+    with pytest.raises(FormatError, match=r"m\.mnn: Convolution op 'c': its bit-packed weights are cut short"):
         weights["c.weight"]
     with pytest.raises(FormatError, match=r"2 values, which do not fill its shape \[3\]"):
         weights["k"]

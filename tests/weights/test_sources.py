@@ -360,5 +360,5 @@ def test_files_of_other_kinds_are_told_apart(tmp_path):
     for name, message in (cases | {"absent.npz": "cannot read", "notes.txt": "in none of the formats"}).items():
         with pytest.raises(GraphoptError, match=message):
             graphopt.list_weights(tmp_path / name)
-    with pytest.raises(OptionError, match="--weights names the weight file of an MNN model"):
+    with pytest.raises(OptionError, match="`weights` names the weight file of an MNN model"):
         graphopt.list_weights(FIXTURES / "digits.onnx", weights=tmp_path / "notes.txt")

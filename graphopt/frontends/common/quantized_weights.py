@@ -4,12 +4,12 @@ import math
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
 from dataclasses import replace
-from typing import NamedTuple, Self
 
 import numpy as np
 
 from graphopt.compat.low_memory import Grouping, breaks_dot_product_cores
 from graphopt.compat.releases import BLOCKS_ON_A_KERNEL, ODD_CHANNELS
+from graphopt.frontends.common.quantization import Quantization, signature_of
 from graphopt.graph.program import Program
 from graphopt.mnn.encodings import Encoded, Packed
 from graphopt.mnn.encodings.grid import Grid
@@ -22,32 +22,6 @@ from graphopt.quantization.weights.layers import Layer, find_layers, put_weights
 _SMALLEST_BLOCK = 16
 
 
-def _signature(weights: Array) -> tuple[int, int]:
-    """The same in any order."""
-    return weights.size, int(weights.view(np.uint32).sum(dtype=np.uint64))
-
-
-def _runs(scales: Array, zeros: Array) -> Array:
-    """[2, groups], for the longest groups of one size in which neither changes."""
-    pairs = np.stack([scales.ravel(), zeros.ravel()])
-    changes = np.flatnonzero((pairs[:, 1:] != pairs[:, :-1]).any(0)) + 1
-    return pairs[:, :: np.gcd.reduce(changes, initial=scales.size)].copy()
-
-
-class Quantization(NamedTuple):
-    """How one constant was quantized."""
-
-    signature: tuple[int, int]
-    orders: list[Array]  # its scales and zero points by group: as it is, and with its axes reversed
-    limits: tuple[int, int]  # the lowest and the highest quantized value
-
-    @classmethod
-    def of(cls, weights: Array, scales: Array, zeros: Array, limits: tuple[int, int]) -> Self:
-        if scales.size == zeros.size == 1 or max(scales.shape) == scales.size == zeros.size:  # as long as it is a row's
-            return cls(_signature(weights), [np.stack([scales.ravel(), zeros.ravel()])], limits)
-        return cls(_signature(weights), [_runs(scales, zeros), _runs(scales.T, zeros.T)], limits)
-
-
 def restore_weights(program: Program, known: Iterable[Quantization]) -> list[str]:
     """Returns the names of the layers that have to stay float."""
     by_signature = defaultdict(list)
@@ -58,7 +32,7 @@ def restore_weights(program: Program, known: Iterable[Quantization]) -> list[str
         weights = layer.values.array()
         if layer.role == "constant" and len(layer.shape) > 1:  # ops can decode it, as they do an LSTM's
             layer = replace(layer, role="recurrent", shape=(weights.size // layer.shape[-1], layer.shape[-1]))
-        candidates = by_signature.get(_signature(weights), ())
+        candidates = by_signature.get(signature_of(weights), ())
         if encoded := next((found for each in candidates for found in _encoded(layer, weights, each, program)), None):
             results[layer] = Rounded(encoded, None, 0)
         elif candidates and len(layer.shape) > 1:  # a bias is not worth a word

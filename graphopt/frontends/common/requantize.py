@@ -3,7 +3,8 @@
 from collections.abc import Iterable, Mapping
 
 from graphopt.compat.releases import ZERO_POINTS
-from graphopt.frontends.common.quantized_weights import Quantization, restore_weights
+from graphopt.frontends.common.quantization import Quantization
+from graphopt.frontends.common.quantized_weights import restore_weights
 from graphopt.graph.program import Program
 from graphopt.mnn.int8 import Int8Grid
 from graphopt.mnn.weights import CONVOLUTIONS, DECONVOLUTIONS

@@ -10,7 +10,6 @@ from graphopt.errors import FormatError, OptionError, Refusal, option
 from graphopt.frontends.common.assembly import Assembly
 from graphopt.frontends.common.float16 import store_halves
 from graphopt.frontends.common.refusals import not_convertible
-from graphopt.frontends.common.requantize import requantize
 from graphopt.frontends.onnx.functions import without_functions
 from graphopt.frontends.onnx.integers import MAY_WRAP, TOO_WIDE, overflows
 from graphopt.frontends.onnx.lowering import Blocked, Conversion, GraphLowering
@@ -54,6 +53,8 @@ def import_onnx(model: OnnxModel, input_shapes: Shapes, min_runtime: Release) ->
     net.subgraphs = conversion.subgraphs or None
     program.drop_uncalled_subgraphs()
     if floating:
+        from graphopt.frontends.common.requantize import requantize  # a float model is spared importing the quantizer
+
         program.document.source.notes = requantize(program, conversion.quantizations, floating.grids)
     if model.has_float16:
         store_halves(program.document)

@@ -12,7 +12,7 @@ from onnx import TensorProto
 
 from graphopt.errors import FormatError, PassError, Refusal
 from graphopt.frontends.common.assembly import Assembly, Names
-from graphopt.frontends.common.quantized_weights import Quantization
+from graphopt.frontends.common.quantization import Quantization
 from graphopt.frontends.common.refusals import Refused
 from graphopt.frontends.onnx import functions
 from graphopt.frontends.onnx import ops as ops  # fills LOWERINGS

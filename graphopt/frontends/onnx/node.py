@@ -7,7 +7,7 @@ from typing import Any, NamedTuple, Protocol, TypeVar
 import onnx
 
 from graphopt.errors import Refusal
-from graphopt.frontends.common.quantized_weights import Quantization
+from graphopt.frontends.common.quantization import Quantization
 from graphopt.graph.inference import Fact
 from graphopt.graph.ops.builder import constant
 from graphopt.graph.tensor import Tensor

@@ -79,7 +79,7 @@ def test_input_shapes(cli, tmp_path):
         assert report["before"]["model_bytes"] == source.stat().st_size
         assert graphopt.verify(source, path).input_shapes["ids"][0] == given[0]
     for shapes in ({"idz": [1, 2]}, {"ids": [4]}, {"ids": [1, 0]}):
-        with pytest.raises(graphopt.OptionError, match="--input-shape"):
+        with pytest.raises(graphopt.OptionError, match="`input_shapes`"):
             graphopt.from_onnx(source, input_shapes=shapes)
 
 

@@ -39,7 +39,7 @@ def quantized(form="pairs", **changes):
         ({"z": np.array(np.inf, "f4")}, "zero point 'z' is float32, not an integer"),
         ({"s": np.array(np.nan, "f4")}, "scale 's' is nan"),
         ({"s": np.array(7)}, "scale 's' is int64, not a float"),
-        ({"s": np.array(3e38, "f4")}, "beyond any float"),
+        ({"s": np.array(3e38, "f4")}, "overflow float32"),
     ],
 )
 def test_the_error_names_the_node_and_the_cause(change, cause):

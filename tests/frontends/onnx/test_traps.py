@@ -132,7 +132,7 @@ def test_a_resize_of_one_axis_is_found_and_mended(run, tmp_path):
 def test_mnnconverts_loops_are_warned_of(tmp_path):
     (tmp_path / "m.onnx").write_bytes(FORMS["loop"][0].SerializeToString())
     mnnconvert(tmp_path / "m.onnx", "--MNNModel", tmp_path / "m.mnn")
-    assert any("round number stays 0" in finding.message for finding in graphopt.check(tmp_path / "m.mnn").findings)
+    assert any("iteration number" in finding.message for finding in graphopt.check(tmp_path / "m.mnn").findings)
 
 
 def test_a_pool_without_strides_is_an_error(tmp_path):

@@ -7,7 +7,7 @@ from onnx import TensorProto
 
 from graphopt.compat.clip_bounds import LARGEST_FLOAT
 from graphopt.errors import Refusal
-from graphopt.frontends.common.quantized_weights import Quantization
+from graphopt.frontends.common.quantization import Quantization
 from graphopt.frontends.onnx.node import Lowered, Node, Value, lowers
 from graphopt.frontends.onnx.protos import FLOAT_TYPES, QUANTIZED_RANGES, type_name
 from graphopt.graph.ops.arrange import along, reshape
