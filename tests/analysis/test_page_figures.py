@@ -25,7 +25,7 @@ DOTS = """(title) => {
 
 @pytest.fixture(scope="module")
 def home(tmp_path_factory):
-    """A float model, its optimized and int8 forms, and samples on which it fits float16 and on which it does not."""
+    """A float model, its optimized and int8 versions, and samples on which it fits float16 and on which it does not."""
     folder = tmp_path_factory.mktemp("someones-home")
     images = digit_images(held_out=False)[0][:16]
     np.savez(folder / "usual.npz", image=images)
@@ -113,7 +113,7 @@ def test_layers_that_overflow_stand_out(home, shown, cli, monkeypatch):
     assert page.locator("tr.flagged td:nth-child(2)").all_text_contents() == overflowing
     warning, command = page.inner_text("#warning"), page.input_value("#commands input")
     assert warning.startswith(f"{len(overflowing)} layers overflow")
-    # The input itself is beyond float16, and nothing can mend that.
+    # The input itself is beyond float16, and nothing can fix that.
     assert "--fp16-safe" not in command and "cannot be made safe" in report.notes[-1]
     monkeypatch.chdir(home)
     said = cli("profile", "a.mnn", "--inputs", "large.npz").stdout

@@ -1,4 +1,4 @@
-"""Pictures as samples, and a model that takes their bytes."""
+"""Images as samples, and a model that takes their bytes."""
 
 import struct
 import zlib
@@ -45,7 +45,7 @@ def test_a_folder_as_people_have_it(tmp_path):
     saved(tmp_path / "5.png", gray.astype("uint16") * 257)
     saved(tmp_path / "cats" / "6.png", np.rot90(PIXELS).copy(), exif=exif)
     for name in (".DS_Store", "labels.txt", "._1.PNG", "cats/6.xml"):
-        (tmp_path / name).write_text("no picture")
+        (tmp_path / name).write_text("no image")
     grays = np.dstack([gray] * 3)
     expected = [PIXELS, grays, np.asarray(palette.convert("RGB")), PIXELS, grays, PIXELS]
     assert np.array_equal(np.concatenate(read(tmp_path)), expected)

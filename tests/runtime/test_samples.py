@@ -8,6 +8,7 @@ import pytest
 from PIL import Image
 
 import graphopt
+from graphopt.llm.texts import is_text
 from graphopt.mnn.interface import Port
 from graphopt.runtime.preprocessing import Preprocessing
 from graphopt.runtime.samples import SampleSet, with_images
@@ -145,3 +146,7 @@ def test_a_pickled_or_damaged_npy_file_is_refused(folder, tmp_path):
         with pytest.raises(graphopt.FormatError, match=rf"{name} is not an \.npy file"):
             list(SampleSet(tmp_path / name, PORTS))
     assert not (tmp_path / "unpickled").exists()
+
+
+def test_array_files_are_not_text_for_a_language_model():
+    assert [is_text(given) for given in ("a.npy", "a.npz", ARRAYS[0], ["a.npy"], "a.txt")] == [False] * 4 + [True]

@@ -46,24 +46,24 @@ function series(pen, rows, chart, box) {
   // Tiny values are drawn at the bottom, but that always lies under the limits.
   const bottom = Math.floor(Math.max(least, Math.min(top - 14, ...limitPowers.map((power) => power - 1))));
   const left = 42, dot = rows.length > 600 ? 3 : 6, flaggedDot = dot + 4;
-  const level = (power) => 8 + ((top - Math.max(power, bottom)) / (top - bottom)) * (box.height - 16);
+  const yOf = (power) => 8 + ((top - Math.max(power, bottom)) / (top - bottom)) * (box.height - 16);
   const rule = (power, name) => {
     pen.fillStyle = color(name);
-    pen.fillRect(left, level(power), box.width, 1);
+    pen.fillRect(left, yOf(power), box.width, 1);
   };
   for (let power = top; power >= bottom; power -= Math.ceil((top - bottom) / 7)) {
     rule(power, "rule");
     pen.fillStyle = color("faint");
-    pen.fillText(power < -2 || power > 3 ? `1e${power}` : String(Number(`1e${power}`)), 0, level(power) + 4);
+    pen.fillText(power < -2 || power > 3 ? `1e${power}` : String(Number(`1e${power}`)), 0, yOf(power) + 4);
   }
   for (const [value, label] of limits) {
     rule(Math.log10(value), "red");
-    pen.fillText(label, box.width - pen.measureText(label).width, level(Math.log10(value)) + 13);
+    pen.fillText(label, box.width - pen.measureText(label).width, yOf(Math.log10(value)) + 13);
   }
   const pitch = (box.width - left - flaggedDot) / Math.max(1, chart.depth - 1);
   return [...rows].sort((a, b) => a.place - b.place).map((row) => {
     const isFlagged = Boolean(chart.flags && row.is_flagged), size = isFlagged ? flaggedDot : dot;
-    const y = level(row[chart.key] > 0 ? Math.log10(row[chart.key]) : top);
+    const y = yOf(row[chart.key] > 0 ? Math.log10(row[chart.key]) : top);
     return { row, x: left + row.place * pitch, y: y - size / 2, width: size, height: size, isFlagged };
   });
 }
