@@ -49,6 +49,3 @@ def calibration_target(*, low_memory: bool = False) -> Target:
     the number of threads is fixed, and the same input gives the same bytes on a small machine and on a large one.
     """
     return Target(low_memory=low_memory, threads=2)
-
-
-TWO_THREADS = calibration_target()
