@@ -230,7 +230,7 @@ def _described(result: Tensor | Value, inferred: onnx.TypeProto, node: Node) -> 
     float_type = next((given.onnx_type for given in node.values if given and given.tensor.is_float), TensorProto.FLOAT)
     onnx_type = inferred.tensor_type.elem_type or value.onnx_type or (float_type if x.is_float else TensorProto.INT64)
     value = with_origin(node, value._replace(onnx_type=onnx_type))
-    is_dynamic = (x.size is None or x.elements is not None) and not x.is_constant
+    is_dynamic = not x.is_constant and (x.size is None or x.elements is not None)
     may_be_empty = is_dynamic and (value.may_be_empty or may_give_nothing(node))
     return value._replace(magnitude=value.magnitude or magnitude_after(node, value), may_be_empty=may_be_empty)
 

@@ -10,6 +10,8 @@ from graphopt.graph.sizes import Shape, fresh
 from graphopt.graph.tensor import Tensor
 
 _SHOWN_ELEMENTS = 64  # shapes, axes and pads are no longer
+# Common ops whose output shapes do not depend on values. Handing ONNX their constants would only cost time.
+_IGNORE_VALUES = {"Add", "BatchNormalization", "Clip", "Conv", "Div", "Gemm", "MatMul", "Mul", "Pow", "Sub"}
 # These pass a clamped integer on unchanged, or use it where clamping makes no difference.
 _TAKE_CLAMPED = {"Concat": slice(None), "Identity": slice(None), "Slice": slice(1, 3)}
 _WIDEN = {"Cast", "CastLike", "QuantizeLinear", "DequantizeLinear", "MatMulNBits"}  # they take narrow integers
@@ -34,7 +36,7 @@ def output_types(node: Node, schema: onnx.defs.OpSchema, opsets: dict[str, int])
     data = {
         name: onnx.numpy_helper.from_array(x.array.astype(helper.tensor_dtype_to_np_dtype(onnx_type)))
         for name, (x, onnx_type, *_) in given.items()
-        if x.is_constant and (x.size or 0) <= _SHOWN_ELEMENTS
+        if node.op not in _IGNORE_VALUES and x.is_constant and (x.size or 0) <= _SHOWN_ELEMENTS
     }
     types = {name: type_of(value) for name, value in given.items()}
     imports = [helper.make_opsetid(*entry) for entry in opsets.items()]
