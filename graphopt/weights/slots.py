@@ -15,7 +15,7 @@ from graphopt.mnn.weights import Weights
 from graphopt.storage.elements import ITEMSIZES, MAX_AXES
 from graphopt.storage.payload import Chunk, Computed, Payload, Unavailable
 from graphopt.weights.reports import LeftOut
-from graphopt.weights.tensors import LazyTensor, Shape, unique_name
+from graphopt.weights.tensors import LazyTensor, Shape, Widened, unique_name
 from graphopt.wire.flatbuf.table import Kind, Table, has_unknown, present
 
 # PyTorch's words, where it has one. Other tensors are called after their fields.
@@ -107,7 +107,7 @@ def tensor_in(slot: Slot, model: str) -> LazyTensor:
     dtype = "float32" if encoding.endswith("float16") else encoding
     count = stored.nbytes // ITEMSIZES[encoding]
     shape = _natural_shape(slot, count)
-    data = stored if dtype == encoding else _widened(stored, encoding)
+    data = stored if dtype == encoding else Widened(stored, encoding)
     if math.prod(shape) != count or min(shape, default=1) < 1 or len(shape) > MAX_AXES:
         fault = FormatError(f"{record} has {count:,} values, which do not fill its shape {list(shape)}").naming(model)
         shape, data = (count,), Unavailable(count * ITEMSIZES[dtype], fault)
@@ -136,16 +136,6 @@ def _natural_shape(slot: Slot, count: int) -> Shape:
                     (inputs, outputs, *kernel) if op.type == t.OpType.ConvTranspose3D else (outputs, inputs, *kernel)
                 )
     return shape if shape and math.prod(shape) == count else (count,)
-
-
-def _widened(stored: Payload, encoding: str) -> Payload:
-    def chunks() -> Iterator[Chunk]:
-        from graphopt.mnn.values import stored_values
-        from graphopt.weights.arrays import bytes_of
-
-        return map(bytes_of, stored_values(stored, encoding).chunks())
-
-    return Computed(stored.nbytes // 2 * 4, chunks)
 
 
 def _decoded(weights: Weights, record: Record, model: str) -> LazyTensor:

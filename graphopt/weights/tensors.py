@@ -3,7 +3,7 @@
 import json
 import math
 import re
-from collections.abc import Container, Sequence
+from collections.abc import Container, Iterator, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Literal, NamedTuple
@@ -11,7 +11,7 @@ from typing import Any, Literal, NamedTuple
 from graphopt.errors import FormatError
 from graphopt.mnn.document import Document
 from graphopt.storage.elements import ITEMSIZES, checked_shape
-from graphopt.storage.payload import Payload
+from graphopt.storage.payload import Chunk, Payload
 from graphopt.storage.source import SourceFile
 from graphopt.weights.reports import LeftOut, ProgramPort
 
@@ -38,6 +38,21 @@ class LazyTensor:
     @property
     def is_float(self) -> bool:
         return "float" in self.dtype
+
+
+class Widened(Payload):
+    """Floats of 16 bits, read as float32."""
+
+    def __init__(self, halves: Payload, dtype: str) -> None:
+        self._halves, self._dtype, self.nbytes = halves, dtype, halves.nbytes // 2 * 4
+
+    def chunks(self) -> Iterator[Chunk]:
+        from graphopt.mnn.values import stored_values  # which imports numpy
+
+        return (chunk.view("uint8").data for chunk in stored_values(self._halves, self._dtype).chunks())
+
+    def slice(self, start: int, nbytes: int) -> Payload:
+        return Widened(self._halves.slice(start // 2, nbytes // 2), self._dtype)
 
 
 class WeightAndBias(NamedTuple):

@@ -1,6 +1,5 @@
 """A Hugging Face folder. Its weights stay in their files."""
 
-from collections.abc import Iterator
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -12,27 +11,13 @@ from graphopt.frontends.huggingface.families import Architecture
 from graphopt.llm.folder import read_json
 from graphopt.mnn.values import stored_values
 from graphopt.storage.journal import is_plain_name
-from graphopt.storage.payload import Chunk, Payload
+from graphopt.storage.payload import Payload
 from graphopt.storage.source import SourceFile
 from graphopt.weights.formats import safetensors
-from graphopt.weights.tensors import LazyTensor
+from graphopt.weights.tensors import LazyTensor, Widened
 
 _WHOLE, _INDEX = "model.safetensors", "model.safetensors.index.json"
 TABLE, OWN_HEAD = "model.embed_tokens.weight", "lm_head.weight"
-_VALUES_AT_ONCE = 1 << 20
-
-
-class _Widened(Payload):
-    """Floats of 16 bits, read as float32."""
-
-    def __init__(self, halves: Payload, dtype: str) -> None:
-        self._halves, self._dtype, self.nbytes = halves, dtype, 2 * halves.nbytes
-
-    def chunks(self) -> Iterator[Chunk]:
-        return (chunk.view("uint8").data for chunk in stored_values(self._halves, self._dtype).chunks())
-
-    def slice(self, start: int, nbytes: int) -> Payload:
-        return _Widened(self._halves.slice(start // 2, nbytes // 2), self._dtype)
 
 
 class Checkpoint:
@@ -68,8 +53,7 @@ class Checkpoint:
             self.stored(name, self.architecture.vocabulary, self.architecture.hidden) for name in (TABLE, OWN_HEAD)
         )
         table, head = (stored_values(tensor.data, tensor.dtype) for tensor in tensors)
-        spans = ((start, min(start + _VALUES_AT_ONCE, table.size)) for start in range(0, table.size, _VALUES_AT_ONCE))
-        return all(np.array_equal(table.read(*span), head.read(*span)) for span in spans)
+        return all(map(np.array_equal, table.chunks(), head.chunks()))
 
     def _weight_files(self) -> list[Path]:
         if (self.folder / _WHOLE).exists():
@@ -109,7 +93,7 @@ class Checkpoint:
     def floats(self, name: str, *shape: int) -> Payload:
         """As float32."""
         tensor = self.stored(name, *shape)
-        return tensor.data if tensor.dtype == "float32" else _Widened(tensor.data, tensor.dtype)
+        return tensor.data if tensor.dtype == "float32" else Widened(tensor.data, tensor.dtype)
 
     def refuse_unused_tensors(self) -> None:
         if self._unused:

@@ -252,11 +252,9 @@ def _stand_in(inferred: onnx.TypeProto | None) -> Value | None:
     if inferred is None or inferred.tensor_type.elem_type not in COMPUTED_TYPES:
         return None
     onnx_type, shape = inferred.tensor_type.elem_type, shape_with(None, inferred)
-    return (
-        None
-        if shape is None
-        else Value(declare(OpType.Extra, [], None, [Fact(shape, HELD_AS[onnx_type])])[0], onnx_type)
-    )
+    if shape is None:
+        return None
+    return Value(declare(OpType.Extra, [], None, [Fact(shape, HELD_AS[onnx_type])])[0], onnx_type)
 
 
 def _domain_of(proto: onnx.NodeProto) -> str:

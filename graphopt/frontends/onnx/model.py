@@ -196,14 +196,11 @@ def _tensors(message: Any) -> Iterator[TensorProto]:
 
 
 def _has_float16(graph: onnx.GraphProto) -> bool:
-    types = {entry.type.tensor_type.elem_type for entry in graph.input} | {
-        tensor.data_type for tensor in graph.initializer
-    }
+    types = {entry.type.tensor_type.elem_type for entry in graph.input}
+    types.update(tensor.data_type for tensor in graph.initializer)
     for node in graph.node:
         if node.op_type in ("Cast", "Constant"):
-            types.update(
-                attribute.i if attribute.name == "to" else attribute.t.data_type for attribute in node.attribute
-            )
+            types.update(each.i if each.name == "to" else each.t.data_type for each in node.attribute)
     return TensorProto.FLOAT16 in types
 
 

@@ -3,15 +3,7 @@
 import functools
 
 from graphopt.errors import Refusal
-from graphopt.graph.ops.arrange import (
-    expand,
-    length,
-    permute,
-    reshape,
-    shape_of,
-    unsqueeze,
-    vector,
-)
+from graphopt.graph.ops.arrange import expand, length, permute, reshape, shape_of, unsqueeze, vector
 from graphopt.graph.ops.compute import exact_product, matmul, reduce
 from graphopt.graph.ops.shapes import product_of
 from graphopt.graph.tensor import Tensor

@@ -3,16 +3,7 @@
 import math
 
 from graphopt.errors import Refusal
-from graphopt.graph.ops.arrange import (
-    arange,
-    concat,
-    cut,
-    length,
-    reshape,
-    shape_of,
-    unsqueeze,
-    vector,
-)
+from graphopt.graph.ops.arrange import arange, concat, cut, length, reshape, shape_of, unsqueeze, vector
 from graphopt.graph.ops.builder import constant
 from graphopt.graph.ops.compute import equal, exact_product, matmul, maximum, to_float, unary
 from graphopt.graph.ops.padding import zero_padded

@@ -5,24 +5,9 @@ from collections.abc import Sequence
 
 from graphopt.errors import Refusal
 from graphopt.graph.inference.base import INT_MAX
-from graphopt.graph.ops.arrange import (
-    arange,
-    gather,
-    length,
-    positions,
-    unsqueeze,
-    vector,
-)
+from graphopt.graph.ops.arrange import arange, gather, length, positions, unsqueeze, vector
 from graphopt.graph.ops.builder import emit
-from graphopt.graph.ops.compute import (
-    exact_product,
-    maximum,
-    reduce,
-    running_sum,
-    select,
-    to_float,
-    unequal,
-)
+from graphopt.graph.ops.compute import exact_product, maximum, reduce, running_sum, select, to_float, unequal
 from graphopt.graph.ops.empties import lengthened
 from graphopt.graph.ops.indexing import elements_at
 from graphopt.graph.ops.sort import top

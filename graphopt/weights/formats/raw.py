@@ -15,15 +15,7 @@ from graphopt.storage.journal import recover
 from graphopt.storage.payload import FileRange, Memory, Zeros
 from graphopt.storage.source import SourceFile
 from graphopt.weights.destination import Destination
-from graphopt.weights.tensors import (
-    LazyTensor,
-    Shape,
-    TensorSet,
-    WeightAndBias,
-    parse_json,
-    plain_tensor,
-    unique_name,
-)
+from graphopt.weights.tensors import LazyTensor, Shape, TensorSet, WeightAndBias, parse_json, plain_tensor, unique_name
 
 MANIFEST = "manifest.json"
 VERSION = 1

@@ -12,14 +12,7 @@ from graphopt.frontends.onnx.node import Lowered, Node, lowers
 from graphopt.graph.ops.activations import between, clipped, leaky, log_softmax, prelu, rectified, tanh_gelu
 from graphopt.graph.ops.arrange import fill, literal, positions, reshape, shape_of
 from graphopt.graph.ops.builder import constant
-from graphopt.graph.ops.compute import (
-    absolute,
-    equal,
-    select,
-    softmax,
-    to_float,
-    unary,
-)
+from graphopt.graph.ops.compute import absolute, equal, select, softmax, to_float, unary
 from graphopt.graph.ops.empties import lengthened, shortened
 from graphopt.graph.ops.reductions import position_of_extreme
 from graphopt.graph.ops.shapes import flatten

@@ -2,12 +2,7 @@
 
 from graphopt.frontends.onnx.empties import axes_that_may_be_empty
 from graphopt.frontends.onnx.node import Node, lowers
-from graphopt.graph.ops.arrange import (
-    move_axis,
-    permute,
-    squeeze,
-    unsqueeze,
-)
+from graphopt.graph.ops.arrange import move_axis, permute, squeeze, unsqueeze
 from graphopt.graph.ops.builder import emit
 from graphopt.graph.ops.compute import floats_only, matmul
 from graphopt.graph.ops.dense import dense, matrix_product

@@ -18,13 +18,7 @@ from graphopt.graph.ops.arrange import (
     unsqueeze,
 )
 from graphopt.graph.ops.builder import constant
-from graphopt.graph.ops.compute import (
-    equal,
-    floats_only,
-    select,
-    to_int,
-    unequal,
-)
+from graphopt.graph.ops.compute import equal, floats_only, select, to_int, unequal
 from graphopt.graph.ops.indexing import elements_at, gather_nd, scatter_elements, scatter_nd, within_int32
 from graphopt.graph.ops.slices import is_natural, slice_axis
 from graphopt.graph.tensor import Tensor
