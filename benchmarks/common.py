@@ -15,9 +15,10 @@ from pathlib import Path
 import numpy as np
 
 import graphopt
+from graphopt.runtime.input_arrays import seeded_sample
 from graphopt.runtime.process import Runtime
 from graphopt.runtime.runnable import Runnable
-from graphopt.runtime.samples import SampleSet, seeded_sample
+from graphopt.runtime.samples import SampleSet
 
 OTHERS = Path(__file__).resolve().parents[2] / "shared" / "data" / "mnn"
 GRAPHOPT = [sys.executable, "-m", "graphopt"]
@@ -88,7 +89,7 @@ def measure(commands, near, runs):
 
 
 class _Racetrack(Runtime):
-    WORKER_FILES = (*Runtime.WORKER_FILES, Path(__file__).with_name("racing.py"))
+    WORKER_FILES = (*Runtime.WORKER_FILES, Path(__file__).with_name("race_worker.py"))
 
 
 def race(first, second, samples, seconds):

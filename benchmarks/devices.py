@@ -44,12 +44,12 @@ def error_there(path, sample, runtime, precision, low_memory=False):
     return "NaN" if None in errors else f"{max(errors):.1e}"
 
 
-def written(step, source, folder, floor):
+def written(step, source, folder, min_runtime):
     if step == "convert":
-        model = graphopt.from_onnx(source.with_suffix(".onnx"), min_runtime=floor)
+        model = graphopt.from_onnx(source.with_suffix(".onnx"), min_runtime=min_runtime)
     else:
         model = graphopt.load(source)
-    model.optimize(min_runtime=floor)
+    model.optimize(min_runtime=min_runtime)
     if step == "4 bits":
         model.quantize(4)
     model.save(folder / source.name, external=False)

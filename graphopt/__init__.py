@@ -8,11 +8,11 @@ import importlib
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
+    from graphopt.analysis.check.report import CheckReport as CheckReport
+    from graphopt.analysis.diff.report import DiffReport as DiffReport
     from graphopt.analysis.inspect import InspectReport as InspectReport
     from graphopt.analysis.profile.report import ProfileReport as ProfileReport
-    from graphopt.analysis.reports import CheckReport as CheckReport
-    from graphopt.analysis.reports import DiffReport as DiffReport
-    from graphopt.analysis.reports import VerifyReport as VerifyReport
+    from graphopt.analysis.verify.report import VerifyReport as VerifyReport
     from graphopt.api.convert import convert as convert
     from graphopt.api.convert import from_onnx as from_onnx
     from graphopt.api.cut import cut as cut
@@ -43,17 +43,19 @@ if TYPE_CHECKING:
     from graphopt.graph.networkx_graph import Graph as Graph
     from graphopt.passes.reports import CutReport as CutReport
     from graphopt.passes.reports import OptimizeReport as OptimizeReport
-    from graphopt.passes.reports import QuantizeReport as QuantizeReport
     from graphopt.passes.rules import rule as rule
+    from graphopt.quantization.reports import QuantizeReport as QuantizeReport
     from graphopt.runtime.options import Verify as Verify
     from graphopt.storage.payload import Payload as Payload
     from graphopt.weights.reports import ExportReport as ExportReport
     from graphopt.weights.reports import WeightsReport as WeightsReport
 
 _EXPORTS = {
+    "analysis.check.report": "CheckReport",
+    "analysis.diff.report": "DiffReport",
     "analysis.inspect": "InspectReport",
     "analysis.profile.report": "ProfileReport",
-    "analysis.reports": "CheckReport DiffReport VerifyReport",
+    "analysis.verify.report": "VerifyReport",
     "api.convert": "convert from_onnx",
     "api.cut": "cut",
     "api.externalize": "externalize externalize_together inline",
@@ -67,12 +69,12 @@ _EXPORTS = {
     "api.serialize": "to_bytes to_external_bytes",
     "api.verify": "verify",
     "api.weights": "ImportReport export_weights import_weights list_weights",
-    "errors": "GraphoptError FileError FormatError LimitError OptionError PassError RunError TimeLimitError "
-    "UnsupportedError "
-    "VerificationError WeightFileError",
+    "errors": "GraphoptError FileError FormatError LimitError OptionError PassError RunError TimeLimitError"
+    " UnsupportedError VerificationError WeightFileError",
     "graph.networkx_graph": "Graph",
-    "passes.reports": "CutReport OptimizeReport QuantizeReport",
+    "passes.reports": "CutReport OptimizeReport",
     "passes.rules": "rule",
+    "quantization.reports": "QuantizeReport",
     "runtime.options": "Verify",
     "storage.payload": "Payload",
     "weights.reports": "ExportReport WeightsReport",

@@ -22,7 +22,7 @@ with atheris.instrument_imports(include=["graphopt"]):
     import graphopt.api.weights
     import graphopt.frontends.onnx.model
     import graphopt.passes.optimize
-    import graphopt.quantization.quantizer
+    import graphopt.quantization.pipeline
     import graphopt.weights.formats.neon.writer
     import graphopt.weights.formats.npz
 

@@ -171,6 +171,7 @@ def _from_checkpoint(
     """Also returns the options, with the defaults for a language model filled in."""
     from graphopt.frontends.huggingface.importer import import_checkpoint
 
+    options.refuse_for_language_model()
     release = target.min_runtime or NEWEST
     if not (options.fp16 or options.fp32):
         options = replace(

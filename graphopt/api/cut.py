@@ -17,7 +17,7 @@ from graphopt.runtime.options import ShapeOptions
 from graphopt.storage.stream import Progress
 
 if TYPE_CHECKING:
-    from graphopt.graph.inference import Fact
+    from graphopt.inference import Fact
     from graphopt.passes.reports import CutReport
 
 

@@ -12,8 +12,9 @@ from graphopt.files.load import Loader, LoadOptions
 from graphopt.mnn.model_file import is_onnx
 
 if TYPE_CHECKING:
+    from graphopt.analysis.check.report import CheckReport
+    from graphopt.analysis.diff.report import DiffReport
     from graphopt.analysis.inspect import InspectReport
-    from graphopt.analysis.reports import CheckReport, DiffReport
 
 
 @public()
@@ -57,7 +58,7 @@ def check(model: ModelSource, *, target: ModelOptions, loading: LoadOptions) -> 
         FileError: The file cannot be read.
         FormatError: It is not a model at all.
     """
-    from graphopt.analysis.check import check_model
+    from graphopt.analysis.check.checker import check_model
 
     source = document_of(model, loading) if isinstance(model, HasState) else model
     return check_model(source, target.min_runtime, loading)
@@ -85,7 +86,7 @@ def diff(a: ModelSource, b: ModelSource, *, page: PageOptions, loading: LoadOpti
     with page_at(page.html, page.force) as write:
         comparison = diff_documents(document_of(a, loading), document_of(b, loading))
         if write:
-            from graphopt.analysis.html.contents import diff_page
+            from graphopt.analysis.diff.page import diff_page
 
             write(diff_page(comparison))
     return comparison.report

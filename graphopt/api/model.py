@@ -21,7 +21,8 @@ from graphopt.storage.stream import Progress
 if TYPE_CHECKING:
     from graphopt.analysis.inspect import InspectReport
     from graphopt.graph.networkx_graph import Graph
-    from graphopt.passes.reports import CutReport, OptimizeReport, QuantizeReport
+    from graphopt.passes.reports import CutReport, OptimizeReport
+    from graphopt.quantization.reports import QuantizeReport
     from graphopt.weights.model_weights import ModelWeights
 
 

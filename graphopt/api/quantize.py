@@ -121,9 +121,9 @@ def quantize_state(
     progress: Progress | None,
 ) -> QuantizeReport:
     """`external` says how the model will be saved, which a search for a size must know."""
-    from graphopt.analysis.check.devices import ENCODING_HAZARDS, warnings_of
+    from graphopt.compat.devices import ENCODING_HAZARDS, warnings_of
     from graphopt.llm.texts import is_text
-    from graphopt.quantization.quantizer import no_progress, quantize
+    from graphopt.quantization.pipeline import no_progress, quantize
 
     calibration: Samples | Calibrator | None = state.take_samples(samples, target.input_shapes)
     if state.document.companions and is_text(samples.calibration):

@@ -17,8 +17,9 @@ from graphopt.mnn.version import OLDEST
 from graphopt.storage.source import SourceFile
 
 if TYPE_CHECKING:
-    from graphopt.analysis.reports import VerifyReport
-    from graphopt.passes.reports import CutReport, OptimizeReport, QuantizeReport
+    from graphopt.analysis.verify.report import VerifyReport
+    from graphopt.passes.reports import CutReport, OptimizeReport
+    from graphopt.quantization.reports import QuantizeReport
 
 
 @dataclass(frozen=True)

@@ -22,7 +22,7 @@ from graphopt.storage.atomic_write import AtomicWrite, folder_for, refuse_unwrit
 from graphopt.storage.stream import Progress
 
 if TYPE_CHECKING:
-    from graphopt.analysis.reports import VerifyReport
+    from graphopt.analysis.verify.report import VerifyReport
 
 
 def refuse_early(state: ModelState, output: PathLike, options: SaveOptions) -> None:

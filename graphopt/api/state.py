@@ -6,7 +6,7 @@ import copy
 from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING
 
-from graphopt.compat.releases import refuse_newer_forms
+from graphopt.compat.releases import refuse_newer_variants
 from graphopt.errors import OptionError, option
 from graphopt.files.load import LoadOptions, load_document
 from graphopt.graph.program import Program
@@ -48,11 +48,11 @@ class ModelState:
 
     def require_runtime(self, release: Release | None) -> None:
         if release is not None:
-            self.min_runtime = self.program.floor = release
+            self.min_runtime = self.program.min_runtime = release
 
     def refuse_newer_features(self) -> None:
         if self.min_runtime:
-            refuse_newer_forms(self.document, self.min_runtime)
+            refuse_newer_variants(self.document, self.min_runtime)
 
     def expect_error(self, error: float, is_pooled: bool = False) -> None:
         if error > self.expected_error:

@@ -13,9 +13,11 @@ from graphopt.cli.display import figure, say, say_some, say_table, shape
 from graphopt.text import count, size, some, some_names
 
 if TYPE_CHECKING:
+    from graphopt.analysis.check.report import CheckReport
     from graphopt.analysis.inspect import InspectReport
-    from graphopt.analysis.reports import CheckReport, VerifyReport
-    from graphopt.passes.reports import OptimizeReport, QuantizeReport
+    from graphopt.analysis.verify.report import VerifyReport
+    from graphopt.passes.reports import OptimizeReport
+    from graphopt.quantization.reports import QuantizeReport
 
 _WORTH_A_LINE = 0.01  # of the model's bytes, for weights that were not moved or not quantized
 _MAX_OUTPUTS = 10

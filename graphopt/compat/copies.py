@@ -9,7 +9,7 @@ import itertools
 from collections.abc import Iterable, Sequence
 from typing import NamedTuple, Self
 
-from graphopt.graph.sizes import Shape, Size, exact_quotient, may_be_equal, product, symbols_in, with_ones
+from graphopt.inference.sizes import Shape, Size, exact_quotient, may_be_equal, product, symbols_in, with_ones
 
 _MOST_SYMBOLS = 6
 

@@ -8,8 +8,8 @@ from graphopt.compat import shapes
 from graphopt.compat.bug import Site
 from graphopt.compat.low_memory import grouping_of
 from graphopt.compat.padding import gpus_miss
-from graphopt.graph.facts import Facts, input_facts
-from graphopt.graph.inference import UNKNOWN, Context, Fact
+from graphopt.inference import UNKNOWN, Context, Fact
+from graphopt.inference.facts import Facts, input_facts
 from graphopt.mnn import tables as t
 from graphopt.mnn.encodings import FLOAT32
 from graphopt.mnn.int8 import breaks_i8mm, outgrows_an_image

@@ -8,7 +8,7 @@ from graphopt.compat import detectors as spot
 from graphopt.compat.bug import Bug, by_op_type, with_integers
 from graphopt.compat.clip_bounds import survives_printing
 from graphopt.compat.low_memory import breaks_dot_product_cores
-from graphopt.graph.inference.data_flow import ops_on_data
+from graphopt.inference.data_flow import ops_on_data
 from graphopt.mnn.document import Document
 from graphopt.mnn.tables import OpType
 from graphopt.mnn.weights import CONVOLUTIONS, DECONVOLUTIONS

@@ -2,8 +2,6 @@
 
 from collections.abc import Sequence
 
-from graphopt.mnn.padding import explicit_pads as explicit_pads
-from graphopt.mnn.padding import set_pads as set_pads
 from graphopt.mnn.tables import Convolution2DCommon
 
 

@@ -229,7 +229,7 @@ def oldest_runtime(document: Document) -> tuple[str, str | None]:
     return (use.release, str(use)) if use else (str(OLDEST), None)
 
 
-def refuse_newer_forms(
+def refuse_newer_variants(
     document: Document, oldest: Release, but_for: Collection[Op | None] = (), hint: str = ""
 ) -> None:
     for use in uses(document):

@@ -3,7 +3,7 @@
 The builder asks here before it writes an op, and the detectors ask here about an op that exists.
 """
 
-from graphopt.graph.sizes import Shape
+from graphopt.inference.sizes import Shape
 
 _WIDEST_PACK = 16
 _SMALLEST_SUBGROUP = 4

@@ -13,12 +13,12 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from graphopt.errors import OptionError, PassError
-from graphopt.graph.facts import Facts, input_facts
-from graphopt.graph.inference import PURE_OPS, Fact, constant_fact
-from graphopt.graph.inference.data_flow import ops_on_data, writes_data
 from graphopt.graph.shared_state import SharedState
 from graphopt.graph.tensor_info import TensorInfo
-from graphopt.mnn.int8 import tensors_with_grids
+from graphopt.inference import PURE_OPS, Fact, constant_fact
+from graphopt.inference.data_flow import ops_on_data, writes_data
+from graphopt.inference.facts import Facts, input_facts
+from graphopt.mnn.int8 import tensors_with_quant_info
 from graphopt.mnn.records import blob_of
 from graphopt.mnn.scope import READ_ONLY_SHAPES, Scope
 from graphopt.mnn.tables import MNN_DATA_FORMAT as Layout
@@ -470,7 +470,7 @@ class Graph:
 
     def find_grids(self) -> None:
         self.write_tables()
-        for index in (grids := tensors_with_grids(self.scope)):
+        for index in (grids := tensors_with_quant_info(self.scope)):
             self._tensors[index].is_quantized = True
         self._has_grids = bool(grids)
 

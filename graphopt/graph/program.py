@@ -84,7 +84,7 @@ class Program(SharedState):
 
     def copy(self) -> Program:
         twin = Program(self.document.copy())
-        twin.floor = self.floor
+        twin.min_runtime = self.min_runtime
         return twin
 
     def drop_uncalled_subgraphs(self) -> None:

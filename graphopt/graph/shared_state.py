@@ -18,7 +18,7 @@ from graphopt.storage.payload import Payload, same_bytes
 from graphopt.storage.spill import Spill
 
 if TYPE_CHECKING:
-    from graphopt.graph.inference import Context
+    from graphopt.inference import Context
 
 
 class SharedState:
@@ -28,7 +28,7 @@ class SharedState:
         self._document = document
         self.name, self.opaque = document.name, document.opaque
         # What rewrites may do.
-        self.floor = DEFAULT_MIN_RUNTIME  # none brings in an op variant that this release lacks
+        self.min_runtime = DEFAULT_MIN_RUNTIME  # none brings in an op variant that this release lacks
         self.approximate = False  # whether float16 weights may be rounded again
         self.revision = 0  # grows whenever ops may have come or gone
 
@@ -38,7 +38,7 @@ class SharedState:
 
     @cached_property
     def context(self) -> Context:
-        from graphopt.graph.inference import Context
+        from graphopt.inference import Context
 
         return Context.of(self._document.net)
 

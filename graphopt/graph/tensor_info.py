@@ -3,8 +3,8 @@
 from typing import Any
 
 from graphopt.errors import Refusal
-from graphopt.graph.inference import Fact
-from graphopt.graph.sizes import Shape, Size
+from graphopt.inference import Fact
+from graphopt.inference.sizes import Shape, Size
 from graphopt.mnn.tables import MNN_DATA_FORMAT as Layout
 from graphopt.mnn.values import Array
 from graphopt.storage.payload import Payload

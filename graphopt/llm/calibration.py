@@ -6,15 +6,14 @@ from pathlib import Path
 import numpy as np
 
 from graphopt.errors import UnsupportedError, option
-from graphopt.graph.op_graph import Graph
+from graphopt.graph.op_graph import Graph, Tensor
 from graphopt.graph.program import Program
-from graphopt.graph.tensor import Tensor
 from graphopt.llm.engine import Engine, written_out
 from graphopt.llm.inputs import fixed_inputs, table_of
 from graphopt.llm.texts import SELF, read_texts
 from graphopt.mnn import tables as t
 from graphopt.mnn.document import Document
-from graphopt.mnn.encodings import Integers, Packed
+from graphopt.mnn.encodings import BitPacked, Integers
 from graphopt.mnn.tables import MNN_DATA_FORMAT as Layout
 from graphopt.mnn.tables import Op, OpType
 from graphopt.mnn.weights import Weights
@@ -23,8 +22,8 @@ from graphopt.quantization.algorithms.gptq import Compensation
 from graphopt.quantization.algorithms.moments import Moments, ReceptiveField
 from graphopt.quantization.calibration import Compensations
 from graphopt.quantization.options import QuantizeOptions
+from graphopt.quantization.pipeline import quantize
 from graphopt.quantization.plan import Plan
-from graphopt.quantization.quantizer import quantize
 from graphopt.quantization.trials import loaded
 from graphopt.runtime.process import Runtime
 from graphopt.runtime.runnable import snapshot
@@ -52,7 +51,7 @@ def calibrate_on_text(text: str, plan: Plan, progress: Progress) -> Compensation
             samples = engine.own_samples(_OWN_TOKENS, _OWN_LENGTH, progress)
     stream = _Stream(program, samples)
     waiting = {layer.op: layer for layer in plan.fixed}
-    dense = {layer.op for layer, to in plan.fixed.items() if isinstance(to, Packed) and _is_dense(layer.op)}
+    dense = {layer.op for layer, to in plan.fixed.items() if isinstance(to, BitPacked) and _is_dense(layer.op)}
     for number, end in enumerate(ends, 1):
         ops = graph.needed_for(end, stream.tensors)
         layers = [waiting.pop(op) for op in graph.scope.ops if op in ops and op in waiting and op in dense]

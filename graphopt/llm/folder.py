@@ -14,7 +14,7 @@ from typing import Any
 from graphopt.errors import FormatError, GraphoptError, UnsupportedError, file_errors
 from graphopt.external.weight_files import WeightFiles, belongs_to, default_weight_path
 from graphopt.mnn.document import Companions, Document, TokenTable
-from graphopt.mnn.encodings import FLOAT32, Encoded, Packed
+from graphopt.mnn.encodings import FLOAT32, BitPacked, Encoded
 from graphopt.mnn.records import external_of, records
 from graphopt.mnn.tables import Net
 from graphopt.mnn.weights import Weights
@@ -66,7 +66,7 @@ class LlmFolder(Companions):
     def replace_token_table(self, encoded: Encoded) -> None:
         encoding = encoded.encoding
         self.token_table, self.table_changes = TokenTable(encoded.stream, encoded.scales), {"quant_bit": encoding.bits}
-        if isinstance(encoding, Packed):
+        if isinstance(encoding, BitPacked):
             scale_type = "fp16" if encoding.half_scales else "fp32"
             self.table_changes |= {"quant_block": encoding.group, "alpha_dtype": scale_type}
 

@@ -10,8 +10,8 @@ from graphopt.llm.engine import Engine, written_out
 from graphopt.llm.folder import llm_folder_of
 from graphopt.llm.texts import SELF, read_texts
 from graphopt.mnn.document import Document
-from graphopt.mnn.encodings import Packed
-from graphopt.mnn.encodings.levels import dequantized, packed_levels
+from graphopt.mnn.encodings import BitPacked
+from graphopt.mnn.encodings.dequantize import bit_packed_values, dequantized
 from graphopt.mnn.interface import interface_of
 from graphopt.mnn.values import Array, Values, stored_values
 from graphopt.mnn.weights import Weights
@@ -75,5 +75,5 @@ def _values(document: Document) -> Values:
         return stored_values(stream, "float16")
     count, block = stream.nbytes * 8 // tie["quant_bit"], tie["quant_block"] or llm.setting("hidden_size")
     numbers = stored_values(scales, "float16" if tie.get("alpha_dtype") in ("fp16", 1) else "float32")
-    levels = packed_levels(stream, count, Packed(tie["quant_bit"], block).table)
+    levels = bit_packed_values(stream, count, BitPacked(tie["quant_bit"], block).table)
     return dequantized(levels, numbers, numbers.size == count // block, 0)

@@ -20,7 +20,7 @@ LARGEST_IMAGE = 16384  # pixels on a side, of four channels each, on most GPUs
 _JOIN_THEIR_INPUTS = {OpType.Concat, OpType.Pack, OpType.Select, OpType.Raster, OpType.ScatterNd}
 
 
-class Int8Grid(NamedTuple):
+class Int8Params(NamedTuple):
     """value = (q - zero) * scale, where the quantized value q goes from `low` to `high`."""
 
     scale: float
@@ -29,18 +29,18 @@ class Int8Grid(NamedTuple):
     high: int = 127
 
 
-def spreads_grids(op: Op) -> bool:
+def spreads_quant_info(op: Op) -> bool:
     return op.type not in _STOPS_QUANT_INFO
 
 
-def tensors_with_grids(scope: Scope, only: DataType | None = None) -> set[int]:
+def tensors_with_quant_info(scope: Scope, only: DataType | None = None) -> set[int]:
     """The tensors that have `quantInfo`, of the type `only` if given, or that may inherit it."""
     found = {d.index for d in scope.describes if d.quantInfo and only in (None, d.quantInfo.type)}
     if not found:
         return found
     passes_through: defaultdict[int, list[Op]] = defaultdict(list)
     for op in scope.ops:
-        if spreads_grids(op):
+        if spreads_quant_info(op):
             for tensor in data_tensors(op):
                 passes_through[tensor].append(op)
     waiting, crossed = list(found), set()
@@ -55,8 +55,8 @@ def tensors_with_grids(scope: Scope, only: DataType | None = None) -> set[int]:
 
 def int8_convolutions(scope: Scope) -> set[Op]:
     """The convolutions that have `quantInfo` on both sides, given or inherited."""
-    int8 = tensors_with_grids(scope, DataType.DT_INT8)
-    quantized = tensors_with_grids(scope)
+    int8 = tensors_with_quant_info(scope, DataType.DT_INT8)
+    quantized = tensors_with_quant_info(scope)
     return {
         op
         for op in (scope.ops if int8 else ())

@@ -4,11 +4,10 @@ from collections.abc import Callable, Mapping, Sequence
 from difflib import get_close_matches
 
 from graphopt.errors import OptionError, UnsupportedError
-from graphopt.graph.facts import input_facts
-from graphopt.graph.inference import Fact
-from graphopt.graph.op_graph import Graph
+from graphopt.graph.op_graph import Graph, Tensor
 from graphopt.graph.program import Program
-from graphopt.graph.tensor import Tensor
+from graphopt.inference import Fact
+from graphopt.inference.facts import input_facts
 from graphopt.mnn.records import data_type_of
 from graphopt.mnn.scope import Scope, scopes
 from graphopt.mnn.tables import Input, Op, OpType, Usage

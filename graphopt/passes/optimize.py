@@ -8,11 +8,11 @@ from contextlib import suppress
 import numpy as np
 
 from graphopt.errors import GraphoptError, OptionError, PassError, Refusal, UnsupportedError, option
-from graphopt.graph.facts import input_facts
-from graphopt.graph.inference.base import Call, CannotTell
-from graphopt.graph.inference.control import body_facts, branch_inputs
 from graphopt.graph.op_graph import Graph
 from graphopt.graph.program import Program
+from graphopt.inference.base import Call, CannotTell
+from graphopt.inference.control import body_facts, branch_inputs
+from graphopt.inference.facts import input_facts
 from graphopt.mnn.encodings import FLOAT16
 from graphopt.mnn.interface import interface_of
 from graphopt.mnn.rescale import were_rounded_again
@@ -158,7 +158,7 @@ def _settle(graph: Graph, passes: Sequence[GraphPass]) -> Counter[str]:
         changes += decomposed + _repeat_until_idle(graph, passes)
     # A fusion barrier that was removed, only to be put back now, is no change.
     ops = graph.ops_in_order()
-    changes -= Counter({identities.remove_identities.name: barriers.shield_copies.run(graph, ops)})
+    changes -= Counter({identities.remove_identities.name: barriers.separate_copies.run(graph, ops)})
     barriers.separate_deconvolutions.run(graph, ops)
     return changes
 

@@ -2,8 +2,6 @@
 
 from dataclasses import dataclass
 
-from graphopt.quantization.reports import QuantizeReport as QuantizeReport
-
 
 @dataclass(frozen=True)
 class OptimizeReport:

@@ -9,7 +9,7 @@ from typing import Self
 import numpy as np
 
 from graphopt.errors import OptionError
-from graphopt.mnn.encodings import Packed
+from graphopt.mnn.encodings import BitPacked
 from graphopt.mnn.interface import interface_of
 from graphopt.mnn.weights import CONVOLUTIONS, Weights
 from graphopt.quantization.algorithms.gptq import Compensation
@@ -77,7 +77,7 @@ def calibrate(plan: Plan, model: Runnable, data: CalibrationSet, progress: Progr
     """`model` is a snapshot of the plan's program."""
     taps: dict[Tap, list[Layer]] = {}
     for layer, encodings in plan.encodings.items():
-        if any(isinstance(encoding, Packed) for encoding in encodings) and (tap := _tap(plan, layer)):
+        if any(isinstance(encoding, BitPacked) for encoding in encodings) and (tap := _tap(plan, layer)):
             taps.setdefault(tap, []).append(layer)
         else:
             yield layer, None

@@ -3,10 +3,10 @@
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 
-from graphopt.compat.releases import HALF_SCALES, ZERO_POINTS, refuse_newer_forms
+from graphopt.compat.releases import HALF_SCALES, ZERO_POINTS, refuse_newer_variants
 from graphopt.errors import OptionError, UnsupportedError, option
 from graphopt.graph.program import Program
-from graphopt.mnn.encodings import ForInt8, Packed, Writable
+from graphopt.mnn.encodings import BitPacked, ForInt8, Writable
 from graphopt.mnn.scope import scopes
 from graphopt.mnn.tables import Usage
 from graphopt.mnn.version import NEWEST, Release
@@ -46,7 +46,7 @@ class Plan:
 
     @property
     def oldest_release(self) -> Release:
-        return self.min_runtime or self.program.floor
+        return self.min_runtime or self.program.min_runtime
 
     def with_tied(self, results: Mapping[Layer, Rounded]) -> dict[Layer, Rounded]:
         return {**results, **{layer: results[table] for layer, table in self.tied.items() if table in results}}
@@ -70,7 +70,7 @@ def make_plan(program: Program, options: QuantizeOptions, min_runtime: Release |
     if min_runtime:
         changing = {layer.op for layer in (*plan.encodings, *plan.tied)}
         hint = "; `graphopt optimize --min-runtime` may be able to replace it"
-        refuse_newer_forms(prepared.document, min_runtime, {None, *changing}, hint)
+        refuse_newer_variants(prepared.document, min_runtime, {None, *changing}, hint)
     if options.int8 and not plan.int8:
         reasons = [*filter(None, plan.layer_notes.values()), *(layer.reason for layer in plan.untouched)]
         why = f". The reason for the first layer: {reasons[0].removeprefix(_IN_FLOAT)}" if reasons else ""
@@ -88,7 +88,7 @@ def _prepared_for_int8(
 ) -> Program:
     if not has_samples:
         raise OptionError(f"{options.recipe} makes layers compute in int8, which needs {option('calibration')}")
-    if (release := min_runtime or program.floor) < ZERO_POINTS.first:
+    if (release := min_runtime or program.min_runtime) < ZERO_POINTS.first:
         raise OptionError(f"{option('int8')} needs MNN {ZERO_POINTS.first}, but {option('min_runtime')} is {release}")
     if options.searches and not options.int8:
         raise OptionError(f"{options.recipe} makes layers compute in int8, so a search needs {option('int8')} too")
@@ -141,7 +141,7 @@ def _setting_of(plan: Plan, layer: Layer, rule: RecipeRule | None) -> Setting:
     """What the options ask of the layer, with its rule on top."""
     options, changes = plan.options, rule.changes if rule else {}
     allows_half_scales = (plan.min_runtime or NEWEST) >= HALF_SCALES.first
-    has_half_scales = isinstance(layer.encoding, Packed) and layer.encoding.half_scales
+    has_half_scales = isinstance(layer.encoding, BitPacked) and layer.encoding.half_scales
     keeps_half_scales = has_half_scales and allows_half_scales and plan.program.document.companions is not None
     half_scales = options.fp16_scales or keeps_half_scales
     setting = Setting(_default_bits(options, layer), options.block or 0, options.symmetric, half_scales, options.int8)

@@ -3,7 +3,7 @@
 from collections import Counter
 from collections.abc import Collection
 
-from graphopt.mnn.encodings import Packed
+from graphopt.mnn.encodings import BitPacked
 from graphopt.quantization.plan import Plan
 from graphopt.quantization.recipe import Setting, write_recipe
 from graphopt.quantization.reports import QuantizedLayer, QuantizeReport, UntouchedLayer
@@ -44,7 +44,7 @@ def report_on(plan: Plan, rounding: Rounding, notes: list[str], in_int8: Collect
         whole_row = layer.shape[1] if layer.is_decoded_by_ops or follows else 0
         settings[layer.name] = (
             Setting(encoding.bits, block or whole_row, encoding.symmetric, encoding.half_scales, layer in in_int8)
-            if isinstance(encoding, Packed)
+            if isinstance(encoding, BitPacked)
             else Setting(encoding.bits)
         )
     before: Counter[str] = Counter()

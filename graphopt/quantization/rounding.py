@@ -5,7 +5,7 @@ from dataclasses import dataclass, field, replace
 
 from graphopt.errors import UnsupportedError
 from graphopt.graph.program import Program
-from graphopt.mnn.encodings import Packed, Writable
+from graphopt.mnn.encodings import BitPacked, Writable
 from graphopt.quantization.algorithms.gptq import Compensation, Rounded
 from graphopt.quantization.algorithms.nearest import Infinite, OutOfRange, encode
 from graphopt.quantization.calibration import Compensations
@@ -36,7 +36,7 @@ def round_layers(plan: Plan, compensations: Compensations | None, progress: Prog
         (result,) = versions[layer]
         if isinstance(result, OutOfRange):  # scales fall back to float32; weights stay as they are
             rounding.layer_notes[layer] = str(result)
-            if isinstance(encoding, Packed) and encoding.half_scales:
+            if isinstance(encoding, BitPacked) and encoding.half_scales:
                 result = _nearest(plan.program, layer, replace(encoding, half_scales=False), may_clip=False)
         if isinstance(result, Rounded):
             rounding.results[layer] = result
@@ -53,7 +53,7 @@ def _round(
 ) -> list[Rounded | OutOfRange]:
     results: dict[Writable, Rounded | OutOfRange] = {}
     if compensation:
-        integers = [encoding for encoding in encodings if isinstance(encoding, Packed)]
+        integers = [encoding for encoding in encodings if isinstance(encoding, BitPacked)]
         try:
             results |= zip(integers, compensation.round(layer.values, layer.rows, integers, program.spill), strict=True)
         except UnsupportedError:

@@ -6,8 +6,8 @@ from graphopt.errors import OptionError, option
 from graphopt.graph.program import Program
 from graphopt.quantization.calibration import CalibrationSet
 from graphopt.quantization.options import QuantizeOptions
+from graphopt.quantization.pipeline import calibrated_for_int8, no_progress
 from graphopt.quantization.plan import make_plan
-from graphopt.quantization.quantizer import calibrated_for_int8, no_progress
 from graphopt.quantization.rounding import round_layers
 from graphopt.quantization.trials import Reference, Trials, errors_alone
 from graphopt.runtime.process import Arrays

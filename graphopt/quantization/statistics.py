@@ -10,9 +10,9 @@ from graphopt.errors import UnsupportedError
 from graphopt.mnn.values import Array
 from graphopt.quantization.algorithms.moments import Moments, ReceptiveField
 from graphopt.runtime.metrics import sum_of_squares
+from graphopt.runtime.observation import observe
 from graphopt.runtime.runnable import Runnable
 from graphopt.runtime.samples import SampleSet
-from graphopt.runtime.statistics import observe
 
 # A sample whose values are ten times the usual size would count as a hundred others.
 _OUTLYING_ENERGY = 100

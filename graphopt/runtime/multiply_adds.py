@@ -6,9 +6,9 @@ from collections.abc import Mapping, Sequence
 from graphopt.graph.op_graph import Graph
 from graphopt.mnn.tables import BatchMatMulParam, MatMul, Op, OpType
 from graphopt.mnn.weights import ANY_CONVOLUTION, DECONVOLUTIONS, Weights
+from graphopt.runtime.observation import in_batches, observe
 from graphopt.runtime.process import Arrays
 from graphopt.runtime.runnable import Runnable
-from graphopt.runtime.statistics import in_batches, observe
 
 Shapes = Mapping[str, Sequence[int]]
 

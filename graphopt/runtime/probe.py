@@ -3,8 +3,8 @@
 from collections.abc import Mapping, Sequence
 
 from graphopt.errors import RunError, option
-from graphopt.graph.inference import Fact
-from graphopt.graph.sizes import fresh
+from graphopt.inference import Fact
+from graphopt.inference.sizes import fresh
 from graphopt.mnn.document import Document
 from graphopt.mnn.tables import MNN_DATA_FORMAT as Layout
 from graphopt.runtime.input_arrays import seeded_sample

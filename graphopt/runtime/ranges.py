@@ -12,9 +12,9 @@ from graphopt.graph.op_graph import Graph
 from graphopt.mnn.tables import Op, OpType, UnaryOp, UnaryOpOperation
 from graphopt.mnn.values import Array
 from graphopt.runtime.metrics import sum_of_squares
+from graphopt.runtime.observation import in_batches, observe
 from graphopt.runtime.runnable import Runnable
 from graphopt.runtime.samples import SampleSet
-from graphopt.runtime.statistics import in_batches, observe
 from graphopt.storage.stream import Progress
 
 

@@ -12,9 +12,7 @@ from graphopt.errors import OptionError, option
 from graphopt.mnn.interface import Port
 from graphopt.options import PathLike, Shapes
 from graphopt.runtime.images import ImageReader, ImageSamples
-from graphopt.runtime.input_arrays import checked_array
-from graphopt.runtime.input_arrays import refuse_unknown_inputs as refuse_unknown_inputs
-from graphopt.runtime.input_arrays import seeded_sample as seeded_sample
+from graphopt.runtime.input_arrays import checked_array, refuse_unknown_inputs
 from graphopt.runtime.preprocessing import Preprocessing
 from graphopt.runtime.process import Arrays
 from graphopt.runtime.sample_files import is_image, read_arrays, sample_files

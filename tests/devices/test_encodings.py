@@ -47,15 +47,15 @@ def all_kinds_of_layer():
 
 @pytest.fixture(scope="module")
 def quantized(tmp_path_factory, run):
-    """For a floor: each file that it allows, with a sample and the outputs here."""
+    """For each minimum version: each file that it allows, with a sample and the outputs here."""
     folder, (b, outputs) = tmp_path_factory.mktemp("encodings"), all_kinds_of_layer()
     source, found = b.write(folder / "float.mnn", *outputs), {}
-    for floor, (number, settings) in itertools.product(("3.0.0", "3.5.0", "3.6.1"), enumerate(SETTINGS)):
-        if floor == "3.6.1" or not settings.get("fp16_scales"):
-            model, path = graphopt.load(source), folder / f"{floor}-{number}.mnn"
-            model.quantize(**settings, min_runtime=floor)
+    for min_runtime, (number, settings) in itertools.product(("3.0.0", "3.5.0", "3.6.1"), enumerate(SETTINGS)):
+        if min_runtime == "3.6.1" or not settings.get("fp16_scales"):
+            model, path = graphopt.load(source), folder / f"{min_runtime}-{number}.mnn"
+            model.quantize(**settings, min_runtime=min_runtime)
             model.save(path, external=bool(number % 2))
-            found.setdefault(floor, []).append((settings, path, b.sample, run(path, b.sample)))
+            found.setdefault(min_runtime, []).append((settings, path, b.sample, run(path, b.sample)))
     return found
 
 

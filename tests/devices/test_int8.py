@@ -2,9 +2,9 @@
 
 import numpy as np
 import pytest
-from tests.frontends.onnx.quantizing import STATIC, WEIGHTS_ONLY
 
 import graphopt
+from tests.frontends.onnx.quantizing import STATIC, WEIGHTS_ONLY
 from tests.quantization.int8_models import MODELS, samples
 from tests.support.devices import CORES, WITH_FLOAT16, faults
 from tests.support.mnn import relative_error

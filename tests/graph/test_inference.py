@@ -7,9 +7,9 @@ import numpy as np
 import pytest
 
 import graphopt
-from graphopt.graph.facts import input_facts
-from graphopt.graph.inference.base import INFERENCES
-from graphopt.graph.sizes import Symbols, exact_quotient, fresh, product
+from graphopt.inference.base import INFERENCES
+from graphopt.inference.facts import input_facts
+from graphopt.inference.sizes import Symbols, exact_quotient, fresh, product
 from graphopt.mnn import tables as t
 from graphopt.mnn.tables import MNN_DATA_FORMAT as Layout
 from graphopt.mnn.tables import OpType

@@ -5,7 +5,7 @@ import networkx as nx
 import pytest
 
 import graphopt
-from graphopt.graph.inference.data_flow import ops_on_data
+from graphopt.inference.data_flow import ops_on_data
 from graphopt.mnn.tables import Op, OpType, RandomUniform
 from tests.support.nets import Builder
 from tests.support.placement_cases import MOVABLE

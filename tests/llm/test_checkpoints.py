@@ -21,13 +21,15 @@ def error_of(folder, name, **target):
     return np.linalg.norm(found - expected) / np.linalg.norm(expected)
 
 
-@pytest.mark.parametrize("floor", [None, "3.5.0"])
+@pytest.mark.parametrize("min_runtime", [None, "3.5.0"])
 @pytest.mark.parametrize("name", CONFIGS)
-def test_each_family_computes_what_transformers_does(name, floor, tmp_path):
-    report = graphopt.convert(make_checkpoint(tmp_path / "in", name), tmp_path / "out", fp16=True, min_runtime=floor)
+def test_each_family_computes_what_transformers_does(name, min_runtime, tmp_path):
+    report = graphopt.convert(
+        make_checkpoint(tmp_path / "in", name), tmp_path / "out", fp16=True, min_runtime=min_runtime
+    )
     assert error_of(tmp_path / "out", name) < 1e-3
     assert not faults(tmp_path / "out")
-    assert report.min_runtime == (floor or "3.6.1")
+    assert report.min_runtime == (min_runtime or "3.6.1")
 
 
 @pytest.mark.parametrize("name", ["llama", "qwen2"])
@@ -47,11 +49,11 @@ def test_quantized_folders_and_their_tables(name, options, most, tmp_path):
 
 @pytest.mark.parametrize("name", ["qwen2", "qwen3"])
 @pytest.mark.parametrize(
-    ("runtime", "floor", "precision"),
+    ("runtime", "min_runtime", "precision"),
     [("mnn-3.5.0", "3.5.0", "high"), ("a76", None, "low"), ("a76", "3.5.0", "low"), ("a53", None, "high")],
 )
-def test_on_other_runtimes(name, runtime, floor, precision, tmp_path):
-    graphopt.convert(make_checkpoint(tmp_path / "in", name), tmp_path / "out", bits=8, min_runtime=floor)
+def test_on_other_runtimes(name, runtime, min_runtime, precision, tmp_path):
+    graphopt.convert(make_checkpoint(tmp_path / "in", name), tmp_path / "out", bits=8, min_runtime=min_runtime)
     assert error_of(tmp_path / "out", name, python=launcher(runtime), precision=precision, low_memory=True) < 0.05
 
 

@@ -32,11 +32,11 @@ def test_verify_reports_kl_agreement_and_perplexity(cli, checkpoint, folder, tex
 
 
 @pytest.mark.parametrize("name", ["llama", "qwen2"])
-@pytest.mark.parametrize("floor", [None, "3.5.0"])
-def test_calibrating_on_text_beats_plain_rounding(name, floor, text, tmp_path):
+@pytest.mark.parametrize("min_runtime", [None, "3.5.0"])
+def test_calibrating_on_text_beats_plain_rounding(name, min_runtime, text, tmp_path):
     source = make_checkpoint(tmp_path / "in", name)
-    graphopt.convert(source, tmp_path / "plain", min_runtime=floor)
-    report = graphopt.convert(source, tmp_path / "out", calibration=text, min_runtime=floor, verify=True)
+    graphopt.convert(source, tmp_path / "plain", min_runtime=min_runtime)
+    report = graphopt.convert(source, tmp_path / "out", calibration=text, min_runtime=min_runtime, verify=True)
     assert report.verification.outputs[0].kl_divergence < 0.7 * kl(source, tmp_path / "plain", text)
 
 

@@ -4,8 +4,8 @@ import numpy as np
 import pytest
 
 import graphopt
-from graphopt.compat.padding import explicit_pads
 from graphopt.mnn import tables as t
+from graphopt.mnn.padding import explicit_pads
 from graphopt.quantization import calibration
 from graphopt.quantization.algorithms.allocation import Option, filled, frontier, size_of
 from graphopt.quantization.algorithms.moments import ReceptiveField

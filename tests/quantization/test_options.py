@@ -3,7 +3,7 @@
 import pytest
 
 import graphopt
-from graphopt.mnn.encodings import FLOAT16, Float, ForInt8, Packed
+from graphopt.mnn.encodings import FLOAT16, BitPacked, Float, ForInt8
 from graphopt.quantization.options import QuantizeOptions
 from tests.support.places import FIXTURES
 
@@ -39,5 +39,8 @@ def test_a_block_of_zero_asks_for_nothing():
 
 
 def test_encodings_are_equal_by_class_and_fields():
-    same, others = [Packed(8, 4, True), Packed(8, 4, True)], [ForInt8(8, 4, True), Packed(8, 4), Float(16), Float(32)]
+    same, others = (
+        [BitPacked(8, 4, True), BitPacked(8, 4, True)],
+        [ForInt8(8, 4, True), BitPacked(8, 4), Float(16), Float(32)],
+    )
     assert len({*same, *others, FLOAT16}) == 5 and same[0] == same[1] and same[0] not in others

@@ -7,6 +7,7 @@ from graphopt.analysis.check.findings import error
 from graphopt.analysis.check.float16 import float16_findings
 from graphopt.analysis.check.graph import graph_findings
 from graphopt.analysis.check.llm import engine_findings
+from graphopt.analysis.check.report import CheckReport, Finding
 from graphopt.analysis.check.storage import (
     llm_findings,
     placement_findings,
@@ -14,7 +15,6 @@ from graphopt.analysis.check.storage import (
     stored_record_findings,
 )
 from graphopt.analysis.check.weights import weight_findings
-from graphopt.analysis.reports import CheckReport, Finding
 from graphopt.compat.releases import oldest_runtime
 from graphopt.errors import GraphoptError, WeightFileError
 from graphopt.external.weight_files import mnn_source_of

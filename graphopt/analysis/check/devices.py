@@ -5,15 +5,12 @@ from collections.abc import Iterator
 
 from graphopt.analysis.check.findings import error, warning
 from graphopt.analysis.check.int8 import int8_findings
-from graphopt.analysis.reports import Finding
+from graphopt.analysis.check.report import Finding
 from graphopt.compat.detectors import sites_of
-from graphopt.compat.devices import ENCODING_HAZARDS as ENCODING_HAZARDS
-from graphopt.compat.devices import OP_HAZARDS as OP_HAZARDS
 from graphopt.compat.devices import OPEN_BUGS, bugs_in
-from graphopt.compat.devices import warnings_of as warnings_of
 from graphopt.compat.fallbacks import fallback_warnings
 from graphopt.compat.releases import Use, uses
-from graphopt.graph.inference.data_flow import ops_on_data
+from graphopt.inference.data_flow import ops_on_data
 from graphopt.mnn.document import Document
 from graphopt.mnn.version import DEFAULT_MIN_RUNTIME, Release
 from graphopt.text import some

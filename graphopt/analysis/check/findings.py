@@ -1,6 +1,6 @@
 """Shorthand for the two kinds of finding."""
 
-from graphopt.analysis.reports import Finding
+from graphopt.analysis.check.report import Finding
 
 
 def error(code: str, message: str) -> Finding:

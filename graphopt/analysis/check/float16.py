@@ -6,7 +6,7 @@ from collections.abc import Iterator
 import numpy as np
 
 from graphopt.analysis.check.findings import warning
-from graphopt.analysis.reports import Finding
+from graphopt.analysis.check.report import Finding
 from graphopt.compat import float16
 from graphopt.graph.program import Program
 from graphopt.mnn.document import Document

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from dataclasses import replace
 
 from graphopt.analysis.check.findings import error, warning
-from graphopt.analysis.reports import Finding
+from graphopt.analysis.check.report import Finding
 from graphopt.errors import GraphoptError
 from graphopt.external.placement import UNJUDGED
 from graphopt.graph.op_graph import Graph

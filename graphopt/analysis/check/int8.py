@@ -5,11 +5,11 @@ from collections import Counter, defaultdict
 from collections.abc import Iterator
 
 from graphopt.analysis.check.findings import error, warning
-from graphopt.analysis.reports import Finding
+from graphopt.analysis.check.report import Finding
 from graphopt.compat.detectors import InferredSite
-from graphopt.graph.inference.reshape import PERMUTES, RESHAPES
+from graphopt.inference.reshape import PERMUTES, RESHAPES
 from graphopt.mnn import tables as t
-from graphopt.mnn.int8 import data_inputs, spreads_grids
+from graphopt.mnn.int8 import data_inputs, spreads_quant_info
 from graphopt.mnn.tables import Op, OpType
 from graphopt.text import some
 
@@ -38,7 +38,11 @@ def _faults(op: Op, site: InferredSite, reader_counts: Counter[int]) -> Iterator
         yield _BARE_TABLE
     if after and not 0 < after.scale < math.inf:
         yield _NO_SCALE
-    if spreads_grids(op) and op.type not in (OpType.If, OpType.While) and _passes_on_a_scale(op, site, reader_counts):
+    if (
+        spreads_quant_info(op)
+        and op.type not in (OpType.If, OpType.While)
+        and _passes_on_a_scale(op, site, reader_counts)
+    ):
         yield _SPREADS
     has_relu = isinstance(main, t.BinaryOp) and op.type == OpType.BinaryOp and main.activationType == 1
     if has_relu and after and after.zero and infos.keys() >= set(op.inputs):

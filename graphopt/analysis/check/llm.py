@@ -4,13 +4,13 @@ from collections.abc import Iterator
 from typing import Any
 
 from graphopt.analysis.check.findings import error, warning
-from graphopt.analysis.reports import Finding
+from graphopt.analysis.check.report import Finding
 from graphopt.compat.bug import Site
 from graphopt.errors import GraphoptError
 from graphopt.llm import tokenizer_file as tokenizer
 from graphopt.llm.folder import LlmFolder, llm_folder_of
 from graphopt.mnn.document import Document
-from graphopt.mnn.encodings import Packed, Writable
+from graphopt.mnn.encodings import BitPacked, Writable
 from graphopt.mnn.interface import interface_of
 from graphopt.mnn.scope import Scope
 from graphopt.mnn.tables import BinaryOp, BinaryOpOperation, OpType
@@ -110,7 +110,7 @@ def _tie_findings(tie: dict[str, Any], layer: Weights) -> Iterator[Finding]:
     encoding = layer.encoding
     said = {"quant_bit": tie.get("quant_bit")}
     true: dict[str, Any] = {"quant_bit": encoding.bits if isinstance(encoding, Writable) else None}
-    if isinstance(encoding, Packed):
+    if isinstance(encoding, BitPacked):
         dtype = "fp16" if tie.get("alpha_dtype") in ("fp16", 1) else "fp32"
         said |= {"quant_block": tie.get("quant_block") or layer.shape[1], "alpha_dtype": dtype}
         true |= {"quant_block": encoding.group, "alpha_dtype": "fp16" if encoding.half_scales else "fp32"}

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from contextlib import suppress
 
 from graphopt.analysis.check.findings import error, warning
-from graphopt.analysis.reports import Finding
+from graphopt.analysis.check.report import Finding
 from graphopt.external.binding import ignores_external_path
 from graphopt.external.placement import UNJUDGED, obstacles
 from graphopt.external.weight_files import default_weight_path, mnn_source_of

@@ -7,12 +7,12 @@ from dataclasses import replace
 import numpy as np
 
 from graphopt.analysis.check.findings import error, warning
-from graphopt.analysis.reports import Finding
+from graphopt.analysis.check.report import Finding
 from graphopt.compat.low_memory import fault_everywhere, grouping_of
 from graphopt.errors import FormatError
 from graphopt.mnn.contents import element_count, main_values, weights_in
 from graphopt.mnn.document import Document
-from graphopt.mnn.encodings import FLOAT16, FLOAT32, Integers, Packed
+from graphopt.mnn.encodings import FLOAT16, FLOAT32, BitPacked, Integers
 from graphopt.mnn.int8 import int8_convolutions
 from graphopt.mnn.records import BLOB_TYPES, Record, external_of, records, size_of
 from graphopt.mnn.scope import scopes
@@ -116,7 +116,7 @@ def _encoding(weights: Weights, in_int8: bool) -> Problems:
     if (
         in_int8
         and conv.weight is None
-        and (encoding == FLOAT16 or (isinstance(encoding, Packed) and encoding.bits <= 4))
+        and (encoding == FLOAT16 or (isinstance(encoding, BitPacked) and encoding.bits <= 4))
     ):
         yield error("encoding", "between int8 tensors, the runtime needs 8-bit or float32 weights")
     if isinstance(encoding, Integers) and (in_int8 or weights.op.type in INT8_CONVOLUTIONS):

@@ -1,6 +1,6 @@
 """`graphopt check`."""
 
-from graphopt.analysis.reports import CheckReport
+from graphopt.analysis.check.report import CheckReport
 from graphopt.api.inspect import check
 from graphopt.cli.command import MODEL, Call, Command
 from graphopt.cli.display import say, say_some

@@ -1,6 +1,6 @@
 """`graphopt diff`."""
 
-from graphopt.analysis.reports import DiffReport
+from graphopt.analysis.diff.report import DiffReport
 from graphopt.api.inspect import diff
 from graphopt.cli.command import Argument, Call, Command
 from graphopt.cli.display import say, say_some

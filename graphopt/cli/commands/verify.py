@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from graphopt.analysis.reports import VerifyReport
+from graphopt.analysis.verify.report import VerifyReport
 from graphopt.api.verify import verify
 from graphopt.cli.command import Argument, Command
 from graphopt.cli.reports import say_comparison

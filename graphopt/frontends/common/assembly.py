@@ -4,16 +4,15 @@ from collections.abc import Callable, Sequence
 
 from graphopt.errors import Refusal
 from graphopt.external.externalize import DEFAULT_CONSTANT_ELEMENTS
-from graphopt.graph.inference import Fact
-from graphopt.graph.inference.reshape import MAX_RANK
-from graphopt.graph.op_graph import Graph
+from graphopt.graph.op_graph import Graph, Tensor
 from graphopt.graph.ops.builder import Builder, declare
 from graphopt.graph.ops.constants import Constant
-from graphopt.graph.tensor import Tensor
+from graphopt.inference import Fact
+from graphopt.inference.reshape import MAX_RANK
 from graphopt.mnn.records import blob_of, data_type_of
 from graphopt.mnn.tables import MNN_DATA_FORMAT as Layout
 from graphopt.mnn.tables import CastParam, Convolution2D, Input, Op, OpType
-from graphopt.passes.legalize.barriers import shield_copies
+from graphopt.passes.legalize.barriers import separate_copies
 from graphopt.storage.payload import Payload
 
 
@@ -88,7 +87,7 @@ class Assembly(Builder):
             named[x] = name
             outputs.append(x)
         graph.keep_only(outputs, inputs)
-        shield_copies.run(graph, graph.ops_in_order())
+        separate_copies.run(graph, graph.ops_in_order())
         for op in graph.ops_in_order():
             for x in graph.outputs(op):
                 graph.rename(x, named.get(x) or self._unique(x.name))

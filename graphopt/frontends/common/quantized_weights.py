@@ -11,13 +11,14 @@ from graphopt.compat.low_memory import Grouping, breaks_dot_product_cores
 from graphopt.compat.releases import BLOCKS_ON_A_KERNEL, ODD_CHANNELS
 from graphopt.frontends.common.quantization import Quantization, signature_of
 from graphopt.graph.program import Program
-from graphopt.mnn.encodings import Encoded, Packed
-from graphopt.mnn.encodings.grid import Grid
+from graphopt.mnn.encodings import BitPacked, Encoded
+from graphopt.mnn.encodings.affine import AffineParams
 from graphopt.mnn.tables import OpType
 from graphopt.mnn.values import Array
 from graphopt.mnn.version import Release
 from graphopt.quantization.algorithms.gptq import Rounded
-from graphopt.quantization.weights.layers import Layer, find_layers, put_weights
+from graphopt.quantization.apply import put_weights
+from graphopt.quantization.weights.layers import Layer, find_layers
 
 _SMALLEST_BLOCK = 16
 
@@ -50,15 +51,15 @@ def _encoded(layer: Layer, weights: Array, known: Quantization, program: Program
         scales, zeros = pairs.repeat(count // pairs.shape[1], 1).astype(np.float32)
         groups = weights.reshape(count, -1)
         steps = np.rint(groups / np.where(scales, scales, 1)[:, None] + zeros[:, None]).clip(low, high)
-        bits = _bit_width(layer, (high - low).bit_length(), groups.shape[1], program.floor)
+        bits = _bit_width(layer, (high - low).bit_length(), groups.shape[1], program.min_runtime)
         if bits is None or not np.array_equal((steps - zeros[:, None]) * scales[:, None], groups):
             continue
         middle = (low + high + 1) // 2
-        encoding = Packed(bits, groups.shape[1], symmetric=bool((zeros == middle).all()))
+        encoding = BitPacked(bits, groups.shape[1], symmetric=bool((zeros == middle).all()))
         lowest = middle - encoding.middle  # the quantized value that index 0 stands for
         offsets = (lowest - zeros) * scales
         stored = scales[:, None] if encoding.symmetric else np.stack([offsets, scales], -1)
-        data, alpha = encoding.pack(steps - lowest, Grid(scales, offsets, stored))
+        data, alpha = encoding.pack(steps - lowest, AffineParams(scales, offsets, stored))
         header = encoding.header(layer.rows, weights.size)
         yield Encoded(encoding, program.spill.store([header, data]), len(header), program.spill.store([alpha]), 0.0)
 

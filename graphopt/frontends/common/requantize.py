@@ -6,17 +6,17 @@ from graphopt.compat.releases import ZERO_POINTS
 from graphopt.frontends.common.quantization import Quantization
 from graphopt.frontends.common.quantized_weights import restore_weights
 from graphopt.graph.program import Program
-from graphopt.mnn.int8 import Int8Grid
+from graphopt.mnn.int8 import Int8Params
 from graphopt.mnn.weights import CONVOLUTIONS, DECONVOLUTIONS
 from graphopt.passes.optimize import prepare_for_int8
-from graphopt.quantization.int8.imported import adopt_grids
+from graphopt.quantization.int8.imported import adopt_int8_params
 from graphopt.text import some_names
 
 
 def requantize(
     program: Program,
     weights: Iterable[Quantization],
-    activations: Mapping[tuple[float, float], Int8Grid],
+    activations: Mapping[tuple[float, float], Int8Params],
 ) -> list[str]:
     """Returns notes for the report."""
     notes = []
@@ -27,10 +27,10 @@ def requantize(
     prepare_for_int8(program)
     if not activations:
         return [*notes, "its weights stay quantized, and it computes in float"]
-    if program.floor < ZERO_POINTS.first:
+    if program.min_runtime < ZERO_POINTS.first:
         return [*notes, f"it computes in float, since int8 needs MNN {ZERO_POINTS.first}"]
     with program.rewriting() as graphs:
-        regions = adopt_grids(graphs[0], activations)
+        regions = adopt_int8_params(graphs[0], activations)
         layers = [(graph, op) for graph in graphs for op in graph if op.type in CONVOLUTIONS | DECONVOLUTIONS]
         in_float = [graph.scope.op_name(op) for graph, op in layers if op not in regions.ops]
     rest = f"; {some_names(in_float, 1)} and the ops that have no int8 variant compute in float" if in_float else ""

@@ -5,14 +5,13 @@ from abc import ABC, abstractmethod
 import numpy as np
 
 from graphopt.frontends.huggingface.checkpoint import OWN_HEAD, TABLE, Checkpoint
-from graphopt.graph.inference import Fact
-from graphopt.graph.inference.base import INT_MAX
-from graphopt.graph.op_graph import Graph
+from graphopt.graph.op_graph import Graph, Tensor
 from graphopt.graph.ops.arrange import concat, convert, gather, reshape, split
 from graphopt.graph.ops.builder import Builder, binary, constant, emit, integers
 from graphopt.graph.ops.compute import unary
-from graphopt.graph.sizes import Size, fresh
-from graphopt.graph.tensor import Tensor
+from graphopt.inference import Fact
+from graphopt.inference.base import INT_MAX
+from graphopt.inference.sizes import Size, fresh
 from graphopt.mnn import tables as t
 from graphopt.mnn.records import data_type_of
 from graphopt.mnn.tables import MNN_DATA_FORMAT as Layout

@@ -15,7 +15,7 @@ from graphopt.llm.engine import written_out
 from graphopt.llm.folder import CONFIG, LLM_CONFIG, MODEL, LlmFolder
 from graphopt.mnn import tables as t
 from graphopt.mnn.document import Document
-from graphopt.mnn.encodings import FLOAT16, Packed
+from graphopt.mnn.encodings import FLOAT16, BitPacked
 from graphopt.mnn.metadata import label
 from graphopt.mnn.values import stored_values
 from graphopt.mnn.version import NEWEST, Release
@@ -98,7 +98,7 @@ def _add_table(
         files["embeddings_bf16.bin"] = table.data
         return
     block = hidden if hidden % _TABLE_BLOCK else _TABLE_BLOCK
-    encoding = Packed(bits, block, centered=True) if isinstance(bits, int) and bits < 16 else FLOAT16
+    encoding = BitPacked(bits, block, centered=True) if isinstance(bits, int) and bits < 16 else FLOAT16
     encoded = encode(stored_values(table.data, table.dtype), rows, encoding, document.spill)
     parts, config["embedding_file"] = (encoded.stream, encoded.scales), f"embeddings_{encoding.name}.bin"
     config["tie_embeddings"] = [0, encoded.stream.nbytes, encoded.scales.nbytes, encoding.bits, block]

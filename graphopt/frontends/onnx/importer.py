@@ -26,12 +26,12 @@ from graphopt.frontends.onnx.protos import (
     type_name,
 )
 from graphopt.frontends.onnx.quantized.dequantize import is_quantized, unrounded
-from graphopt.graph.inference import Fact
-from graphopt.graph.inference.base import INT_MAX
+from graphopt.graph.op_graph import Tensor
 from graphopt.graph.ops.builder import constant, emit
 from graphopt.graph.program import Program
-from graphopt.graph.sizes import fresh
-from graphopt.graph.tensor import Tensor
+from graphopt.inference import Fact
+from graphopt.inference.base import INT_MAX
+from graphopt.inference.sizes import fresh
 from graphopt.mnn import tables as t
 from graphopt.mnn.document import Document
 from graphopt.mnn.metadata import FINGERPRINT_KEY, label
@@ -46,7 +46,7 @@ def import_onnx(model: OnnxModel, input_shapes: Shapes, min_runtime: Release) ->
     model.check_opset()
     net = t.Net(oplists=[], tensorName=[], sourceType=t.NetSource.ONNX)
     program = Program(Document(net, source=model.as_source()))
-    program.floor, conversion = min_runtime, Conversion(model, program)
+    program.min_runtime, conversion = min_runtime, Conversion(model, program)
     floating = unrounded(model.proto, model.tensor) if is_quantized(model.proto) else None
     with Assembly(program.graphs[0], conversion.names.unique) as assembly, np.errstate(all="ignore"):
         net.outputName = _convert(conversion, assembly, floating.proto if floating else model.proto, input_shapes)

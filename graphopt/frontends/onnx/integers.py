@@ -15,10 +15,10 @@ from graphopt.errors import Refusal
 from graphopt.frontends.onnx.node import Magnitude, Node, Value
 from graphopt.frontends.onnx.protos import FLOAT_TYPES, QUANTIZED_RANGES
 from graphopt.frontends.onnx.validation import ONLY_REARRANGE
-from graphopt.graph.inference.base import INT_MAX
+from graphopt.graph.op_graph import Tensor
 from graphopt.graph.ops.builder import constant
 from graphopt.graph.ops.compute import exact_product, to_float
-from graphopt.graph.tensor import Tensor
+from graphopt.inference.base import INT_MAX
 
 # What an integer is taken to stay within, where only the run will tell: an id, a length or a position.
 _USUAL = 2**20

@@ -23,12 +23,11 @@ from graphopt.frontends.onnx.nans import keeping_nan, tested_for_nan
 from graphopt.frontends.onnx.node import LOWERINGS, Branch, Build, Node, Value
 from graphopt.frontends.onnx.protos import COMPUTED_TYPES, HELD_AS, fed_inputs, needed_nodes, opsets_of
 from graphopt.frontends.onnx.validation import ONLY_REARRANGE, output_types, refuse_other_types, shape_with
-from graphopt.graph.inference import Fact
-from graphopt.graph.op_graph import Graph
+from graphopt.graph.op_graph import Graph, Tensor
 from graphopt.graph.ops.builder import declare
 from graphopt.graph.ops.constants import Constant
 from graphopt.graph.program import Program
-from graphopt.graph.tensor import Tensor
+from graphopt.inference import Fact
 from graphopt.mnn.scope import Scope
 from graphopt.mnn.tables import OpType, SubGraphProto
 from graphopt.mnn.version import Release
@@ -78,7 +77,7 @@ class GraphLowering:
 
     @property
     def min_runtime(self) -> Release:
-        return self.conversion.program.floor
+        return self.conversion.program.min_runtime
 
     def tensor(self, proto: TensorProto) -> Value:
         dtype, dims, data = self.conversion.model.tensor(proto)

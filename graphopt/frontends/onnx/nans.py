@@ -5,9 +5,9 @@ from collections.abc import Iterable
 import onnx
 
 from graphopt.frontends.onnx.node import Node
-from graphopt.graph.extremes import Kind, kinds_in, may_be_nan
+from graphopt.graph.op_graph import Tensor
 from graphopt.graph.ops.compute import reduce, select, unequal
-from graphopt.graph.tensor import Tensor
+from graphopt.graph.ops.extremes import Kind, kinds_in, may_be_nan
 
 _LOSE_NAN = {"Abs", "Clip", "Exp", "HardSigmoid", "LeakyRelu", "Max", "Min", "PRelu", "Relu", "Sigmoid", "Sign"}
 _LAYERS = {"Conv", "ConvTranspose", "Gemm", "MatMul", "Einsum", "LSTM", "GRU", "RNN"}

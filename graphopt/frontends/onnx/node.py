@@ -8,9 +8,9 @@ import onnx
 
 from graphopt.errors import Refusal
 from graphopt.frontends.common.quantization import Quantization
-from graphopt.graph.inference import Fact
+from graphopt.graph.op_graph import Tensor
 from graphopt.graph.ops.builder import constant
-from graphopt.graph.tensor import Tensor
+from graphopt.inference import Fact
 from graphopt.mnn.tables import SubGraphProto
 from graphopt.mnn.version import Release
 

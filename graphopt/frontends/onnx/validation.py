@@ -6,8 +6,8 @@ from onnx import helper
 from graphopt.errors import Refusal
 from graphopt.frontends.onnx.node import Node, Value
 from graphopt.frontends.onnx.protos import COMPUTED_TYPES, HELD_AS, lengths_in, type_name
-from graphopt.graph.sizes import Shape, fresh
-from graphopt.graph.tensor import Tensor
+from graphopt.graph.op_graph import Tensor
+from graphopt.inference.sizes import Shape, fresh
 
 _SHOWN_ELEMENTS = 64  # shapes, axes and pads are no longer
 # Common ops whose output shapes do not depend on values. Handing ONNX their constants would only cost time.

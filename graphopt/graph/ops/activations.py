@@ -3,8 +3,7 @@
 import math
 
 from graphopt.compat.clip_bounds import finite_bounds, survives_printing
-from graphopt.graph.extremes import may_be_very_low
-from graphopt.graph.inference.base import INT_MAX, INT_MIN
+from graphopt.graph.op_graph import Tensor
 from graphopt.graph.ops.arrange import reshape
 from graphopt.graph.ops.builder import emit
 from graphopt.graph.ops.compute import (
@@ -19,7 +18,8 @@ from graphopt.graph.ops.compute import (
     to_float,
     unary,
 )
-from graphopt.graph.tensor import Tensor
+from graphopt.graph.ops.extremes import may_be_very_low
+from graphopt.inference.base import INT_MAX, INT_MIN
 from graphopt.mnn import tables as t
 from graphopt.mnn.tables import OpType
 

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from graphopt.errors import Refusal
-from graphopt.graph.inference.base import INT_MAX
+from graphopt.graph.op_graph import Operand, Tensor
 from graphopt.graph.ops.builder import (
     as_tensors,
     broadcast_shape,
@@ -18,7 +18,7 @@ from graphopt.graph.ops.builder import (
     integers,
 )
 from graphopt.graph.ops.constants import Constant
-from graphopt.graph.tensor import Operand, Tensor
+from graphopt.inference.base import INT_MAX
 from graphopt.mnn import tables as t
 from graphopt.mnn.tables import MNN_DATA_FORMAT as Layout
 from graphopt.mnn.tables import OpType

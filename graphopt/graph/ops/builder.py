@@ -11,12 +11,12 @@ from typing import Self, cast
 import numpy as np
 from numpy.typing import ArrayLike
 
-from graphopt.graph.inference import Call, Fact
-from graphopt.graph.inference.base import SMALL
-from graphopt.graph.inference.elementwise import COMPARISONS, broadcast
 from graphopt.graph.op_graph import OPEN_BUILDER, Graph, Operand, Tensor, open_builder
 from graphopt.graph.ops.constants import Constant
-from graphopt.graph.sizes import Shape
+from graphopt.inference import Call, Fact
+from graphopt.inference.base import SMALL
+from graphopt.inference.elementwise import COMPARISONS, broadcast
+from graphopt.inference.sizes import Shape
 from graphopt.mnn.records import blob_of
 from graphopt.mnn.tables import MNN_DATA_FORMAT as Layout
 from graphopt.mnn.tables import BinaryOp, BinaryOpOperation, Op, OpType

@@ -2,9 +2,8 @@
 
 import math
 
-from graphopt.graph.inference.select import gather_axis
-from graphopt.graph.op_graph import Graph
-from graphopt.graph.tensor import Tensor
+from graphopt.graph.op_graph import Graph, Tensor
+from graphopt.inference.select import gather_axis
 from graphopt.mnn.records import BLOB_TYPES, segments
 from graphopt.mnn.tables import MNN_DATA_FORMAT as Layout
 from graphopt.mnn.tables import Axis, Blob, Op, OpType

@@ -14,6 +14,7 @@ from graphopt.compat.shapes import (
     softmax_may_race,
 )
 from graphopt.errors import Refusal
+from graphopt.graph.op_graph import Operand, Tensor
 from graphopt.graph.ops.arrange import (
     concat,
     convert,
@@ -30,8 +31,7 @@ from graphopt.graph.ops.arrange import (
     vector,
 )
 from graphopt.graph.ops.builder import as_tensors, binary, broadcast_shape, constant, emit, stretched
-from graphopt.graph.sizes import Shape
-from graphopt.graph.tensor import Operand, Tensor
+from graphopt.inference.sizes import Shape
 from graphopt.mnn import tables as t
 from graphopt.mnn.tables import MNN_DATA_FORMAT as Layout
 from graphopt.mnn.tables import DataType, OpType

@@ -8,9 +8,9 @@ from typing import Any
 import numpy as np
 
 from graphopt.errors import Refusal
-from graphopt.graph.inference import Fact
-from graphopt.graph.inference.base import SMALL, fits_int32
 from graphopt.graph.op_graph import Tensor, open_builder
+from graphopt.inference import Fact
+from graphopt.inference.base import SMALL, fits_int32
 from graphopt.mnn.tables import MNN_DATA_FORMAT as Layout
 from graphopt.mnn.values import Array, stored_values
 from graphopt.storage.payload import Payload

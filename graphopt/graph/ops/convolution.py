@@ -4,7 +4,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from graphopt.compat.padding import gpus_miss, set_pads
+from graphopt.compat.padding import gpus_miss
+from graphopt.graph.op_graph import Tensor
 from graphopt.graph.ops.arrange import (
     along,
     concat,
@@ -23,8 +24,8 @@ from graphopt.graph.ops.builder import constant
 from graphopt.graph.ops.compute import packed
 from graphopt.graph.ops.padding import zero_padded
 from graphopt.graph.ops.windows import Window, overlap_add, padded_first, pads_of, same_padding
-from graphopt.graph.tensor import Tensor
 from graphopt.mnn import tables as t
+from graphopt.mnn.padding import set_pads
 from graphopt.mnn.tables import OpType
 from graphopt.storage.payload import Zeros
 

@@ -1,9 +1,9 @@
 """Matrix products. One by constant weights becomes a 1x1 convolution, which is what MNN can quantize."""
 
+from graphopt.graph.op_graph import Tensor
 from graphopt.graph.ops.arrange import literal, permute, reshape, shape_of, squeeze, unsqueeze, vector
 from graphopt.graph.ops.compute import floats_only, matmul
 from graphopt.graph.ops.convolution import convolve
-from graphopt.graph.tensor import Tensor
 from graphopt.mnn import tables as t
 from graphopt.mnn.tables import OpType
 

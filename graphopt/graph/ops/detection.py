@@ -1,12 +1,12 @@
 """What non-maximum suppression needs to give the same boxes on every back end."""
 
 from graphopt.errors import Refusal
+from graphopt.graph.op_graph import Tensor
 from graphopt.graph.ops.arrange import arange, concat, cut, fill, gather, length, nonzero, reshape, shape_of
 from graphopt.graph.ops.builder import constant
 from graphopt.graph.ops.compute import EXACT_IN_FLOAT
 from graphopt.graph.ops.scatter import scatter_runs
 from graphopt.graph.ops.sort import MAX_SORTED, descending_order
-from graphopt.graph.tensor import Tensor
 
 
 def score_ranks(scores: Tensor, threshold: Tensor | None) -> Tensor:

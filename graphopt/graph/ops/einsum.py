@@ -3,10 +3,10 @@
 import functools
 
 from graphopt.errors import Refusal
+from graphopt.graph.op_graph import Tensor
 from graphopt.graph.ops.arrange import expand, length, permute, reshape, shape_of, unsqueeze, vector
 from graphopt.graph.ops.compute import exact_product, matmul, reduce
 from graphopt.graph.ops.shapes import product_of
-from graphopt.graph.tensor import Tensor
 
 
 def einsum(equation: str, operands: list[Tensor]) -> Tensor:

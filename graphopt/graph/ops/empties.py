@@ -2,9 +2,9 @@
 
 from collections.abc import Iterable
 
+from graphopt.graph.op_graph import Tensor
 from graphopt.graph.ops.arrange import concat, cut, fill, length, shape_of, vector
 from graphopt.graph.ops.builder import constant
-from graphopt.graph.tensor import Tensor
 
 
 def lengthened(x: Tensor, axes: Iterable[int], filler: float) -> Tensor:

@@ -3,11 +3,11 @@
 import math
 
 from graphopt.errors import Refusal
+from graphopt.graph.op_graph import Tensor
 from graphopt.graph.ops.arrange import arange, concat, cut, length, reshape, shape_of, unsqueeze, vector
 from graphopt.graph.ops.builder import constant
 from graphopt.graph.ops.compute import equal, exact_product, matmul, maximum, to_float, unary
 from graphopt.graph.ops.padding import zero_padded
-from graphopt.graph.tensor import Tensor
 
 LONGEST_FRAME = 8192  # whose table takes 512 MiB
 

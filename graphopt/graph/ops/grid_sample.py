@@ -4,12 +4,12 @@ import functools
 import itertools
 from typing import NamedTuple
 
+from graphopt.graph.op_graph import Tensor
 from graphopt.graph.ops.arrange import along, arange, gather, length, move_axis, unsqueeze
 from graphopt.graph.ops.builder import constant
 from graphopt.graph.ops.compute import absolute, clamp, maximum, minimum, round_to_even, to_float, to_int, unary
 from graphopt.graph.ops.indexing import by_offsets
 from graphopt.graph.ops.resize import tap_weights
-from graphopt.graph.tensor import Tensor
 
 _CUBIC = -0.75
 

@@ -1,12 +1,12 @@
 """Gathers and scatters that are exact on tensors of any size. No index may be negative."""
 
-from graphopt.graph.inference.base import INT_MAX, INT_MIN
+from graphopt.graph.op_graph import Tensor
 from graphopt.graph.ops.arrange import gather, gather_elements, length, move_axis, positions, reshape, shape_of, vector
 from graphopt.graph.ops.builder import constant, emit
 from graphopt.graph.ops.compute import EXACT_IN_FLOAT, exact_product
 from graphopt.graph.ops.scatter import scatter_runs
 from graphopt.graph.ops.shapes import product_of
-from graphopt.graph.tensor import Tensor
+from graphopt.inference.base import INT_MAX, INT_MIN
 from graphopt.mnn import tables as t
 from graphopt.mnn.tables import OpType
 

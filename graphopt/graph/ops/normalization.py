@@ -1,8 +1,8 @@
 """Layer normalization and batch normalization."""
 
+from graphopt.graph.op_graph import Tensor
 from graphopt.graph.ops.arrange import along
 from graphopt.graph.ops.compute import layer_norm, packed
-from graphopt.graph.tensor import Tensor
 from graphopt.mnn import tables as t
 from graphopt.mnn.tables import OpType
 from graphopt.storage.payload import Zeros

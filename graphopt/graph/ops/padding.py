@@ -1,9 +1,9 @@
 """Padding and cropping, by amounts that may be known only at run time."""
 
+from graphopt.graph.op_graph import Tensor
 from graphopt.graph.ops.arrange import arange, concat, cut, gather, length, reshape, vector
 from graphopt.graph.ops.builder import constant, emit
 from graphopt.graph.ops.compute import clamp, maximum
-from graphopt.graph.tensor import Tensor
 from graphopt.mnn import tables as t
 from graphopt.mnn.tables import OpType
 

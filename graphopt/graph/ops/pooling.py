@@ -2,16 +2,16 @@
 
 import math
 
-from graphopt.compat.padding import set_pads
-from graphopt.graph.extremes import may_be_very_low
+from graphopt.graph.op_graph import Tensor
 from graphopt.graph.ops.activations import between
 from graphopt.graph.ops.arrange import along, gather, length, squeeze, unsqueeze
 from graphopt.graph.ops.builder import constant
 from graphopt.graph.ops.compute import clamp, floats_only, minimum, packed, reduce, select, to_float, unary
+from graphopt.graph.ops.extremes import may_be_very_low
 from graphopt.graph.ops.windows import Window, padded_first, pads_of, same_padding
-from graphopt.graph.sizes import Size
-from graphopt.graph.tensor import Tensor
+from graphopt.inference.sizes import Size
 from graphopt.mnn import tables as t
+from graphopt.mnn.padding import set_pads
 from graphopt.mnn.tables import OpType
 
 _LOW = -(2.0**14)  # which float16 holds too

@@ -4,14 +4,14 @@ import math
 from collections.abc import Sequence
 
 from graphopt.errors import Refusal
-from graphopt.graph.inference.base import INT_MAX
+from graphopt.graph.op_graph import Tensor
 from graphopt.graph.ops.arrange import arange, gather, length, positions, unsqueeze, vector
 from graphopt.graph.ops.builder import emit
 from graphopt.graph.ops.compute import exact_product, maximum, reduce, running_sum, select, to_float, unequal
 from graphopt.graph.ops.empties import lengthened
 from graphopt.graph.ops.indexing import elements_at
 from graphopt.graph.ops.sort import top
-from graphopt.graph.tensor import Tensor
+from graphopt.inference.base import INT_MAX
 from graphopt.mnn import tables as t
 from graphopt.mnn.tables import OpType
 

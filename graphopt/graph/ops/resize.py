@@ -5,6 +5,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from graphopt.graph.op_graph import Tensor
 from graphopt.graph.ops.arrange import along, arange, gather, length, vector
 from graphopt.graph.ops.builder import constant
 from graphopt.graph.ops.compute import (
@@ -18,7 +19,6 @@ from graphopt.graph.ops.compute import (
     to_int,
     unary,
 )
-from graphopt.graph.tensor import Tensor
 from graphopt.mnn import tables as t
 from graphopt.mnn.tables import OpType
 

@@ -1,9 +1,9 @@
 """Writing at offsets into a tensor of any size."""
 
+from graphopt.graph.op_graph import Tensor
 from graphopt.graph.ops.arrange import concat, reshape, shape_of, vector
 from graphopt.graph.ops.builder import emit
 from graphopt.graph.ops.compute import LIMB
-from graphopt.graph.tensor import Tensor
 from graphopt.mnn import tables as t
 from graphopt.mnn.tables import OpType
 

@@ -3,10 +3,10 @@
 import numpy as np
 
 from graphopt.errors import Refusal
+from graphopt.graph.op_graph import Tensor
 from graphopt.graph.ops.arrange import length, permute, reshape, shape_of, vector
 from graphopt.graph.ops.builder import emit
 from graphopt.graph.ops.compute import reduce
-from graphopt.graph.tensor import Tensor
 from graphopt.mnn import tables as t
 from graphopt.mnn.tables import OpType
 

@@ -1,9 +1,9 @@
 """Slices with any bounds and any step, of which MNN's own op gets only some right."""
 
+from graphopt.graph.op_graph import Tensor
 from graphopt.graph.ops.arrange import arange, cut, gather, length
 from graphopt.graph.ops.compute import clamp, maximum, minimum, select
-from graphopt.graph.sizes import is_positive
-from graphopt.graph.tensor import Tensor
+from graphopt.inference.sizes import is_positive
 
 
 def is_natural(x: Tensor) -> bool:

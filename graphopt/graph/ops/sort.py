@@ -1,9 +1,9 @@
 """A stable sort. MNN's TopKV2 leaves equal values in no particular order."""
 
+from graphopt.graph.op_graph import Tensor
 from graphopt.graph.ops.arrange import arange, concat, convert, cut, gather, length, reshape
 from graphopt.graph.ops.builder import emit_several
 from graphopt.graph.ops.compute import exact_product, running_sum, unequal
-from graphopt.graph.tensor import Tensor
 from graphopt.mnn import tables as t
 from graphopt.mnn.tables import MNN_DATA_FORMAT as Layout
 from graphopt.mnn.tables import OpType

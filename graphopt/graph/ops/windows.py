@@ -5,12 +5,12 @@ from typing import NamedTuple
 
 import numpy as np
 
+from graphopt.graph.op_graph import Tensor
 from graphopt.graph.ops.arrange import along, arange, gather, length, reshape, shape_of, unsqueeze, vector
 from graphopt.graph.ops.builder import constant
 from graphopt.graph.ops.compute import maximum, reduce, select
 from graphopt.graph.ops.padding import zero_padded
-from graphopt.graph.sizes import Size
-from graphopt.graph.tensor import Tensor
+from graphopt.inference.sizes import Size
 
 
 class Window(NamedTuple):

@@ -5,26 +5,30 @@ Only decoding and encoding need NumPy, and import it late: `externalize` has to 
 
 from graphopt.mnn.encodings.base import Encoded, Encoding, Idst, Piece, Writable
 from graphopt.mnn.encodings.floats import FLOAT16, FLOAT32, FLOATS, Float, SparseFloat
-from graphopt.mnn.encodings.integers import ForInt8, Integers, Packed, RawInt8, SparsePacked
+from graphopt.mnn.encodings.integers import BitPacked, ForInt8, Integers, RawInt8, SparsePacked
 from graphopt.mnn.tables import Convolution2D
 
 __all__ = [
     "FLOAT16",
     "FLOAT32",
     "FLOATS",
+    "BitPacked",
     "Encoded",
     "Encoding",
     "Float",
     "ForInt8",
     "Integers",
-    "Packed",
     "Piece",
     "SparseFloat",
     "Writable",
     "encoding_of",
 ]
 
-_INTEGERS: dict[int, type[Integers]] = {Idst.PACKED: Packed, Idst.SPARSE_PACKED: SparsePacked, Idst.RAW_INT8: RawInt8}
+_INTEGERS: dict[int, type[Integers]] = {
+    Idst.PACKED: BitPacked,
+    Idst.SPARSE_PACKED: SparsePacked,
+    Idst.RAW_INT8: RawInt8,
+}
 
 
 def encoding_of(conv: Convolution2D) -> Encoding:

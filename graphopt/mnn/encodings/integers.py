@@ -15,7 +15,7 @@ from graphopt.mnn.records import Segment, segments, size_of
 from graphopt.mnn.tables import Convolution2D, IDSTQuan, ScaleStorageType
 
 if TYPE_CHECKING:
-    from graphopt.mnn.encodings.grid import Grid
+    from graphopt.mnn.encodings.affine import AffineParams
     from graphopt.mnn.values import Array, Values
 
 
@@ -68,7 +68,7 @@ class Integers(Encoding, ABC):
         """The int8 values, before scaling."""
 
     def decode(self, conv: Convolution2D) -> Values:
-        from graphopt.mnn.encodings.levels import dequantized
+        from graphopt.mnn.encodings.dequantize import dequantized
 
         quan, quantized, scales = quan_of(conv), self.quantized_values(conv), self._scales(conv)
         if scales.size % self.scales_per_group or not quantized.size or quantized.size % self.groups(conv):
@@ -104,12 +104,12 @@ class Integers(Encoding, ABC):
             return "the runtime reads the external float16 scales of a sparse or int8 convolution as float32"
         return None if size_of(quan_of(conv).buffer) else "the convolution has no weights"
 
-    def as_packed(self) -> Packed:
+    def as_packed(self) -> BitPacked:
         """The nearest encoding that we write."""
-        return Packed(max(2, self.bits or 8), *astuple(self)[1:])
+        return BitPacked(max(2, self.bits or 8), *astuple(self)[1:])
 
 
-class Packed(Integers, Writable):
+class BitPacked(Integers, Writable):
     """A header with a lookup table of the quantized values, then an index into it for each weight, of `bits` bits."""
 
     @property
@@ -130,12 +130,12 @@ class Packed(Integers, Writable):
         return math.lcm(self.group, 8)  # whole groups, that end on a byte
 
     def quantized_values(self, conv: Convolution2D) -> Values:
-        from graphopt.mnn.encodings.levels import packed_levels
+        from graphopt.mnn.encodings.dequantize import bit_packed_values
 
         data, header = data_of(conv), read_header(quan_of(conv))
         if header is None or header.nbytes + header.stream_bytes > data.nbytes:
             raise FormatError("its bit-packed weights are cut short, or their header is damaged")
-        return packed_levels(data.slice(header.nbytes, header.stream_bytes), math.prod(header.dims), header.table)
+        return bit_packed_values(data.slice(header.nbytes, header.stream_bytes), math.prod(header.dims), header.table)
 
     def header_bytes(self, conv: Convolution2D) -> int:
         header = read_header(quan_of(conv))
@@ -161,30 +161,32 @@ class Packed(Integers, Writable):
         start = struct.pack("<B2I" if max(dims) > 0xFFFF else "<B2H", 2, *dims)
         return start + bytes([len(self.table) & 0xFF]) + self.table
 
-    def spanning(self, low: Array, high: Array) -> Grid:
+    def spanning(self, low: Array, high: Array) -> AffineParams:
         """The smallest scale, and the offset, that reach from `low` to `high`, exactly as the runtime reads them."""
         import numpy as np
 
-        from graphopt.mnn.encodings.grid import Grid, as_stored
+        from graphopt.mnn.encodings.affine import AffineParams, as_stored
 
         half = self.half_scales
         if self.symmetric:
             scale = as_stored(np.maximum(high / max(1, self.middle - 1), low / -self.depth), half, upward=True)
-            return Grid(scale, scale * -self.depth, scale[..., None])
+            return AffineParams(scale, scale * -self.depth, scale[..., None])
         scale = as_stored(high / self.top - low / self.top, half, upward=True)
         offset = as_stored(low / 2 + high / 2 + scale / 2 if self.centered else low, half)
-        return Grid(scale, offset - scale * self.middle if self.centered else offset, np.stack([offset, scale], -1))
+        return AffineParams(
+            scale, offset - scale * self.middle if self.centered else offset, np.stack([offset, scale], -1)
+        )
 
-    def encode(self, weights: Array, params: Grid | None = None) -> Piece:
+    def encode(self, weights: Array, params: AffineParams | None = None) -> Piece:
         """By default, each group's scale and offset just span its weights."""
-        from graphopt.mnn.encodings.grid import extremes
+        from graphopt.mnn.encodings.affine import extremes
 
         groups = weights.reshape(-1, self.group)
         params = params or self.spanning(*extremes(groups))
         indexes = params.indexes(groups, self.top)
         return Piece(*self.pack(indexes, params), params.weights(indexes).ravel())
 
-    def pack(self, indexes: Array, params: Grid) -> tuple[bytes, bytes]:
+    def pack(self, indexes: Array, params: AffineParams) -> tuple[bytes, bytes]:
         """The bytes of the stream, and those of the scales."""
         from graphopt.mnn.encodings.bits import pack
 
@@ -205,7 +207,7 @@ class Packed(Integers, Writable):
         conv.quanParameter = quan
 
 
-class ForInt8(Packed):
+class ForInt8(BitPacked):
     """Symmetric 8-bit weights that leave out -128: NEON adds two products in 16 bits, which two of those overflow."""
 
     @classmethod
@@ -220,7 +222,7 @@ class ForInt8(Packed):
     def depth(self) -> int:
         return 127
 
-    def pack(self, indexes: Array, params: Grid) -> tuple[bytes, bytes]:
+    def pack(self, indexes: Array, params: AffineParams) -> tuple[bytes, bytes]:
         return super().pack(indexes + 1, params)
 
 
@@ -244,7 +246,7 @@ class SparsePacked(Integers):
         return f"sparse {super().name}"
 
     def quantized_values(self, conv: Convolution2D) -> Values:
-        from graphopt.mnn.encodings.levels import sparse_values
+        from graphopt.mnn.encodings.dequantize import sparse_values
 
         return sparse_values(data_of(conv), read_header(quan_of(conv)), self._scales(conv))
 

@@ -6,13 +6,12 @@ from typing import NamedTuple
 import numpy as np
 
 from graphopt.compat import float16, releases
-from graphopt.graph.extremes import may_be_very_low
-from graphopt.graph.inference.elementwise import COMPARISONS
-from graphopt.graph.op_graph import Graph
+from graphopt.graph.op_graph import Graph, Tensor
 from graphopt.graph.ops.arrange import convert
 from graphopt.graph.ops.builder import emit
 from graphopt.graph.ops.compute import unary
-from graphopt.graph.tensor import Tensor
+from graphopt.graph.ops.extremes import may_be_very_low
+from graphopt.inference.elementwise import COMPARISONS
 from graphopt.mnn.tables import MNN_DATA_FORMAT as Layout
 from graphopt.mnn.tables import BinaryOp, Eltwise, Op, OpType, PRelu, Relu
 from graphopt.mnn.tables import BinaryOpOperation as Binary
@@ -97,7 +96,7 @@ def fuse_gated_activations(graph: Graph, op: Op) -> bool:
         if argument is None or (found := _activation(gate, argument, weight, constant)) is None:
             continue
         function, stretch, gain = found
-        is_too_new = function == Unary.SILU and graph.program.floor < releases.SILU.first
+        is_too_new = function == Unary.SILU and graph.program.min_runtime < releases.SILU.first
         if not is_too_new and float16.survives([stretch, factor * gain]):
             graph.replace(op, _times(unary(function.name, _times(x, stretch)), factor * gain))
             return True

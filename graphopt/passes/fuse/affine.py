@@ -5,9 +5,8 @@ from typing import NamedTuple
 import numpy as np
 
 from graphopt.compat import float16
-from graphopt.graph.inference import Fact
-from graphopt.graph.op_graph import Graph
-from graphopt.graph.tensor import Tensor
+from graphopt.graph.op_graph import Graph, Tensor
+from graphopt.inference import Fact
 from graphopt.mnn.records import size_of
 from graphopt.mnn.tables import MNN_DATA_FORMAT as Layout
 from graphopt.mnn.tables import BatchNorm, BinaryOp, Op, OpType, Scale

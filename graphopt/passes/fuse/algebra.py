@@ -5,7 +5,7 @@ import math
 import numpy as np
 from numpy.polynomial import polynomial as series
 
-from graphopt.graph.tensor import Tensor
+from graphopt.graph.op_graph import Tensor
 from graphopt.mnn.tables import BinaryOp, Eltwise, EltwiseType, OpType, Relu, Relu6, UnaryOp
 from graphopt.mnn.tables import BinaryOpOperation as Binary
 from graphopt.mnn.tables import UnaryOpOperation as Unary

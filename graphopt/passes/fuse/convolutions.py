@@ -7,9 +7,8 @@ import numpy as np
 from graphopt.compat import float16
 from graphopt.compat.padding import gpus_miss
 from graphopt.errors import FormatError
-from graphopt.graph.op_graph import Graph
+from graphopt.graph.op_graph import Graph, Tensor
 from graphopt.graph.ops.builder import emit
-from graphopt.graph.tensor import Tensor
 from graphopt.mnn.encodings import FLOAT32
 from graphopt.mnn.padding import explicit_pads, set_pads
 from graphopt.mnn.rescale import rescale

@@ -6,9 +6,8 @@ from collections.abc import Iterator
 import numpy as np
 
 from graphopt.compat import float16
-from graphopt.graph.inference.elementwise import reduced_axes
-from graphopt.graph.op_graph import Graph
-from graphopt.graph.tensor import Tensor
+from graphopt.graph.op_graph import Graph, Tensor
+from graphopt.inference.elementwise import reduced_axes
 from graphopt.mnn.tables import MNN_DATA_FORMAT as Layout
 from graphopt.mnn.tables import BinaryOpOperation as Binary
 from graphopt.mnn.tables import LayerNorm, Op, OpType, ReductionParam, ReductionType

@@ -2,7 +2,8 @@
 
 import itertools
 
-from graphopt.graph.inference.reshape import (
+from graphopt.graph.op_graph import Graph, Tensor
+from graphopt.inference.reshape import (
     PERMUTES,
     RESHAPES,
     converts_faithfully,
@@ -10,9 +11,7 @@ from graphopt.graph.inference.reshape import (
     layout_order,
     permutation,
 )
-from graphopt.graph.op_graph import Graph
-from graphopt.graph.sizes import product
-from graphopt.graph.tensor import Tensor
+from graphopt.inference.sizes import product
 from graphopt.mnn.tables import MNN_DATA_FORMAT as Layout
 from graphopt.mnn.tables import Op, OpType
 from graphopt.mnn.weights import CONVOLUTIONS, DECONVOLUTIONS, Weights

@@ -6,11 +6,10 @@ from graphopt.compat import releases
 from graphopt.compat.clip_bounds import LARGEST_FLOAT
 from graphopt.compat.copies import View
 from graphopt.compat.detectors import InferredSite
-from graphopt.graph.inference.reshape import PERMUTES, layout_order, permutation
-from graphopt.graph.op_graph import Graph
+from graphopt.graph.op_graph import Graph, Tensor
 from graphopt.graph.ops.arrange import convert
 from graphopt.graph.ops.builder import binary, builder, emit
-from graphopt.graph.tensor import Tensor
+from graphopt.inference.reshape import PERMUTES, layout_order, permutation
 from graphopt.mnn.scope import READ_ONLY_SHAPES
 from graphopt.mnn.tables import MNN_DATA_FORMAT as Layout
 from graphopt.mnn.tables import Op, OpType, Relu6
@@ -29,7 +28,7 @@ _NEVER_JOINED = {OpType.BinaryOp, OpType.UnaryOp, OpType.Cast, *READ_ONLY_SHAPES
 def separate_deconvolutions(graph: Graph, ops: list[Op]) -> int:
     """For the oldest releases, put a copy between an input and a deconvolution."""
     bug, site, changes = releases.DECONVOLVED_INPUT, InferredSite(graph.scope, graph.facts), 0
-    for op in ops if graph.program.floor < bug.first else ():
+    for op in ops if graph.program.min_runtime < bug.first else ():
         if op.type in bug.types and bug.is_in(op, site):
             builder().move_to(op)
             x, *others = graph.inputs(op)
@@ -40,7 +39,7 @@ def separate_deconvolutions(graph: Graph, ops: list[Op]) -> int:
 
 
 @sweep
-def shield_copies(graph: Graph, ops: list[Op]) -> int:
+def separate_copies(graph: Graph, ops: list[Op]) -> int:
     """Multiply by 1 inside each run of copies that the runtime might get wrong if it joined them."""
     before = len(graph)
     for op in ops:

@@ -1,10 +1,9 @@
 """MNN computes the exact GELU one element at a time, twenty times as slowly as its other activations."""
 
-from graphopt.graph.op_graph import Graph
+from graphopt.graph.op_graph import Graph, Tensor
 from graphopt.graph.ops.builder import binary
 from graphopt.graph.ops.compute import unary
-from graphopt.graph.sizes import product
-from graphopt.graph.tensor import Tensor
+from graphopt.inference.sizes import product
 from graphopt.mnn.tables import Op, OpType
 from graphopt.mnn.tables import UnaryOpOperation as Unary
 from graphopt.passes.fuse.algebra import unary_of

@@ -6,13 +6,13 @@ from graphopt.compat import devices, releases
 from graphopt.compat.bug import Bug
 from graphopt.compat.clip_bounds import finite_bounds
 from graphopt.compat.detectors import InferredSite
-from graphopt.graph.inference.base import INT_MAX
 from graphopt.graph.op_graph import Graph
 from graphopt.graph.ops.arrange import convert, squeeze, unsqueeze
 from graphopt.graph.ops.builder import constant
 from graphopt.graph.ops.byte_tables import keep_bytes_on_the_cpu
 from graphopt.graph.ops.compute import layer_norm, packed, softmax, unary
 from graphopt.graph.ops.slices import slice_axis
+from graphopt.inference.base import INT_MAX
 from graphopt.mnn.padding import stated_pads
 from graphopt.mnn.tables import MNN_DATA_FORMAT as Layout
 from graphopt.mnn.tables import Axis, Convolution2D, Convolution2DCommon, Interp, Op, OpType, Pool, Relu6
@@ -104,6 +104,6 @@ def make_portable(graph: Graph, op: Op) -> bool:
     """Rewrite the op variants that some back end gets wrong, or that the oldest release to support lacks."""
     site = InferredSite(graph.scope, graph.facts)
     return any(
-        op.type in bug.types and graph.program.floor < bug.first and bug.is_in(op, site) and rewrite(graph, op)
+        op.type in bug.types and graph.program.min_runtime < bug.first and bug.is_in(op, site) and rewrite(graph, op)
         for bug, rewrite in REWRITES
     )

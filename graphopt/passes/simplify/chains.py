@@ -3,12 +3,11 @@
 import itertools
 
 from graphopt.compat.shapes import softmax_may_race
-from graphopt.graph.inference.reshape import PERMUTES, RESHAPES, converts_faithfully, keeps_element_order, permutation
-from graphopt.graph.op_graph import Graph
+from graphopt.graph.op_graph import Graph, Tensor
 from graphopt.graph.ops.arrange import literal
 from graphopt.graph.ops.builder import emit
-from graphopt.graph.sizes import is_positive
-from graphopt.graph.tensor import Tensor
+from graphopt.inference.reshape import PERMUTES, RESHAPES, converts_faithfully, keeps_element_order, permutation
+from graphopt.inference.sizes import is_positive
 from graphopt.mnn.tables import MNN_DATA_FORMAT as Layout
 from graphopt.mnn.tables import Axis, Op, OpType, Permute, Relu, Reshape, TensorConvertInfo
 from graphopt.passes.rules import rule

@@ -2,9 +2,8 @@
 
 import numpy as np
 
-from graphopt.graph.inference import PURE_OPS, Call, Fact, constant_fact
-from graphopt.graph.op_graph import Graph
-from graphopt.graph.tensor import Tensor
+from graphopt.graph.op_graph import Graph, Tensor
+from graphopt.inference import PURE_OPS, Call, Fact, constant_fact
 from graphopt.mnn.records import blob_of, segments
 from graphopt.mnn.tables import MNN_DATA_FORMAT as Layout
 from graphopt.mnn.tables import Blob, Op, OpType

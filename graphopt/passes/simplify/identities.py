@@ -1,8 +1,7 @@
 """Remove ops that change nothing."""
 
-from graphopt.graph.inference.reshape import PERMUTES, RESHAPES, keeps_element_order, permutation
-from graphopt.graph.op_graph import Graph
-from graphopt.graph.tensor import Tensor
+from graphopt.graph.op_graph import Graph, Tensor
+from graphopt.inference.reshape import PERMUTES, RESHAPES, keeps_element_order, permutation
 from graphopt.mnn.tables import BinaryOp, CastParam, DataType, Op, OpType
 from graphopt.mnn.tables import BinaryOpOperation as Binary
 from graphopt.passes.rules import rule

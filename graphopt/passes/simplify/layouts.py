@@ -3,11 +3,10 @@
 import functools
 from dataclasses import dataclass, field
 
-from graphopt.graph.inference.reshape import layout_order
-from graphopt.graph.op_graph import Graph
+from graphopt.graph.op_graph import Graph, Tensor
 from graphopt.graph.ops.arrange import convert
 from graphopt.graph.ops.builder import builder, constant, emit
-from graphopt.graph.tensor import Tensor
+from graphopt.inference.reshape import layout_order
 from graphopt.mnn.tables import MNN_DATA_FORMAT as Layout
 from graphopt.mnn.tables import Axis, BinaryOp, Op, OpType, TensorConvertInfo, UnaryOp
 from graphopt.mnn.tables import BinaryOpOperation as Binary

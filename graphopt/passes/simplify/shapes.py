@@ -2,13 +2,12 @@
 
 from collections.abc import Hashable, Sequence
 
-from graphopt.graph.inference.base import Call, CannotTell
-from graphopt.graph.inference.reshape import keeps_element_order
-from graphopt.graph.inference.select import Span, strided_spans
-from graphopt.graph.op_graph import Graph
+from graphopt.graph.op_graph import Graph, Tensor
 from graphopt.graph.ops.builder import integers
-from graphopt.graph.sizes import Size, is_positive
-from graphopt.graph.tensor import Tensor
+from graphopt.inference.base import Call, CannotTell
+from graphopt.inference.reshape import keeps_element_order
+from graphopt.inference.select import Span, strided_spans
+from graphopt.inference.sizes import Size, is_positive
 from graphopt.mnn.tables import MNN_DATA_FORMAT as Layout
 from graphopt.mnn.tables import Op, OpType, Reshape, StridedSliceParam
 from graphopt.passes.rules import rule, sweep

@@ -2,12 +2,12 @@
 
 import numpy as np
 
-from graphopt.mnn.encodings import Packed
-from graphopt.mnn.encodings.grid import Grid, extremes
+from graphopt.mnn.encodings import BitPacked
+from graphopt.mnn.encodings.affine import AffineParams, extremes
 from graphopt.mnn.values import Array
 
 
-def best_params(groups: Array, encoding: Packed, importance: Array | None = None) -> Grid:
+def best_params(groups: Array, encoding: BitPacked, importance: Array | None = None) -> AffineParams:
     """Search each group's range for the least squared error, weighted by `importance`.
 
     Clipping a few outliers buys a smaller scale for the rest. Large bit widths have little to gain, and try less.

@@ -10,8 +10,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from graphopt.mnn.encodings import Encoded, Packed
-from graphopt.mnn.encodings.grid import Grid, reciprocal
+from graphopt.mnn.encodings import BitPacked, Encoded
+from graphopt.mnn.encodings.affine import AffineParams, reciprocal
 from graphopt.mnn.values import CHUNK_VALUES, Array, Values
 from graphopt.quantization.algorithms.clip_search import best_params
 from graphopt.quantization.algorithms.moments import Moments
@@ -51,7 +51,7 @@ class Compensation:
         self.costs = np.square(pivots)
         self.feedback = np.ascontiguousarray((factor / pivots[:, None, :]).transpose(0, 2, 1))  # [group, to, from]
 
-    def round(self, values: Values, rows: int, encodings: Sequence[Packed], spill: Spill) -> list[Rounded]:
+    def round(self, values: Values, rows: int, encodings: Sequence[BitPacked], spill: Spill) -> list[Rounded]:
         """The weights in each of `encodings`, which differ only in their bits. All go through the columns together."""
         groups, size = self.mean.shape
         step = rows if groups > 1 else max(8, _VALUES_AT_ONCE // (size * len(encodings)) // 8 * 8)
@@ -66,7 +66,7 @@ class Compensation:
             for encoding, own in zip(encodings, zip(*parts, strict=True), strict=True)
         ]
 
-    def _round_rows(self, weights: Array, encodings: Sequence[Packed]) -> Iterator[tuple[Part, Array, float]]:
+    def _round_rows(self, weights: Array, encodings: Sequence[BitPacked]) -> Iterator[tuple[Part, Array, float]]:
         refuse_unfit(weights, encodings[0])
         groups, rows, size = weights.shape
         blocks = weights.reshape(groups, rows, -1, encodings[0].group)
@@ -103,11 +103,11 @@ class Compensation:
             part = Part(data, stored, RelativeError.of(errors[:, :, own], weights))
             yield part, changes[:, own].ravel(), float(losses[own].sum())
 
-    def _search(self, blocks: Array, encoding: Packed) -> Grid:
+    def _search(self, blocks: Array, encoding: BitPacked) -> AffineParams:
         importance = self.importance.reshape(len(blocks), 1, *blocks.shape[2:])
         step = max(1, CHUNK_VALUES // 2 // blocks[:, 0].size)
         parts = in_parallel(
             lambda start: best_params(blocks[:, start : start + step], encoding, importance),
             range(0, blocks.shape[1], step),
         )
-        return Grid(*(np.concatenate(field, axis=1) for field in zip(*parts, strict=True)))
+        return AffineParams(*(np.concatenate(field, axis=1) for field in zip(*parts, strict=True)))

@@ -5,7 +5,7 @@ from typing import NamedTuple, Self
 import numpy as np
 from numpy.lib.stride_tricks import sliding_window_view
 
-from graphopt.compat.padding import explicit_pads
+from graphopt.mnn.padding import explicit_pads
 from graphopt.mnn.tables import PadMode
 from graphopt.mnn.values import Array
 from graphopt.mnn.weights import DEPTHWISE, Weights

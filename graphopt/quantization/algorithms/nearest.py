@@ -11,7 +11,7 @@ import numpy as np
 
 from graphopt.compat.float16 import FLOAT16_MAX
 from graphopt.errors import UnsupportedError
-from graphopt.mnn.encodings import FLOAT16, Encoded, Packed, Writable
+from graphopt.mnn.encodings import FLOAT16, BitPacked, Encoded, Writable
 from graphopt.mnn.values import CHUNK_VALUES, Array, Values
 from graphopt.quantization.algorithms.clip_search import best_params
 from graphopt.runtime.metrics import RelativeError
@@ -62,9 +62,9 @@ def refuse_unfit(weights: Array, encoding: Writable) -> None:
         raise UnsupportedError("its weights hold NaN")
     if math.isinf(largest):
         raise Infinite("its weights hold infinity")
-    if largest > FLOAT16_MAX and (encoding.half_scales if isinstance(encoding, Packed) else encoding == FLOAT16):
+    if largest > FLOAT16_MAX and (encoding.half_scales if isinstance(encoding, BitPacked) else encoding == FLOAT16):
         raise OutOfRange(f"a weight of {largest:.3g} overflows float16")
-    if largest > _LARGEST_QUANTIZED and isinstance(encoding, Packed):
+    if largest > _LARGEST_QUANTIZED and isinstance(encoding, BitPacked):
         raise OutOfRange(f"a weight of {largest:.3g} is too large to quantize")
 
 
@@ -75,7 +75,7 @@ def encode(values: Values, rows: int, encoding: Writable, spill: Spill, *, may_c
     def work(start: int) -> Part:
         weights = values.read(start, min(start + step, values.size))
         refuse_unfit(weights, encoding)
-        if may_clip and isinstance(encoding, Packed):
+        if may_clip and isinstance(encoding, BitPacked):
             data, scales, decoded = encoding.encode(weights, best_params(weights.reshape(-1, encoding.group), encoding))
         else:
             data, scales, decoded = encoding.encode(weights)

@@ -6,9 +6,8 @@ from typing import NamedTuple
 import numpy as np
 
 from graphopt.compat.float16 import FLOAT16_MAX, SMALLEST_NORMAL, SMALLEST_SUBNORMAL
-from graphopt.graph.inference.reshape import PERMUTES, RESHAPES
-from graphopt.graph.op_graph import Graph
-from graphopt.graph.tensor import Tensor
+from graphopt.graph.op_graph import Graph, Tensor
+from graphopt.inference.reshape import PERMUTES, RESHAPES
 from graphopt.mnn import tables as t
 from graphopt.mnn.tables import BinaryOpOperation as Binary
 from graphopt.mnn.tables import Op, OpType

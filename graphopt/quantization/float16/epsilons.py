@@ -5,10 +5,9 @@ import math
 import numpy as np
 
 from graphopt.compat.clip_bounds import survives_printing
-from graphopt.graph.op_graph import Graph
+from graphopt.graph.op_graph import Graph, Tensor
 from graphopt.graph.ops.builder import Builder, constant, emit
 from graphopt.graph.ops.compute import maximum
-from graphopt.graph.tensor import Tensor
 from graphopt.mnn import tables as t
 from graphopt.mnn.tables import Op, OpType
 from graphopt.quantization.float16.epsilon_sites import lost_epsilons, operation_of

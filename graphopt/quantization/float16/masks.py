@@ -3,10 +3,9 @@
 import numpy as np
 
 from graphopt.compat.float16 import FLOAT16_MAX
-from graphopt.graph.inference.elementwise import COMPARISONS
-from graphopt.graph.op_graph import Graph
+from graphopt.graph.op_graph import Graph, Tensor
 from graphopt.graph.ops.builder import Builder
-from graphopt.graph.tensor import Tensor
+from graphopt.inference.elementwise import COMPARISONS
 from graphopt.mnn.scope import READ_ONLY_SHAPES
 from graphopt.mnn.tables import BinaryOp, Op, OpType, ReductionParam, ReductionType
 from graphopt.mnn.tables import BinaryOpOperation as Binary

@@ -9,10 +9,9 @@ import numpy as np
 
 from graphopt.compat.float16 import FLOAT16_MAX, SMALLEST_NORMAL, SMALLEST_SUBNORMAL, SUBNORMAL_ERROR, inner_gain
 from graphopt.errors import UnsupportedError, option
-from graphopt.graph.op_graph import Graph
+from graphopt.graph.op_graph import Graph, Tensor
 from graphopt.graph.ops.builder import Builder
 from graphopt.graph.program import Program
-from graphopt.graph.tensor import Tensor
 from graphopt.mnn.interface import interface_of
 from graphopt.mnn.tables import OpType, UnaryOpOperation
 from graphopt.mnn.values import Array

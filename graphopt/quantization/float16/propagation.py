@@ -8,11 +8,10 @@ from typing import NamedTuple
 import numpy as np
 
 from graphopt.compat.clip_bounds import finite_bounds
-from graphopt.graph.inference.elementwise import COMPARISONS
-from graphopt.graph.op_graph import Graph
+from graphopt.graph.op_graph import Graph, Tensor
 from graphopt.graph.ops.builder import builder, constant, declare
 from graphopt.graph.ops.compute import unary
-from graphopt.graph.tensor import Tensor
+from graphopt.inference.elementwise import COMPARISONS
 from graphopt.mnn import tables as t
 from graphopt.mnn.records import blob_of, segments
 from graphopt.mnn.rescale import rescale

@@ -7,11 +7,10 @@ from typing import NamedTuple
 import numpy as np
 
 from graphopt.compat.float16 import FLOAT16_MAX, SMALLEST_NORMAL, inner_gain
-from graphopt.graph.inference.elementwise import COMPARISONS
-from graphopt.graph.op_graph import Graph
+from graphopt.graph.op_graph import Graph, Tensor
 from graphopt.graph.ops.builder import Builder, builder, constant, declare
 from graphopt.graph.program import Program
-from graphopt.graph.tensor import Tensor
+from graphopt.inference.elementwise import COMPARISONS
 from graphopt.mnn import tables as t
 from graphopt.mnn.scope import READ_ONLY_SHAPES
 from graphopt.mnn.tables import BinaryOpOperation as Binary
@@ -24,12 +23,12 @@ from graphopt.quantization.float16.epsilon_sites import COPIES, operation_of, po
 from graphopt.quantization.float16.propagation import changed_constant, float_values
 from graphopt.quantization.weights.reencode import put_float32
 from graphopt.runtime.metrics import RelativeError
+from graphopt.runtime.observation import in_batches, observe
 from graphopt.runtime.options import FLOAT16_ARITHMETIC_ERROR
 from graphopt.runtime.process import Arrays
 from graphopt.runtime.ranges import computed_tensors, gate_gain
 from graphopt.runtime.runnable import Runnable, snapshot
 from graphopt.runtime.samples import SampleSet
-from graphopt.runtime.statistics import in_batches, observe
 from graphopt.storage.payload import Payload
 from graphopt.storage.stream import Progress
 

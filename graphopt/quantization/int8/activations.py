@@ -4,7 +4,7 @@ from collections.abc import Callable, Collection, Sequence
 
 import numpy as np
 
-from graphopt.mnn.int8 import Int8Grid
+from graphopt.mnn.int8 import Int8Params
 from graphopt.mnn.values import Array
 
 Function = Callable[[Array], Array]
@@ -69,13 +69,15 @@ class Histogram:
         self.counts += np.bincount(bins.astype(np.intp), minlength=_BINS) * weight
 
 
-def best_params(histograms: Sequence[Histogram], lowest_value: int = -128, reader: Function | None = None) -> Int8Grid:
+def best_params(
+    histograms: Sequence[Histogram], lowest_value: int = -128, reader: Function | None = None
+) -> Int8Params:
     """The one with the least squared error over them all. If only `reader` sees the values, its error counts."""
     values, counts = (np.concatenate([getattr(each, name) for each in histograms]) for name in ("centers", "counts"))
     low, high = min(each.low for each in histograms), max(each.high for each in histograms)
     values, counts, steps = values[counts > 0], counts[counts > 0], 127 - lowest_value
     if not (values.size and high - low > 1e-30):
-        return Int8Grid(1 / 128, 0, lowest_value)
+        return Int8Params(1 / 128, 0, lowest_value)
     read = reader or (lambda x: x)
     exact, nudge = read(values), (high - low) / _BINS
     rounding = (counts * np.square((read(values + nudge) - exact) / nudge)).sum() / 12
@@ -90,4 +92,4 @@ def best_params(histograms: Sequence[Histogram], lowest_value: int = -128, reade
         low = lows[errors(lows, high).argmin()]
         high = highs[errors(low, highs).argmin()]
     scale = float(np.float32((high - low) / steps))
-    return Int8Grid(scale, lowest_value - round(low / scale), lowest_value)
+    return Int8Params(scale, lowest_value - round(low / scale), lowest_value)

@@ -4,13 +4,12 @@ from collections.abc import Mapping
 
 import numpy as np
 
-from graphopt.graph.op_graph import Graph
+from graphopt.graph.op_graph import Graph, Tensor
 from graphopt.graph.ops.arrange import cut
 from graphopt.graph.ops.builder import Builder, binary, builder, constant, emit
-from graphopt.graph.tensor import Tensor
 from graphopt.mnn import tables as t
-from graphopt.mnn.encodings import Encoded, ForInt8, Packed
-from graphopt.mnn.int8 import Int8Grid, breaks_i8mm, spreads_grids
+from graphopt.mnn.encodings import BitPacked, Encoded, ForInt8
+from graphopt.mnn.int8 import Int8Params, breaks_i8mm, spreads_quant_info
 from graphopt.mnn.records import segments
 from graphopt.mnn.tables import Op, OpType
 from graphopt.mnn.weights import DEPTHWISE, Weights
@@ -27,7 +26,7 @@ def lowest_value(group: list[Tensor], regions: Regions) -> int:
     return -127 if any(lookup_function(op) is not None and op in regions.ops for x in group for op in x.uses) else -128
 
 
-def mark(graph: Graph, regions: Regions, params_of: Mapping[Tensor, Int8Grid]) -> None:
+def mark(graph: Graph, regions: Regions, params_of: Mapping[Tensor, Int8Params]) -> None:
     """`params_of` are for every tensor of the regions. The convolutions must have their 8-bit weights."""
     marks = dict(params_of)
     _keep_pools_in_float(graph, regions, marks)
@@ -50,7 +49,7 @@ def mark(graph: Graph, regions: Regions, params_of: Mapping[Tensor, Int8Grid]) -
     graph.find_grids()
 
 
-def _keep_pools_in_float(graph: Graph, regions: Regions, marks: dict[Tensor, Int8Grid]) -> None:
+def _keep_pools_in_float(graph: Graph, regions: Regions, marks: dict[Tensor, Int8Params]) -> None:
     """A pool runs in int8 if both its sides have one scale. Its last bit is enough to tell them apart."""
     groups = {x: group for group in regions.groups for x in group}
     for op in graph.ops_in_order():
@@ -60,7 +59,7 @@ def _keep_pools_in_float(graph: Graph, regions: Regions, marks: dict[Tensor, Int
                 marks[each] = marks[each]._replace(scale=float(scale))
 
 
-def _fit(graph: Graph, op: Op, marks: dict[Tensor, Int8Grid]) -> None:
+def _fit(graph: Graph, op: Op, marks: dict[Tensor, Int8Params]) -> None:
     y = graph.output(op)
     before, after = marks[graph.input(op)], marks[y]
     if weights := Weights.of(op):
@@ -75,7 +74,7 @@ def _fit(graph: Graph, op: Op, marks: dict[Tensor, Int8Grid]) -> None:
         op.type, op.main = OpType.BinaryOp, t.BinaryOp(opType=operation)
 
 
-def _fit_convolution(weights: Weights, before: Int8Grid, after: Int8Grid) -> None:
+def _fit_convolution(weights: Weights, before: Int8Params, after: Int8Params) -> None:
     if weights.op.type in DEPTHWISE:
         _raise_tiny_scales(weights, before, after)
     quan = weights.table.quanParameter
@@ -86,7 +85,7 @@ def _fit_convolution(weights: Weights, before: Int8Grid, after: Int8Grid) -> Non
     )
 
 
-def _raise_tiny_scales(weights: Weights, before: Int8Grid, after: Int8Grid) -> None:
+def _raise_tiny_scales(weights: Weights, before: Int8Params, after: Int8Params) -> None:
     """Those of dead channels, whose weights hardly count beside their bias."""
     quan, rows = weights.table.quanParameter, weights.shape[0]
     assert quan is not None and quan.alpha is not None
@@ -100,10 +99,10 @@ def _raise_tiny_scales(weights: Weights, before: Int8Grid, after: Int8Grid) -> N
     weights.replace(Encoded(encoding, Memory(header + piece.data), len(header), Memory(piece.scales), 0.0))
 
 
-def _add_spare_outputs(graph: Graph, op: Op, marks: dict[Tensor, Int8Grid]) -> None:
+def _add_spare_outputs(graph: Graph, op: Op, marks: dict[Tensor, Int8Params]) -> None:
     """Up to a multiple of 8. They have weights of zero, and are cut off again."""
     weights, y = Weights.of(op), graph.output(op)
-    assert weights and isinstance(weights.encoding, Packed) and weights.stream
+    assert weights and isinstance(weights.encoding, BitPacked) and weights.stream
     encoding = weights.encoding
     scales, (rows, *_), spill = segments(weights.table)[1].payload, weights.shape, graph.program.spill
     assert scales is not None
@@ -136,7 +135,7 @@ class _Fences:
     A multiplication by 1 stops both, since its constant has no `quantInfo`. No pass removes it.
     """
 
-    def __init__(self, graph: Graph, marks: dict[Tensor, Int8Grid]) -> None:
+    def __init__(self, graph: Graph, marks: dict[Tensor, Int8Params]) -> None:
         self._graph, self._marks = graph, marks
         self._floats: dict[Tensor, Tensor] = {}
 
@@ -147,9 +146,9 @@ class _Fences:
             is_enclosed = bool(inputs and outputs) and all(x in marks or x.dtype == "int32" for x in inputs)
             if op.type == OpType.Input or (is_enclosed and self._stays_float(op)):
                 continue
-            if spreads_grids(op) and any(x in marks for x in inputs):
+            if spreads_quant_info(op) and any(x in marks for x in inputs):
                 graph.set_inputs(op, [self._in_float(x, op) if x in marks else x for x in inputs])
-            for y in outputs if spreads_grids(op) or is_enclosed else ():
+            for y in outputs if spreads_quant_info(op) or is_enclosed else ():
                 self._split(op, y, marks_inner=False)
         for y in graph.results:  # an app should read floats
             if y in marks and y.producer and y.producer.type != OpType.Input:

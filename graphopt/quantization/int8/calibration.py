@@ -4,9 +4,9 @@ from collections.abc import Collection, Mapping, Sequence
 
 import numpy as np
 
+from graphopt.graph.op_graph import Tensor
 from graphopt.graph.program import Program
-from graphopt.graph.tensor import Tensor
-from graphopt.mnn.int8 import Int8Grid
+from graphopt.mnn.int8 import Int8Params
 from graphopt.mnn.tables import BinaryOp, BinaryOpOperation, Op, Pool, PoolType
 from graphopt.mnn.values import Array
 from graphopt.passes.fuse.paths import MOVERS
@@ -15,9 +15,9 @@ from graphopt.quantization.int8.annotation import lowest_value, mark
 from graphopt.quantization.int8.equalization import Lanes
 from graphopt.quantization.int8.regions import LOOKUP_FUNCTIONS, Regions, arithmetic, lookup_function, plan
 from graphopt.quantization.statistics import Outlier, Watcher, gather_statistics
+from graphopt.runtime.observation import in_batches
 from graphopt.runtime.runnable import Runnable, snapshot
 from graphopt.runtime.samples import SampleSet
-from graphopt.runtime.statistics import in_batches
 from graphopt.storage.stream import Progress
 
 _MARGIN = 1.25  # for samples that reach further than these did
@@ -30,7 +30,7 @@ class Calibration:
         self._samples, self._progress = samples, progress
         self._histograms: dict[str, Histogram] = {}
         self._origins: dict[str, str] = {}  # of the tensors that only hold some of another's values
-        self._known: dict[object, Int8Grid] = {}
+        self._known: dict[object, Int8Params] = {}
         self.outliers: dict[int, Outlier] = {}
 
     def equalize(self, program: Program, convolutions: Collection[Op], changeable: Collection[Op]) -> None:
@@ -80,7 +80,7 @@ class Calibration:
             mark(graph, regions, params_of)
         return regions
 
-    def _params(self, group: Sequence[Tensor], regions: Regions) -> Int8Grid:
+    def _params(self, group: Sequence[Tensor], regions: Regions) -> Int8Params:
         sources = tuple(self._origins.get(x.name, x.name) for x in group if x.producer not in regions.copies)
         readers = {lookup_function(op) for x in group for op in x.uses if op not in regions.copies}
         only = readers.pop() if len(readers) == 1 and not any(x.is_exposed for x in group) else None

@@ -8,8 +8,7 @@ from collections.abc import Collection, Mapping, Sequence
 
 import numpy as np
 
-from graphopt.graph.op_graph import Graph
-from graphopt.graph.tensor import Tensor
+from graphopt.graph.op_graph import Graph, Tensor
 from graphopt.mnn import tables as t
 from graphopt.mnn.scope import READ_ONLY_SHAPES
 from graphopt.mnn.tables import BinaryOpOperation as Binary

@@ -4,10 +4,9 @@ from collections.abc import Mapping
 
 import numpy as np
 
-from graphopt.graph.op_graph import Graph
-from graphopt.graph.tensor import Tensor
-from graphopt.mnn.encodings import Packed
-from graphopt.mnn.int8 import Int8Grid
+from graphopt.graph.op_graph import Graph, Tensor
+from graphopt.mnn.encodings import BitPacked
+from graphopt.mnn.int8 import Int8Params
 from graphopt.mnn.tables import Op, OpType, Relu6
 from graphopt.mnn.weights import DEPTHWISE, Weights
 from graphopt.passes.fuse.paths import MOVERS
@@ -15,7 +14,7 @@ from graphopt.quantization.int8.annotation import lowest_value, mark
 from graphopt.quantization.int8.regions import Regions, lookup_function, obstacles_in, plan
 
 
-def adopt_grids(graph: Graph, known: Mapping[tuple[float, float], Int8Grid]) -> Regions:
+def adopt_int8_params(graph: Graph, known: Mapping[tuple[float, float], Int8Params]) -> Regions:
     """`known` are by the bounds of their clips. Outside the regions those stay, and the values are not rounded."""
     clips = {
         op: known[bounds]
@@ -46,7 +45,7 @@ def _bounds(clip: Relu6) -> tuple[float, float]:
 
 def _has_int8_weights(op: Op) -> bool:
     weights = Weights.of(op)
-    if weights is None or weights.are_inputs or not isinstance(encoding := weights.encoding, Packed):
+    if weights is None or weights.are_inputs or not isinstance(encoding := weights.encoding, BitPacked):
         return False
     if encoding.bits != 8 or encoding.groups(weights.table) != weights.shape[0]:
         return False
@@ -59,13 +58,13 @@ def _has_int8_weights(op: Op) -> bool:
     )
 
 
-def _widest(group: list[Tensor], clips: Mapping[Op, Int8Grid]) -> Int8Grid | None:
+def _widest(group: list[Tensor], clips: Mapping[Op, Int8Params]) -> Int8Params | None:
     """The parts of a Concat each had a scale of their own, and then were rounded again."""
     return max((clips[op] for x in group if (op := x.producer) and op in clips), default=None)
 
 
 def _can_run(
-    graph: Graph, op: Op, params_of: Mapping[Tensor, Int8Grid], clips: Mapping[Op, Int8Grid], regions: Regions
+    graph: Graph, op: Op, params_of: Mapping[Tensor, Int8Params], clips: Mapping[Op, Int8Params], regions: Regions
 ) -> bool:
     def is_clipped(x: Tensor) -> bool:
         return not x.is_exposed and all(

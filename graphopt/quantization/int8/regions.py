@@ -6,10 +6,9 @@ from functools import partial
 
 import numpy as np
 
-from graphopt.graph.facts import Facts, input_facts
-from graphopt.graph.inference.data_flow import ops_on_data
-from graphopt.graph.op_graph import Graph
-from graphopt.graph.tensor import Tensor
+from graphopt.graph.op_graph import Graph, Tensor
+from graphopt.inference.data_flow import ops_on_data
+from graphopt.inference.facts import Facts, input_facts
 from graphopt.mnn.int8 import data_inputs, outgrows_an_image
 from graphopt.mnn.scope import READ_ONLY_SHAPES
 from graphopt.mnn.tables import MNN_DATA_FORMAT as Layout

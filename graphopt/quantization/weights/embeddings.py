@@ -11,15 +11,15 @@ with the bytes of that convolution's alpha. So a tied output layer and its table
 import math
 from typing import NamedTuple
 
-from graphopt.graph.inference import constant_fact
-from graphopt.graph.inference.select import gather_axis
+from graphopt.graph.op_graph import Tensor
 from graphopt.graph.ops.arrange import concat, reshape, shape_of
 from graphopt.graph.ops.builder import Builder, declare, emit, integers
 from graphopt.graph.ops.byte_tables import keep_bytes_on_the_cpu, stored_constant
 from graphopt.graph.ops.compute import unary
-from graphopt.graph.tensor import Tensor
-from graphopt.mnn.encodings import FLOAT16, FLOAT32, Encoded, Packed, Writable
-from graphopt.mnn.encodings.levels import dequantized, packed_levels
+from graphopt.inference import constant_fact
+from graphopt.inference.select import gather_axis
+from graphopt.mnn.encodings import FLOAT16, FLOAT32, BitPacked, Encoded, Writable
+from graphopt.mnn.encodings.dequantize import bit_packed_values, dequantized
 from graphopt.mnn.records import blob_of, segments
 from graphopt.mnn.tables import MNN_DATA_FORMAT as Layout
 from graphopt.mnn.tables import BinaryOpOperation as Binary
@@ -72,7 +72,7 @@ def embedding_of(table: Tensor) -> Embedding | None:
     if len(decoders) != len(lookups) or len({(decoder.encoding, decoder.scales) for decoder in decoders}) > 1:
         return None
     encoding, (scales,) = decoders[0].encoding, segments(decoders[0].scales)
-    quantized = packed_levels(stream, stream.nbytes * 8 // encoding.bits, encoding.table)
+    quantized = bit_packed_values(stream, stream.nbytes * 8 // encoding.bits, encoding.table)
     values = dequantized(
         quantized, segment_values(scales), encoding.symmetric, 0 if encoding.centered else -encoding.middle
     )
@@ -82,7 +82,7 @@ def embedding_of(table: Tensor) -> Embedding | None:
 
 class _Decoder(NamedTuple):
     lookup: Lookup
-    encoding: Packed
+    encoding: BitPacked
     scales: Blob
 
 
@@ -127,7 +127,7 @@ def _decoder(raw: Lookup, dims: list[int]) -> _Decoder | None:
     if scales is None or scales[0].dims != _scale_dims(dims, has_offset) or not (has_offset or centering):
         return None
     group, half_scales = dims[1] if bits == 8 else 2 * dims[2], scales[0].dataType == DataType.DT_HALF
-    encoding = Packed(bits, group, not has_offset, half_scales, centered=has_offset and bool(centering))
+    encoding = BitPacked(bits, group, not has_offset, half_scales, centered=has_offset and bool(centering))
     return _Decoder(Lookup(raw.ids, total[0] if total and has_offset else product[0]), encoding, scales[0])
 
 
@@ -147,11 +147,11 @@ def put_table(old_table: Tensor, encoded: Encoded) -> None:
         for ids, old_rows in old.lookups:
             assert old_rows.producer is not None
             build.move_to(old_rows.producer)
-            if scales and isinstance(encoding, Packed):
+            if scales and isinstance(encoding, BitPacked):
                 rows = _looked_up(table, scales, ids, encoding)
             else:
                 rows = _rows(table, ids)
-            if isinstance(old.encoding, Packed) and old.encoding.bits == 4:  # what follows expects the old blocks
+            if isinstance(old.encoding, BitPacked) and old.encoding.bits == 4:  # what follows expects the old blocks
                 rows = reshape(rows, [-1, old.shape[1] // old.encoding.group, old.encoding.group // 2, 2])
             build.replace(old_rows.producer, rows)
 
@@ -163,7 +163,7 @@ def stored_table(encoded: Encoded, count: int, columns: int, layout: Layout | No
         blob = blob_of(data, dtype, dims, layout or Layout.NCHW)
         return declare(OpType.Const, [], blob, [constant_fact(blob, limit=-1)])[0]
 
-    if not isinstance(encoding := encoded.encoding, Packed):
+    if not isinstance(encoding := encoded.encoding, BitPacked):
         return stored(encoded.data, encoding.name, [count, columns]), None
     dims = [count, columns] if encoding.bits == 8 else [count, columns // encoding.group, encoding.group // 2, 1]
     dtype = "float16" if encoding.half_scales else "float32"
@@ -178,7 +178,7 @@ def _rows(table: Tensor, ids: Tensor) -> Tensor:
     return rows
 
 
-def _looked_up(table: Tensor, scales: Tensor, ids: Tensor, encoding: Packed) -> Tensor:
+def _looked_up(table: Tensor, scales: Tensor, ids: Tensor, encoding: BitPacked) -> Tensor:
     # Blocks add axes, so with them the ids go flat, and the rows get their shape back at the end.
     picks = ids if encoding.bits == 8 else reshape(ids, [-1])
     rows = decoded(_rows(table, picks), _rows(scales, picks), encoding)
@@ -187,7 +187,7 @@ def _looked_up(table: Tensor, scales: Tensor, ids: Tensor, encoding: Packed) -> 
     return reshape(rows, concat([shape_of(ids), integers([2 * math.prod(table.fixed_dims()[1:])])], 0))
 
 
-def decoded(stored: Tensor, scales: Tensor, encoding: Packed) -> Tensor:
+def decoded(stored: Tensor, scales: Tensor, encoding: BitPacked) -> Tensor:
     """Some rows of a table as floats, from those of its two Consts."""
     rows = emit(OpType.Cast, [stored], CastParam(srcT=DataType.DT_UINT8, dstT=DataType.DT_FLOAT))
     if encoding.bits == 4:

@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 from graphopt.compat.low_memory import Grouping, block_unit, breaks_dot_product_cores
 from graphopt.compat.releases import BLOCKS_ON_A_KERNEL, ODD_CHANNELS
-from graphopt.mnn.encodings import FLOAT16, FLOATS, Packed, Writable
+from graphopt.mnn.encodings import FLOAT16, FLOATS, BitPacked, Writable
 from graphopt.mnn.tables import OpType
 from graphopt.mnn.version import Release
 from graphopt.quantization.recipe import Setting
@@ -24,7 +24,7 @@ class Choice(NamedTuple):
 
 def block_of(layer: Layer, encoding: Writable) -> int | None:
     """The input channels that share a scale, unless all do."""
-    if not isinstance(encoding, Packed) or encoding.group == layer.row_length:
+    if not isinstance(encoding, BitPacked) or encoding.group == layer.row_length:
         return None
     return encoding.group // math.prod(layer.shape[2:])
 
@@ -63,7 +63,7 @@ def choose(layer: Layer, setting: Setting, min_runtime: Release) -> Choice:
         if bits == 4 and not layer.is_decoded_by_ops and (group < _NARROWEST or breaks_dot_product_cores(grouping)):
             bits, note = 8, f"4 bits with {group} weights for each scale give wrong results on some ARM cores"
     centered = not setting.symmetric and (setting.fp16_scales or layer.feeds_the_llm_engine)
-    encoding = Packed(bits, group, setting.symmetric, setting.fp16_scales, centered)
+    encoding = BitPacked(bits, group, setting.symmetric, setting.fp16_scales, centered)
     if encoding.size(layer.rows, layer.values.size) >= 2 * layer.values.size and not layer.feeds_the_llm_engine:
         return Choice(FLOAT16, "so few weights share each scale that float16 is no larger")
     return Choice(encoding, note)

@@ -20,7 +20,6 @@ from graphopt.mnn.tables import Blob, Op, OpType
 from graphopt.mnn.values import Values, segment_values
 from graphopt.mnn.weights import CONVOLUTIONS, DECONVOLUTIONS, Weights
 from graphopt.passes.fuse.paths import MOVERS
-from graphopt.quantization.apply import put_weights as put_weights
 from graphopt.quantization.reports import UntouchedLayer
 from graphopt.quantization.weights.embeddings import FLOAT_BLOBS, Embedding, embedding_of
 from graphopt.quantization.weights.recurrent import matrices_in

@@ -6,12 +6,11 @@ As integers they are a uint8 Const and a few ops that decode it, once, when the 
 import math
 from typing import NamedTuple
 
-from graphopt.graph.inference import Call, Fact, constant_fact
-from graphopt.graph.op_graph import Graph
+from graphopt.graph.op_graph import Graph, Tensor
 from graphopt.graph.ops.arrange import reshape
 from graphopt.graph.ops.builder import Builder
-from graphopt.graph.tensor import Tensor
-from graphopt.mnn.encodings import Encoded, Packed, Writable
+from graphopt.inference import Call, Fact, constant_fact
+from graphopt.mnn.encodings import BitPacked, Encoded, Writable
 from graphopt.mnn.encodings.base import Encoding
 from graphopt.mnn.records import segments
 from graphopt.mnn.tables import Blob, DataType, Op, OpType
@@ -74,7 +73,9 @@ def _matrix(x: Tensor) -> Matrix | None:
     sizes = {each: segments(blob)[0].nbytes for each, blob in blobs.items()}
     bits = 8 * sizes[tables[0]] // value.size
     # Its groups are not told, so it never counts as having the encoding that is asked for.
-    return Matrix(shape, Packed(bits, 0), array_values(value), sum(sizes.values()), ops, graph.scope.op_name(tables[0]))
+    return Matrix(
+        shape, BitPacked(bits, 0), array_values(value), sum(sizes.values()), ops, graph.scope.op_name(tables[0])
+    )
 
 
 def put_matrix(x: Tensor, name: str, encoded: Encoded) -> None:
@@ -84,7 +85,7 @@ def put_matrix(x: Tensor, name: str, encoded: Encoded) -> None:
         build.move_to(op)
         table, scales = stored_table(encoded, math.prod(dims[:-1]), dims[-1], x.layout)
         assert table.producer is not None
-        if scales is None or not isinstance(encoding, Packed):
+        if scales is None or not isinstance(encoding, BitPacked):
             assert isinstance(table.producer.main, Blob)
             table.producer.main.dims, op.name = dims, name
             build.replace(op, table)

@@ -4,12 +4,12 @@ import numpy as np
 import onnx
 import pytest
 from onnx import TensorProto, numpy_helper
-from tests.frontends.onnx.quantizing import STATIC, WEIGHTS_ONLY
 
 import graphopt
 from graphopt.mnn.int8 import int8_convolutions
 from graphopt.mnn.scope import Scope
 from tests.frontends.onnx.models import normal, parsed
+from tests.frontends.onnx.quantizing import STATIC, WEIGHTS_ONLY
 from tests.quantization.int8_models import MODELS, samples
 from tests.support.places import FIXTURES
 from tests.support.samples import digit_images

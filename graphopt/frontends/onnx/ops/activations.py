@@ -9,6 +9,7 @@ import numpy as np
 from graphopt.errors import Refusal
 from graphopt.frontends.onnx.empties import axes_that_may_be_empty
 from graphopt.frontends.onnx.node import Lowered, Node, lowers
+from graphopt.graph.op_graph import Tensor
 from graphopt.graph.ops.activations import between, clipped, leaky, log_softmax, prelu, rectified, tanh_gelu
 from graphopt.graph.ops.arrange import fill, literal, positions, reshape, shape_of
 from graphopt.graph.ops.builder import constant
@@ -16,7 +17,6 @@ from graphopt.graph.ops.compute import absolute, equal, select, softmax, to_floa
 from graphopt.graph.ops.empties import lengthened, shortened
 from graphopt.graph.ops.reductions import position_of_extreme
 from graphopt.graph.ops.shapes import flatten
-from graphopt.graph.tensor import Tensor
 from graphopt.passes.legalize.gelu import is_worth_approximating
 
 

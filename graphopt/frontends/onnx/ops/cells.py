@@ -7,12 +7,12 @@ from graphopt.errors import Refusal
 from graphopt.frontends.onnx.node import Node, Surroundings, Value
 from graphopt.frontends.onnx.ops.activations import activation_named
 from graphopt.frontends.onnx.ops.control import repeat
+from graphopt.graph.op_graph import Tensor
 from graphopt.graph.ops.activations import between
 from graphopt.graph.ops.arrange import concat, flipped, gather, item, length, split, unsqueeze
 from graphopt.graph.ops.builder import constant
 from graphopt.graph.ops.compute import select
 from graphopt.graph.ops.dense import linear
-from graphopt.graph.tensor import Tensor
 
 Function = Callable[[Tensor], Tensor]
 

@@ -7,15 +7,15 @@ from onnx import GraphProto, TensorProto
 from graphopt.errors import Refusal
 from graphopt.frontends.onnx.integers import TOO_WIDE, after_iterations, overflows
 from graphopt.frontends.onnx.node import Build, Lowered, Node, Surroundings, Value, lowers
-from graphopt.graph.inference import Fact
-from graphopt.graph.inference.base import INT_MAX
-from graphopt.graph.inference.control import either
+from graphopt.graph.op_graph import Tensor
 from graphopt.graph.ops.arrange import cut, flipped, gather, length, move_axis, reshape, squeeze, unsqueeze
 from graphopt.graph.ops.builder import constant, declare
 from graphopt.graph.ops.compute import maximum, select
 from graphopt.graph.ops.indexing import within_int32
-from graphopt.graph.sizes import fresh
-from graphopt.graph.tensor import Tensor
+from graphopt.inference import Fact
+from graphopt.inference.base import INT_MAX
+from graphopt.inference.control import either
+from graphopt.inference.sizes import fresh
 from graphopt.mnn import tables as t
 from graphopt.mnn.scope import Scope
 

@@ -3,9 +3,9 @@
 from graphopt.errors import Refusal
 from graphopt.frontends.onnx.node import Node, lowers
 from graphopt.frontends.onnx.ops.windows import windows_of
+from graphopt.graph.op_graph import Tensor
 from graphopt.graph.ops.convolution import ConvLayer, convolution_layer
 from graphopt.graph.ops.windows import Window
-from graphopt.graph.tensor import Tensor
 
 
 @lowers("Conv", "ConvTranspose", limits="Up to 3-D, with weights of a fixed shape")

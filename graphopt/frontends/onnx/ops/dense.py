@@ -2,14 +2,14 @@
 
 from graphopt.frontends.onnx.empties import axes_that_may_be_empty
 from graphopt.frontends.onnx.node import Node, lowers
+from graphopt.graph.op_graph import Tensor
 from graphopt.graph.ops.arrange import move_axis, permute, squeeze, unsqueeze
 from graphopt.graph.ops.builder import emit
 from graphopt.graph.ops.compute import floats_only, matmul
 from graphopt.graph.ops.dense import dense, matrix_product
 from graphopt.graph.ops.einsum import einsum
 from graphopt.graph.ops.empties import lengthened, shortened
-from graphopt.graph.sizes import fresh
-from graphopt.graph.tensor import Tensor
+from graphopt.inference.sizes import fresh
 from graphopt.mnn.tables import OpType
 
 

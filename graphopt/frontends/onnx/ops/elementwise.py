@@ -10,7 +10,7 @@ from onnx import TensorProto, helper
 from graphopt.frontends.onnx.integers import as_float, has_exact_remainder, magnitude_of
 from graphopt.frontends.onnx.node import Node, lowers
 from graphopt.frontends.onnx.protos import FLOAT_TYPES
-from graphopt.graph.inference.base import SMALL
+from graphopt.graph.op_graph import Tensor
 from graphopt.graph.ops.arrange import fill, shape_of
 from graphopt.graph.ops.builder import binary, constant
 from graphopt.graph.ops.compute import (
@@ -30,7 +30,7 @@ from graphopt.graph.ops.compute import (
     unary,
     unequal,
 )
-from graphopt.graph.tensor import Tensor
+from graphopt.inference.base import SMALL
 
 _UNARY = [
     *("Acos", "Acosh", "Asin", "Asinh", "Atan", "Atanh", "Cos", "Cosh", "Sin", "Sinh", "Tan"),

@@ -10,6 +10,7 @@ from graphopt.frontends.onnx.node import Lower, Lowered, Node, Value, lowers
 from graphopt.frontends.onnx.ops.activations import activation_named
 from graphopt.frontends.onnx.ops.convolution import convolution
 from graphopt.frontends.onnx.ops.dense import general_product
+from graphopt.graph.op_graph import Tensor
 from graphopt.graph.ops.activations import tanh_gelu
 from graphopt.graph.ops.arrange import (
     arange,
@@ -29,7 +30,6 @@ from graphopt.graph.ops.builder import constant
 from graphopt.graph.ops.compute import matmul, reduce, select, softmax, to_float, unary
 from graphopt.graph.ops.dense import matrix_product
 from graphopt.graph.ops.normalization import normalized
-from graphopt.graph.tensor import Tensor
 
 _LOWEST = float(np.finfo(np.float32).min)
 

@@ -5,10 +5,10 @@ from onnx import TensorProto
 from graphopt.errors import Refusal
 from graphopt.frontends.onnx.node import Lowered, Node, lowers
 from graphopt.frontends.onnx.protos import FLOAT_TYPES
+from graphopt.graph.op_graph import Tensor
 from graphopt.graph.ops.arrange import arange, fill, positions, reshape
 from graphopt.graph.ops.builder import constant
 from graphopt.graph.ops.compute import equal, to_float, to_int, unary
-from graphopt.graph.tensor import Tensor
 
 
 @lowers("Constant", limits="Not sparse, and not text")

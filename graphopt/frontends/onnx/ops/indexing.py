@@ -2,6 +2,7 @@
 
 from graphopt.errors import Refusal
 from graphopt.frontends.onnx.node import Node, lowers
+from graphopt.graph.op_graph import Tensor
 from graphopt.graph.ops.arrange import (
     along,
     arange,
@@ -21,7 +22,6 @@ from graphopt.graph.ops.builder import constant
 from graphopt.graph.ops.compute import equal, floats_only, select, to_int, unequal
 from graphopt.graph.ops.indexing import elements_at, gather_nd, scatter_elements, scatter_nd, within_int32
 from graphopt.graph.ops.slices import is_natural, slice_axis
-from graphopt.graph.tensor import Tensor
 from graphopt.mnn import tables as t
 
 _REDUCTIONS = {"add": "ADD", "mul": "MUL"}

@@ -5,11 +5,11 @@ import numpy as np
 from graphopt.errors import Refusal
 from graphopt.frontends.onnx.empties import axes_that_may_be_empty
 from graphopt.frontends.onnx.node import Lowered, Node, lowers
+from graphopt.graph.op_graph import Tensor
 from graphopt.graph.ops.arrange import along, reshape, shape_of
 from graphopt.graph.ops.compute import layer_norm, unary
 from graphopt.graph.ops.empties import lengthened, shortened
 from graphopt.graph.ops.normalization import normalized, scale_channels
-from graphopt.graph.tensor import Tensor
 from graphopt.mnn import tables as t
 
 

@@ -1,11 +1,11 @@
 """Pad."""
 
 from graphopt.frontends.onnx.node import Node, lowers
+from graphopt.graph.op_graph import Tensor
 from graphopt.graph.ops.arrange import fill, item, reshape, shape_of
 from graphopt.graph.ops.builder import constant
 from graphopt.graph.ops.compute import maximum, select
 from graphopt.graph.ops.padding import Amounts, cropped, padded, zero_padded
-from graphopt.graph.tensor import Tensor
 
 
 @lowers("Pad", limits="Constant `axes`")

@@ -3,11 +3,11 @@
 from graphopt.errors import Refusal
 from graphopt.frontends.onnx.node import Node, lowers
 from graphopt.frontends.onnx.ops.windows import windows_of
+from graphopt.graph.op_graph import Tensor
 from graphopt.graph.ops.builder import binary
 from graphopt.graph.ops.compute import absolute, reduce, unary
 from graphopt.graph.ops.pooling import global_pool, pool, pool_axis
 from graphopt.graph.ops.windows import Window
-from graphopt.graph.tensor import Tensor
 
 
 @lowers("GlobalAveragePool", "GlobalMaxPool")

@@ -10,11 +10,11 @@ from graphopt.errors import Refusal
 from graphopt.frontends.common.quantization import Quantization
 from graphopt.frontends.onnx.node import Lowered, Node, Value, lowers
 from graphopt.frontends.onnx.protos import FLOAT_TYPES, QUANTIZED_RANGES, type_name
+from graphopt.graph.op_graph import Tensor
 from graphopt.graph.ops.arrange import along, reshape
 from graphopt.graph.ops.builder import constant
 from graphopt.graph.ops.compute import maximum, minimum, round_to_even, to_float, to_int
 from graphopt.graph.ops.dense import linear
-from graphopt.graph.tensor import Tensor
 from graphopt.mnn.values import Array
 
 _LIMITS = "Integer types. Blocks only on constants"

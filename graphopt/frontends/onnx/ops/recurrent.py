@@ -3,6 +3,7 @@
 from graphopt.compat.releases import GRU_RESET_FIRST
 from graphopt.frontends.onnx.node import Lowered, Node, lowers
 from graphopt.frontends.onnx.ops.cells import step_by_step
+from graphopt.graph.op_graph import Tensor
 from graphopt.graph.ops.arrange import (
     concat,
     cut,
@@ -17,7 +18,6 @@ from graphopt.graph.ops.arrange import (
     vector,
 )
 from graphopt.graph.ops.builder import constant, emit, emit_several, integers
-from graphopt.graph.tensor import Tensor
 from graphopt.mnn import tables as t
 from graphopt.mnn.tables import OpType
 

@@ -6,12 +6,12 @@ from onnx import TensorProto
 
 from graphopt.frontends.onnx.empties import axes_that_may_be_empty
 from graphopt.frontends.onnx.node import Lowered, Node, lowers
+from graphopt.graph.op_graph import Tensor
 from graphopt.graph.ops.arrange import move_axis, reshape
 from graphopt.graph.ops.builder import emit
 from graphopt.graph.ops.compute import absolute, equal, floats_only, reduce, running_sum, select, unary
 from graphopt.graph.ops.reductions import MAX_K, position_of_extreme, reduce_maybe_empty, stable_top_indices
 from graphopt.graph.ops.sort import top
-from graphopt.graph.tensor import Tensor
 from graphopt.mnn import tables as t
 from graphopt.mnn.tables import OpType
 

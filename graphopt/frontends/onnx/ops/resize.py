@@ -4,11 +4,11 @@ import functools
 
 from graphopt.errors import Refusal
 from graphopt.frontends.onnx.node import Node, lowers
+from graphopt.graph.op_graph import Tensor
 from graphopt.graph.ops.arrange import item, length
 from graphopt.graph.ops.compute import maximum, minimum, to_float, to_int
 from graphopt.graph.ops.grid_sample import GridSampler, grid_sample
 from graphopt.graph.ops.resize import LINEAR_MODES, ROUNDS_BY_SCALE, ResizedAxis, ResizeMethod, resize
-from graphopt.graph.tensor import Tensor
 
 
 def _method_of(node: Node) -> ResizeMethod:

@@ -3,12 +3,12 @@
 import numpy as np
 
 from graphopt.frontends.onnx.node import Lowered, Node, Value, lowers
-from graphopt.graph.inference.base import INT_MAX, INT_MIN, fits_int32
+from graphopt.graph.op_graph import Tensor
 from graphopt.graph.ops import arrange
 from graphopt.graph.ops.arrange import cut, item, length, literal, permute, reshape, shape_of
 from graphopt.graph.ops.builder import constant, emit
 from graphopt.graph.ops.shapes import flatten, move_blocks, product_of
-from graphopt.graph.tensor import Tensor
+from graphopt.inference.base import INT_MAX, INT_MIN, fits_int32
 from graphopt.mnn import tables as t
 from graphopt.mnn.tables import OpType
 

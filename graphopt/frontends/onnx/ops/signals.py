@@ -1,11 +1,11 @@
 """DFT and STFT."""
 
 from graphopt.frontends.onnx.node import Node, lowers
+from graphopt.graph.op_graph import Tensor
 from graphopt.graph.ops.arrange import arange, cut, gather, length, move_axis, reshape, unsqueeze
 from graphopt.graph.ops.builder import constant
 from graphopt.graph.ops.compute import equal, exact_product, to_float
 from graphopt.graph.ops.fourier import LONGEST_FRAME, fourier_terms, with_length
-from graphopt.graph.tensor import Tensor
 
 _LIMITS = f"Frames of up to {LONGEST_FRAME:,} samples"
 

@@ -5,6 +5,7 @@ import numpy as np
 from graphopt.errors import Refusal
 from graphopt.frontends.onnx.node import Node, lowers
 from graphopt.frontends.onnx.ops.windows import windows_of
+from graphopt.graph.op_graph import Tensor
 from graphopt.graph.ops.arrange import (
     along,
     concat,
@@ -34,7 +35,6 @@ from graphopt.graph.ops.compute import (
 from graphopt.graph.ops.detection import score_ranks
 from graphopt.graph.ops.indexing import by_offsets, within_int32
 from graphopt.graph.ops.windows import overlap_add
-from graphopt.graph.tensor import Tensor
 from graphopt.mnn import tables as t
 from graphopt.mnn.tables import OpType
 

@@ -19,7 +19,7 @@ from graphopt.errors import FormatError, Refusal
 from graphopt.files.onnx_file import StoredTensor
 from graphopt.frontends.onnx.protos import QUANTIZED_RANGES, graphs_in, needed_nodes, opsets_of
 from graphopt.frontends.onnx.quantized.expansions import EXPANSIONS, MICROSOFT
-from graphopt.mnn.int8 import Int8Grid
+from graphopt.mnn.int8 import Int8Params
 from graphopt.mnn.values import Array, stored_values
 
 QUANTIZED_OPS = {"QuantizeLinear", "DequantizeLinear", "DynamicQuantizeLinear", "MatMulNBits", *EXPANSIONS}
@@ -42,7 +42,7 @@ class _Twin(NamedTuple):
 
 class Unrounded(NamedTuple):
     proto: onnx.ModelProto
-    grids: dict[Bounds, Int8Grid]  # by the bounds of the Clip that stands where a tensor was quantized to 8 bits
+    grids: dict[Bounds, Int8Params]  # by the bounds of the Clip that stands where a tensor was quantized to 8 bits
 
 
 def is_quantized(proto: onnx.ModelProto) -> bool:
@@ -73,7 +73,7 @@ class _Rewriter:
 
     def __init__(self, read: ReadTensor, opset: int) -> None:
         self._read, self.opset = read, opset
-        self.grids: dict[Bounds, Int8Grid] = {}
+        self.grids: dict[Bounds, Int8Params] = {}
         self._nodes: list[NodeProto] = []
         self._numbers = itertools.count()
         self._tensors: dict[str, TensorProto] = {}
@@ -237,7 +237,7 @@ class _Rewriter:
         twin = self._clip(self._restore_activation(x, low, high, scale.dtype), bounds[0], bounds[1], scale.dtype)
         if limits[1] - limits[0] == 255:
             first, last = np.array(bounds, scale.dtype).tolist()
-            self.grids[first, last] = Int8Grid(float(scale), zero - limits[0] - 128)
+            self.grids[first, last] = Int8Params(float(scale), zero - limits[0] - 128)
         self._twins[node.output[0]] = _Twin(twin, scale, zero)
         self._not_negative |= {twin} if low == 0 else set()
         return False

@@ -3,9 +3,9 @@
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
-from graphopt.graph.inference import UNKNOWN, Call, Context, Fact
-from graphopt.graph.inference.base import DTYPES
-from graphopt.graph.sizes import Size, fresh
+from graphopt.inference import UNKNOWN, Call, Context, Fact
+from graphopt.inference.base import DTYPES
+from graphopt.inference.sizes import Size, fresh
 from graphopt.mnn.scope import Scope
 from graphopt.mnn.tables import MNN_DATA_FORMAT as Layout
 from graphopt.mnn.tables import Input, Op

@@ -1,7 +1,7 @@
 """Recurrent layers, in the variant that takes its weights as inputs. Their input is [time, batch, features]."""
 
-from graphopt.graph.inference.base import Call, CannotTell, Fact, infers
-from graphopt.graph.sizes import Size, fresh
+from graphopt.inference.base import Call, CannotTell, Fact, infers
+from graphopt.inference.sizes import Size, fresh
 from graphopt.mnn import tables
 from graphopt.mnn.tables import OpType
 

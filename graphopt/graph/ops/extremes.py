@@ -11,11 +11,11 @@ from typing import Any
 
 import numpy as np
 
-from graphopt.graph.inference.elementwise import COMPARISONS
-from graphopt.graph.inference.reshape import PERMUTES, RESHAPES
+from graphopt.graph.op_graph import Tensor
 from graphopt.graph.ops.constants import Constant
-from graphopt.graph.sizes import is_positive
-from graphopt.graph.tensor import Tensor
+from graphopt.inference.elementwise import COMPARISONS
+from graphopt.inference.reshape import PERMUTES, RESHAPES
+from graphopt.inference.sizes import is_positive
 from graphopt.mnn import tables as t
 from graphopt.mnn.records import BLOB_TYPES, segments
 from graphopt.mnn.tables import BinaryOpOperation as Binary

@@ -2,8 +2,8 @@
 
 from collections.abc import Sequence
 
-from graphopt.graph.inference.base import UNKNOWN, Call, Fact, infers, need
-from graphopt.graph.sizes import Size, fresh
+from graphopt.inference.base import UNKNOWN, Call, Fact, infers, need
+from graphopt.inference.sizes import Size, fresh
 from graphopt.mnn.scope import Scope
 from graphopt.mnn.tables import MNN_DATA_FORMAT as Layout
 from graphopt.mnn.tables import IfParam, Input, OpType, WhileParam

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple, TypeVar, cast
 
 import numpy as np
 
-from graphopt.graph.sizes import DynamicDim, Shape, Size, Symbols
+from graphopt.inference.sizes import DynamicDim, Shape, Size, Symbols
 from graphopt.mnn.records import BLOB_TYPES, Segment
 from graphopt.mnn.scope import scopes, subgraphs_called
 from graphopt.mnn.tables import MNN_DATA_FORMAT as Layout

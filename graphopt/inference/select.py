@@ -7,9 +7,9 @@ from typing import NamedTuple
 
 import numpy as np
 
-from graphopt.graph.inference.base import Call, CannotTell, Fact, axis_in, if_known, infers, need
-from graphopt.graph.inference.reshape import sizes_in
-from graphopt.graph.sizes import Shape, Size, Symbols, exact_quotient, fresh, is_positive
+from graphopt.inference.base import Call, CannotTell, Fact, axis_in, if_known, infers, need
+from graphopt.inference.reshape import sizes_in
+from graphopt.inference.sizes import Shape, Size, Symbols, exact_quotient, fresh, is_positive
 from graphopt.mnn import tables
 from graphopt.mnn.tables import MNN_DATA_FORMAT as Layout
 from graphopt.mnn.tables import NetSource, OpType

@@ -7,7 +7,7 @@ import numpy as np
 from graphopt.mnn.values import Array
 
 
-class Grid(NamedTuple):
+class AffineParams(NamedTuple):
     """weight = index * scale + lowest, with an entry for each group. `stored` is what the file holds."""
 
     scale: Array

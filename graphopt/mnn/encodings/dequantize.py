@@ -37,7 +37,7 @@ def dequantized(quantized: Values, stored: Values, symmetric: bool, offset_at: i
     return Values(quantized.size, np.dtype(np.float32), read)
 
 
-def packed_levels(stream: Payload, count: int, stored_table: bytes) -> Values:
+def bit_packed_values(stream: Payload, count: int, stored_table: bytes) -> Values:
     bits, table = index_bits(len(stored_table)), np.sort(np.frombuffer(stored_table, np.int8))
     is_linear = np.array_equal(table, np.arange(1 << bits) - (1 << bits - 1))
 

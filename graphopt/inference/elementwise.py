@@ -7,8 +7,8 @@ from typing import Any
 
 import numpy as np
 
-from graphopt.graph.inference.base import DTYPES, Call, CannotTell, Fact, are_integers, axis_in, if_known, infers, need
-from graphopt.graph.sizes import Size, Symbols, exact_quotient, fresh, is_positive, product
+from graphopt.inference.base import DTYPES, Call, CannotTell, Fact, are_integers, axis_in, if_known, infers, need
+from graphopt.inference.sizes import Size, Symbols, exact_quotient, fresh, is_positive, product
 from graphopt.mnn import tables
 from graphopt.mnn.tables import MNN_DATA_FORMAT as Layout
 from graphopt.mnn.tables import BinaryOpOperation as Binary

@@ -3,9 +3,6 @@
 from dataclasses import dataclass
 from typing import Literal
 
-from graphopt.analysis.diff.report import DiffReport as DiffReport
-from graphopt.analysis.verify.report import VerifyReport as VerifyReport
-
 
 @dataclass(frozen=True)
 class Finding:

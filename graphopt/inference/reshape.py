@@ -4,9 +4,9 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from graphopt.graph.inference.base import DTYPES, Call, CannotTell, Fact, axis_in, if_known, infers, need
-from graphopt.graph.inference.elementwise import broadcast
-from graphopt.graph.sizes import Size, exact_quotient, fresh, is_positive, product
+from graphopt.inference.base import DTYPES, Call, CannotTell, Fact, axis_in, if_known, infers, need
+from graphopt.inference.elementwise import broadcast
+from graphopt.inference.sizes import Size, exact_quotient, fresh, is_positive, product
 from graphopt.mnn import tables
 from graphopt.mnn.tables import MNN_DATA_FORMAT as Layout
 from graphopt.mnn.tables import Op, OpType

@@ -5,7 +5,7 @@ The rest follows from constants and shapes. MNN computes that on the CPU, whatev
 
 from collections.abc import Iterable
 
-from graphopt.graph.inference.base import PURE_OPS
+from graphopt.inference.base import PURE_OPS
 from graphopt.mnn.scope import READ_ONLY_SHAPES
 from graphopt.mnn.tables import Op, OpType
 

@@ -2,9 +2,9 @@
 
 from collections.abc import Callable
 
-from graphopt.graph.inference.base import Call, Fact, infers, need
-from graphopt.graph.inference.reshape import sizes_in
-from graphopt.graph.sizes import Size, exact_quotient, fresh, product
+from graphopt.inference.base import Call, Fact, infers, need
+from graphopt.inference.reshape import sizes_in
+from graphopt.inference.sizes import Size, exact_quotient, fresh, product
 from graphopt.mnn import tables
 from graphopt.mnn.padding import explicit_pads, stated_pads
 from graphopt.mnn.tables import MNN_DATA_FORMAT as Layout
