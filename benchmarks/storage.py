@@ -10,8 +10,8 @@ import graphopt
 
 
 def real_models(corpus, folder, runs):
-    heading("Model", "`cp`", "MNNConvert", "`externalize`", "Faster by", "`inline`")
-    for name in ("distilgpt2", "resnet50"):
+    heading("Model", "`cp`", "MNNConvert", "`externalize`", "Times as fast", "`inline`")
+    for name in ("ppocr_det", "resnet50", "distilgpt2"):
         model, external = corpus / f"{name}.mnn", folder / f"{name}.mnn"
         graphopt.externalize(model, external)
         commands = {
@@ -22,7 +22,7 @@ def real_models(corpus, folder, runs):
         }
         cp, peer, ours, back = measure(commands, corpus, runs).values()
         size = f"{name}, {model.stat().st_size / 1e6:.0f} MB"
-        row(size, f"{cp.seconds:.2f} s", peer, ours, f"{peer.seconds / ours.seconds:.1f}x", back)
+        row(size, f"{cp.seconds:.2f} s", peer, ours, f"{peer.seconds / ours.seconds:.2f}", back)
 
 
 def repack(corpus, folder, runs):
@@ -44,7 +44,7 @@ def repack(corpus, folder, runs):
 
 
 def op_count(corpus, folder, runs):
-    heading("Ops", "MNNConvert", "`externalize`", "`inline`")
+    heading("Ops", "MNNConvert", "`externalize`", "Times as fast", "`inline`")
     for count in (5_000, 50_000):
         model = many_ops(folder / f"{count}.mnn", count)
         graphopt.externalize(model, folder / "external.mnn")
@@ -53,7 +53,8 @@ def op_count(corpus, folder, runs):
             "externalize": [*GRAPHOPT, "externalize", model, "-o", "out"],
             "inline": [*GRAPHOPT, "inline", folder / "external.mnn", "-o", "out"],
         }
-        row(f"{count:,}", *measure(commands, corpus, runs).values())
+        peer, ours, back = measure(commands, corpus, runs).values()
+        row(f"{count:,}", peer, ours, f"{peer.seconds / ours.seconds:.2f}", back)
 
 
 if __name__ == "__main__":
