@@ -50,6 +50,8 @@ if TYPE_CHECKING:
     from graphopt.weights.reports import ExportReport as ExportReport
     from graphopt.weights.reports import WeightsReport as WeightsReport
 
+__version__ = "0.2.0"
+
 _EXPORTS = {
     "analysis.check.report": "CheckReport",
     "analysis.diff.report": "DiffReport",

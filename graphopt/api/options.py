@@ -14,7 +14,7 @@ if TYPE_CHECKING:
     from graphopt.runtime.samples import Samples
 
 MAX_ALIGN = 1 << 24
-_FORCE = "Replace a file even if it is read-only, is of another kind, or is needed by another model."
+_FORCE = "Replace an existing file even if it is read-only, holds something else, or is needed by another model."
 
 
 def _verify(value: Any) -> Verify | Literal[False]:

@@ -8,12 +8,13 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import TYPE_CHECKING, NamedTuple
 
-from graphopt.compat.releases import oldest_runtime
+from graphopt.compat.releases import NOT_ON_THE_CPU, oldest_runtime
 from graphopt.external.externalize import LeftInline
 from graphopt.external.weight_files import MnnSource, mnn_source_of
 from graphopt.files.save import Saved
 from graphopt.mnn.document import Document
-from graphopt.mnn.version import OLDEST
+from graphopt.mnn.scope import scopes
+from graphopt.mnn.version import NEWEST, OLDEST
 from graphopt.storage.source import SourceFile
 
 if TYPE_CHECKING:
@@ -94,6 +95,10 @@ def portability_of(document: Document) -> Portability:
         from graphopt.compat.devices import OP_HAZARDS, warnings_of
 
         warnings = warnings_of(document, OP_HAZARDS)
+    for kind in sorted(NOT_ON_THE_CPU & {op.type for scope in scopes(document.net) for op in scope.ops}):
+        warnings.append(
+            f"like its input, this model does not run on the CPU of a stock MNN {NEWEST}: it has {kind.name} ops"
+        )
     return Portability(*oldest_runtime(document), warnings)
 
 

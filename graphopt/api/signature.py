@@ -29,7 +29,8 @@ def public(*positional: str, **groups: type[Options] | Selection) -> Callable[[C
             try:
                 given = signature.bind(*arguments, **keywords).arguments
             except TypeError as error:
-                raise CallError(f"{function.__qualname__}(): {error}") from None
+                hint = "; give options by keyword" if "too many" in str(error) else ""
+                raise CallError(f"{function.__qualname__}(): {error}{hint}") from None
             if given.get("progress") is not None and not callable(given["progress"]):
                 raise OptionError(f"`progress` must be a function, not {given['progress']!r:.60}")
             values = {

@@ -3,7 +3,7 @@
 import argparse
 import os
 import textwrap
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any, NamedTuple, NoReturn
 
 from graphopt.api.options import VERIFY
@@ -116,11 +116,19 @@ def _add_flag(section: Any, flag: Flag) -> None:
         section.add_argument(option.off_flag, dest=flag.name, action="store_false", help=option.off_help)
 
 
+def suggestion(word: str, known: Iterable[str]) -> str:
+    from difflib import get_close_matches
+
+    return "".join(f"; did you mean {nearest}?" for nearest in get_close_matches(word, sorted(known), 1))
+
+
 def _in_plain_order(words: Sequence[str], command: Command, flags: Sequence[Flag]) -> list[str]:
     """Join each flag to its value, and put the other words last. Then a value may start with a dash, as -1,0,1 does."""
     with_value = {flag.name: flag.name for flag in flags if flag.option.kind not in _SWITCHES}
     with_value |= {name: each.flags[-1] for each in command.arguments if each.metavar for name in each.flags}
     with_list = {flag.name for flag in flags if flag.option.kind is TENSORS}
+    known = {*with_value, *(flag.name for flag in flags), *filter(None, (flag.option.off_flag for flag in flags))}
+    known |= {"--verbose", "--json"}
     options, positional, open_list = [], list[str](), None
     rest = iter(words)
     for word in rest:
@@ -132,12 +140,16 @@ def _in_plain_order(words: Sequence[str], command: Command, flags: Sequence[Flag
             options.append(f"{with_value[word]}={value}")
             open_list = word if word in with_list else None
         elif word.startswith("-") and word != "-":
+            if word.startswith("--") and (name := word.partition("=")[0]) not in known:
+                raise UsageError(f"there is no option {name}{suggestion(name, known)}")
             options.append(word)
             open_list = None
         elif open_list:
             options.append(f"{open_list}={word}")
         else:
             positional.append(word)
+    if not positional and (lists := with_list.intersection(words)):
+        raise UsageError(f"{min(lists)} takes all the words that follow it, so put MODEL before it")
     return [*options, "--", *positional] if positional else options
 
 
@@ -202,4 +214,4 @@ def refuse_a_folder_as_output(keywords: dict[str, Any]) -> None:
     """A Path would drop the slash, and name a file. Only a folder, or a set of models, gives a folder."""
     output, model = keywords.get("output", ""), keywords.get("model")
     if model and output.endswith(("/", os.sep)) and not (os.path.isdir(model) or "shared" in keywords):
-        raise UsageError(f"{output} is a folder; name a file in it")
+        raise UsageError(f"{output} names a folder; name a file, such as {output}model.mnn")

@@ -10,6 +10,7 @@ from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from typing import NoReturn
 
+import graphopt
 from graphopt.cli import flags
 from graphopt.cli.command import Call, Command, UsageError
 from graphopt.cli.display import as_json, progress_bar, say, say_table, say_text
@@ -73,7 +74,7 @@ class _Invocation:
         except VerificationError as error:
             return self._fail(type(error).__name__, str(error), 1, error.report)
         except GraphoptError as error:
-            return self._fail(type(error).__name__, str(error), 2)
+            return self._fail(_public_name(error), str(error), 2)
         except KeyboardInterrupt:
             return self._fail("Interrupted", "interrupted", 128 + signal.SIGINT)
         except _Signalled as signalled:
@@ -86,12 +87,13 @@ class _Invocation:
     def _run_overview(self) -> int:
         words = self._words[1:] if self._words[:1] == ["weights"] else self._words
         if words[:1] == ["--version"]:
-            from importlib.metadata import version
-
-            say(f"graphopt, version {version('graphopt')}")
+            say(f"graphopt, version {graphopt.__version__}")
             return 0
         if words and words[0] not in ("-h", "--help"):
-            raise UsageError(f"there is no command {' '.join(self._words[: len(self._words) - len(words) + 1])!r}")
+            if words[0].startswith("-"):
+                raise UsageError(f"the command must come first, and {words[0]} after it")
+            name = " ".join(self._words[: len(self._words) - len(words) + 1])
+            raise UsageError(f"there is no command {name!r}{flags.suggestion(name, COMMANDS)}")
         say_text(_OVERVIEW)
         say_table(list(COMMANDS.items()), "<<")
         return 0 if words else 2
@@ -133,6 +135,11 @@ class _Invocation:
         if self._owes_json:
             text, self._owes_json = as_json(report), False
             say_text(text)
+
+
+def _public_name(error: GraphoptError) -> str:
+    """Scripts match on it, so it is one of the classes that the manual lists."""
+    return next(cls.__name__ for cls in type(error).__mro__ if cls.__name__ in dir(graphopt))
 
 
 def _call(command: Command, keywords: Mapping[str, object]) -> object:

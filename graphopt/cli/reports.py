@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING
 from graphopt.api.reports import Files, SaveReport
 from graphopt.cli.command import Call
 from graphopt.cli.display import figure, say, say_some, say_table, shape
+from graphopt.runtime.options import EXACT_ERROR, FLOAT16_ERROR, INTEGER_ERROR
 from graphopt.text import count, size, some, some_names
 
 if TYPE_CHECKING:
@@ -60,22 +61,27 @@ def _next_step(report: SaveReport) -> str | None:
     before, after = report.before, report.after
     is_lossy = report.quantize is not None or (report.optimize is not None and report.optimize.lossy)
     if is_lossy and not report.verification and before.model and before.model != after.model:
-        command = shlex.join(["graphopt", "verify", before.model, str(after.model), "--inputs", "SAMPLES"])
+        encodings = {layer.encoding_after for layer in report.quantize.layers} if report.quantize else set()
+        tolerance = FLOAT16_ERROR if encodings <= {"float16", "float32"} else INTEGER_ERROR
+        flags = "--inputs", "SAMPLES", "--tolerance", f"{tolerance:g}"
+        command = shlex.join(["graphopt", "verify", before.model, str(after.model), *flags])
         return f"see how far the answers moved, with `{command}`."
-    if after.weights and not before.weights:
+    if report.external_records and not before.weights:
         return "ship both files in one folder. MNN finds the weight file by its name."
     return None
 
 
 def _say_placement(report: SaveReport, verbose: bool) -> None:
     if report.external_records:
-        total = count(report.external_records + report.inline_records, "op")
-        say(f"Of the {total} with weights, {report.external_records:,} use the weight file.")
+        say(f"The weight file holds the weights of {count(report.external_records, 'op')}.")
         if report.shared_bytes:
-            say(f"Storing equal weights once saved {size(report.shared_bytes)}.")
+            say(f"Equal weights are stored only once, which saves {size(report.shared_bytes)}.")
+    elif report.after.weights and not report.after.weight_bytes:
+        say("No weights could move, so the weight file is empty, and the model does not need it.")
     for kept in report.kept_inline:
         if verbose or kept.bytes > _WORTH_A_LINE * _total(report.after):
-            say(f"Kept inline, {size(kept.bytes)} in {some_names(kept.ops, 1)}: {kept.reason}.")
+            ops = f"{count(len(kept.ops), 'op')}, such as '{kept.ops[0]}'"
+            say(f"{size(kept.bytes)} stayed in the model file, because {kept.reason} ({ops}).")
 
 
 def _say_optimized(report: OptimizeReport, verbose: bool) -> None:
@@ -196,3 +202,10 @@ def say_comparison(report: VerifyReport, verbose: bool) -> None:
         say(f"They differ most on {report.worst_sample}.")
     if report.culprit:
         say(f"The difference starts at {report.culprit}.")
+    if (
+        not report.ok
+        and report.tolerance == EXACT_ERROR
+        and not report.perplexity
+        and not any(output.problem for output in report.outputs)
+    ):
+        say(f"Next: if the model is quantized, some error is expected. Accept it with --tolerance {INTEGER_ERROR:g}.")

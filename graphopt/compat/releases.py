@@ -67,8 +67,9 @@ DECONVOLVED_INPUT = Bug(
     types=DECONVOLUTIONS,
     is_in=_reads_an_input,
 )
+NOT_ON_THE_CPU = {OpType.GroupNorm, OpType.EltwiseInt8}  # of a stock build; some other back ends have them
 ODD_CHANNELS = Bug(
-    "integer weights on a number of input channels that 8 does not divide",
+    "integer weights whose input channels are not a multiple of 8",
     "is wrong in low-memory mode",
     Release(3, 1, 0),
     instead="float16 weights",

@@ -96,8 +96,8 @@ def save_model(
 
             notes += remove_stale_caches(llm_folder_of(document), path, write, force)
         approve(write)
-        # If we die between two renames, a new model beside old weights is caught by its fingerprint. But an
-        # inline model does not mind what lies beside it, so it stays until its successor's weights are in place.
+        # The order matters if we are killed between two renames. Normally the model goes first, because its
+        # fingerprint then exposes the old weights. An inline model goes last, because it still works until then.
         replaces_inline_model = document.is_stored_at(path) and not document.source.weight_files
         write.commit(main_first=not replaces_inline_model)
     if written.lacks_fingerprint:

@@ -4,7 +4,7 @@
 """
 
 from collections.abc import Iterator, Sequence
-from typing import NamedTuple, TypeAlias
+from typing import NamedTuple
 
 from graphopt.mnn.scope import Scope, scopes
 from graphopt.mnn.tables import MNN_DATA_FORMAT as Layout
@@ -23,8 +23,6 @@ from graphopt.mnn.tables import (
 )
 from graphopt.storage.payload import Payload
 from graphopt.wire.flatbuf.table import Kind, Table, children, fields_by_name
-
-HasExternal: TypeAlias = Blob | Convolution2D | Convolution3D | GroupNorm | LayerNorm | Scale
 
 
 class BlobType(NamedTuple):

@@ -1,9 +1,11 @@
 import json
 import os
+import shlex
 import shutil
 import subprocess
 import sys
 
+import numpy as np
 import pytest
 
 from graphopt.mnn import tables as t
@@ -66,3 +68,39 @@ def test_a_progress_bar_appears_on_a_terminal(digits):
 def test_a_file_that_a_write_removes_is_named(external_digits, cli):
     result = cli("inline", external_digits)
     assert f"Removed {external_digits}.weight" in result.stdout
+
+
+@pytest.mark.parametrize(
+    ("words", "advice"),
+    [
+        ("externalise m.mnn", "did you mean externalize?"),
+        ("externalize m.mnn --verfy", "did you mean --verify?"),
+        ("externalize m.mnn out.mnn", "put -o before it"),
+        ("externalize m.mnn -o new/", "such as new/model.mnn"),
+        ("--json inspect m.mnn", "the command must come first"),
+        ("cut --outputs logits m.mnn -o c.mnn", "put MODEL before it"),
+    ],
+)
+def test_a_slip_on_the_command_line_gets_advice(words, advice, cli):
+    result = cli(*words.split())
+    assert result.exit_code == 2 and advice in result.stderr
+
+
+@pytest.mark.parametrize("flags", [["--bits", 8], ["--fp16"]])
+def test_the_next_step_after_quantizing_passes_a_good_model(flags, digits, cli, tmp_path):
+    np.save(sample := tmp_path / "x.npy", np.random.default_rng(0).random((4, 1, 8, 8)))
+    command = cli("quantize", digits, "-o", tmp_path / "q.mnn", *flags).stdout.split("`")[-2]
+    assert cli(*(sample if word == "SAMPLES" else word for word in shlex.split(command)[1:])).exit_code == 0
+
+
+def test_json_names_an_error_by_a_documented_class(cli, tmp_path):
+    (tmp_path / "junk.mnn").write_text("junk" * 9)
+    assert json.loads(cli("inspect", tmp_path / "junk.mnn", "--json").stdout)["error"]["type"] == "FormatError"
+
+
+def test_a_model_with_nothing_to_move_and_an_op_that_the_cpu_lacks(cli, tmp_path):
+    b = Builder()
+    x = b.input(1, 2, 2, 2)
+    b.op(OpType.EltwiseInt8, [x, x], t.EltwiseInt8())
+    said = cli("externalize", b.write(tmp_path / "m.mnn")).stdout
+    assert "No weights could move" in said and "does not run on the CPU" in said and "ship both" not in said

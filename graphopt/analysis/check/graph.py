@@ -5,6 +5,7 @@ from dataclasses import replace
 
 from graphopt.analysis.check.findings import error, warning
 from graphopt.analysis.check.report import Finding
+from graphopt.compat.releases import NOT_ON_THE_CPU
 from graphopt.errors import GraphoptError
 from graphopt.external.placement import UNJUDGED
 from graphopt.graph.op_graph import Graph
@@ -19,7 +20,6 @@ from graphopt.mnn.weights import ANY_CONVOLUTION
 from graphopt.storage.payload import Payload
 from graphopt.wire.flatbuf.table import Table, has_unknown, unknown_fields, walk
 
-_NOT_ON_THE_CPU = {OpType.GroupNorm, OpType.EltwiseInt8}
 _PARAMETERS: dict[OpType, type[Table]] = {
     **dict.fromkeys(ANY_CONVOLUTION, tables.Convolution2D),
     **dict.fromkeys((OpType.Const, OpType.TrainableParam), tables.Blob),
@@ -91,7 +91,7 @@ def _op_problems(op: Op, subgraphs: set[str | None]) -> Iterator[Finding]:
         yield error("unsupported-op", "has a kind of parameter that makes MNN 3.6.1 reject the whole model")
     elif not op.type.is_known or op.type in UNJUDGED:
         yield error("unsupported-op", "is of a type that MNN 3.6.1 does not have")
-    elif op.type in _NOT_ON_THE_CPU:
+    elif op.type in NOT_ON_THE_CPU:
         yield warning("unsupported-op", "does not run on the CPU backend of a stock MNN 3.6.1")
     elif op.type in _PARAMETERS and type(op.main) is not _PARAMETERS[op.type]:
         yield error("structure", f"lacks its {_PARAMETERS[op.type].__name__} parameters")

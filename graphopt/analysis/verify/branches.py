@@ -99,7 +99,7 @@ def notes_on_branches(model: Runnable, samples: Iterable[Arrays]) -> list[str]:
     missed = [flag.branch for flag in flags.values() if flag.branch not in taken and flag.around in {None, *taken}]
     notes = []
     if missed:
-        advice = f"to compare all of the model, add {option('Verify.inputs')} that go there"
+        advice = f"to compare that part too, pass {option('Verify.inputs')} that make it run"
         notes.append(f"{some(missed)} never ran on these inputs; {advice}")
     if watcher.unwatched:
         notes.append("the model has an If inside a loop, and it is not known whether both of its branches ran")

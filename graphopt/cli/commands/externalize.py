@@ -15,7 +15,9 @@ def _run(
 ) -> SaveReport | SetReport:
     if shared is None:
         if others:
-            raise UsageError("several models need --shared NAME.weight, and a folder as -o")
+            raise UsageError(
+                f"to write to {others[0]}, put -o before it. To give several models one weight file, add --shared"
+            )
         return externalize(model, **keywords)
     if "output" not in keywords or "weights" in keywords:
         raise UsageError("--shared needs a folder as -o, and does not take --weights")
@@ -32,7 +34,8 @@ def _show(report: SaveReport | SetReport, call: Call) -> None:
         rows.append((str(model.after.model), before, size(model.after.model_bytes), model.min_runtime))
     say(f"Wrote {count(len(report.models), 'model')} and their weight file.")
     say_table([*rows, (report.weights, "", size(report.weight_bytes), "")], "<>>>")
-    say(f"Storing equal weights once saved {size(report.shared_bytes)}.")
+    if report.shared_bytes:
+        say(f"Equal weights are stored only once, which saves {size(report.shared_bytes)}.")
     if removed := [name for model in report.models for name in model.removed_files]:
         say(f"Removed {some(removed, 5)}.")
     for model in report.models:
@@ -57,7 +60,7 @@ COMMAND = Command(
     ["model.mnn", "model.mnn -o app/model.mnn --verify", "encoder.mnn decoder.mnn -o app --shared all.weight"],
     [
         MODEL,
-        Argument("others", "MODEL", "More models, for --shared.", is_required=False, takes_several=True),
+        Argument("others", "MORE", "More models, for --shared.", is_required=False, takes_several=True),
         OUTPUT_OR_IN_PLACE,
         Argument(
             "shared", "NAME.weight", "Give all the models this weight file. OUT is a folder.", ["--shared"], False

@@ -61,11 +61,14 @@ def choose(layer: Layer, setting: Setting, min_runtime: Release) -> Choice:
             return Choice(FLOAT16, f"integer weights on {inputs} input channels need MNN {ODD_CHANNELS.first}")
         grouping = Grouping(bits, inputs, area, group)
         if bits == 4 and not layer.is_decoded_by_ops and (group < _NARROWEST or breaks_dot_product_cores(grouping)):
-            bits, note = 8, f"4 bits with {group} weights for each scale give wrong results on some ARM cores"
+            bits, note = (
+                8,
+                f"8 bits were used, because 4 bits with {group} weights for each scale are wrong on some ARM cores",
+            )
     centered = not setting.symmetric and (setting.fp16_scales or layer.feeds_the_llm_engine)
     encoding = BitPacked(bits, group, setting.symmetric, setting.fp16_scales, centered)
     if encoding.size(layer.rows, layer.values.size) >= 2 * layer.values.size and not layer.feeds_the_llm_engine:
-        return Choice(FLOAT16, "so few weights share each scale that float16 is no larger")
+        return Choice(FLOAT16, "float16 was used, because integers and their scales would be no smaller")
     return Choice(encoding, note)
 
 
