@@ -16,6 +16,7 @@ from graphopt.cli.command import Call, Command, UsageError
 from graphopt.cli.display import as_json, progress_bar, say, say_table, say_text
 from graphopt.errors import GraphoptError, VerificationError, options_as_flags
 from graphopt.runtime.options import Verify
+from graphopt.storage.scratch import clear_abandoned_folders
 
 # Each is defined in the module of its name, and only the one that is run gets imported.
 COMMANDS = {
@@ -143,6 +144,7 @@ def _public_name(error: GraphoptError) -> str:
 
 
 def _call(command: Command, keywords: Mapping[str, object]) -> object:
+    clear_abandoned_folders()
     arguments = dict(keywords)
     if isinstance(settings := arguments.get("verify"), dict):
         arguments["verify"] = Verify(**settings)

@@ -74,7 +74,8 @@ def test_the_forms_hold_every_op_that_the_importer_names(converted):
         for op in (op for scope in scopes(stored_net(path)) for op in scope.ops):
             written |= {op.type.name, getattr(getattr(op.main, "opType", None), "name", "")}
     folders = [ROOT / "graphopt" / name for name in ("frontends/onnx", "frontends/common", "graph/ops")]
-    source = "".join(path.read_text("utf-8") for folder in folders for path in folder.rglob("*.py"))
+    paths = [path for folder in folders for path in folder.rglob("*.py") if path.name != "extremes.py"]  # it only reads
+    source = "".join(path.read_text("utf-8") for path in paths)
     named = {*re.findall(r"OpType\.(\w+)", source), *re.findall(r'(?:unary|binary)\("(\w+)"', source)}
     assert len(named) > 60
     assert named - written == {"Extra"}  # stands in for a node that was refused

@@ -60,7 +60,7 @@ def test_whatever_reads_weights_refuses_a_changed_file_unless_told(use, tmp_path
     path = two_convolutions().write(tmp_path / "m.mnn")
     graphopt.externalize(path)
     flip_a_bit(weights_of(path))
-    with pytest.raises(graphopt.WeightFileError, match="--ignore-fingerprint"):
+    with pytest.raises(graphopt.WeightFileError, match="ignore_fingerprint=True"):
         use(path)
     assert listing(tmp_path) == ["m.mnn", "m.mnn.weight"]
     use(path, ignore_fingerprint=True)

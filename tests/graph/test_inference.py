@@ -171,10 +171,11 @@ def test_every_op_that_we_write_has_a_rule():
         path
         for folder in ("frontends/onnx", "frontends/common", "graph/ops", "passes", "quantization")
         for path in (ROOT / "graphopt" / folder).rglob("*.py")
+        if path.name != "extremes.py"  # which only reads ops
     ]
     named = {name for path in sources for name in re.findall(r"OpType\.(\w+)", path.read_text("utf-8"))}
-    # An Input is declared, an Extra only stands in for a node that was refused, and a MoE is only looked for.
-    assert named - {kind.name for kind in INFERENCES} == {"Input", "Extra", "MoE"}
+    # An Input is declared, and an Extra only stands in for a node that was refused.
+    assert named - {kind.name for kind in INFERENCES} == {"Input", "Extra"}
 
 
 @pytest.mark.parametrize("op", ["GatherND", "ScatterElements", "TopK", "LSTM", "If"])

@@ -382,7 +382,7 @@ def test_a_real_llm_still_answers(options, tmp_path):
 
 def test_a_table_of_bytes_is_kept_off_the_gpu_and_the_older_form_still_opens(run, tmp_path):
     def is_misread_by_vulkan(path):
-        return any("table of bytes" in finding.message for finding in graphopt.check(path).findings)
+        return any("constant of bytes" in finding.message for finding in graphopt.check(path).findings)
 
     new, old, sample = tmp_path / "new.mnn", tmp_path / "old.mnn", sample_for(TRANSFORMER)
     quantized(TRANSFORMER, new, 8)

@@ -6,7 +6,7 @@ from functools import partial
 import onnx
 from onnxruntime import quantization as q
 
-logging.getLogger().setLevel(logging.ERROR)  # it advises through the root logger
+logging.getLogger().addFilter(lambda record: record.levelno >= logging.ERROR)  # it advises through the root logger
 _SIGNED, _UNSIGNED = q.QuantType.QInt8, q.QuantType.QUInt8
 
 
