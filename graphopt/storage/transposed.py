@@ -17,6 +17,7 @@ _ITEM = 4
 _BAND_BYTES = 32 << 20
 # Few enough rows that turning them stays in the processor's cache.
 _ROWS_AT_ONCE = 256
+_FEW_BYTES = 64
 _CACHE_LINE = 16  # in elements
 
 
@@ -63,6 +64,16 @@ class _Transposed(Payload):
             chunk = _band(self.matrix, number)[offset : offset + min(CHUNK, stop - at)]
             at += len(chunk)
             yield chunk
+
+    def read(self) -> bytes:
+        """A few bytes, such as a sample to tell payloads apart by, are picked one by one and do not cost a band."""
+        source, rows, columns = self.matrix.payload, self.matrix.rows, self.matrix.columns
+        if self.nbytes > _FEW_BYTES or not isinstance(source, FileRange):
+            return super().read()
+        first, skipped = divmod(self._start, _ITEM)
+        places = (divmod(at, rows) for at in range(first, -(-(self._start + self.nbytes) // _ITEM)))
+        items = b"".join(source.slice((row * columns + column) * _ITEM, _ITEM).read() for column, row in places)
+        return items[skipped : skipped + self.nbytes]
 
     def slice(self, start: int, nbytes: int) -> Payload:
         return _Transposed(self.matrix, self._start + start, nbytes)

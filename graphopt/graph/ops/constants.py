@@ -65,7 +65,8 @@ class Constant(Tensor):
     @property
     def array(self) -> Array:
         """As float32 or int64."""
-        flat = stored_values(self.stored, self.stored_dtype).array()
+        values = stored_values(self.stored, self.stored_dtype)
+        flat = values.read(0, values.size)
         return flat.astype(np.float32 if self.is_float else np.int64, copy=False).reshape(self._dims)
 
     @property
