@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING
 from graphopt.api.cut import CutOptions, cut_state
 from graphopt.api.model import Model
 from graphopt.api.optimize import OptimizeOptions, optimize_state, take_pixels
-from graphopt.api.options import CalibrationOptions, ModelOptions, SaveOptions, names_of
+from graphopt.api.options import CalibrationOptions, ModelOptions, SaveOptions
 from graphopt.api.quantize import quantize_and_save
 from graphopt.api.reports import SaveReport
 from graphopt.api.save import refuse_early, save
@@ -32,6 +32,7 @@ if TYPE_CHECKING:
     from onnx import ModelProto
 
 _LLM_BITS, _LLM_BLOCK = 4, 64
+_FOR_CHECKPOINTS_TOO = {"calibration", "min_runtime", "optimize", "biz_code", "metadata"}
 
 
 @option_group("Conversion")
@@ -128,17 +129,13 @@ def convert(
         FileError: A file cannot be read, or may not be replaced.
         VerificationError: The result differs too much from the original.
     """
-    if needing := {
-        name: True for name in ("approximate", "fp16_safe") if getattr(passes, name) and not options.optimize
-    }:
-        raise OptionError(f"{names_of(needing)} cannot be used with {option('optimize', False)}")
+    needing = [name for name in ("approximate", "fp16_safe") if getattr(passes, name)]
+    if needing and not options.optimize:
+        raise OptionError(f"{_listed(needing)} cannot be used with {option('optimize', False)}")
     if isinstance(model, str | os.PathLike) and is_checkpoint(model):
-        for_onnx = passes.given() | replace(samples, calibration=None).given()
-        for_onnx |= replace(target, min_runtime=None).given() | ({"outputs": True} if options.outputs else {})
-        if for_onnx:
-            raise OptionError(
-                f"{model} is the checkpoint of a language model, which does not take {names_of(for_onnx)}"
-            )
+        given = [*passes.given(), *samples.given(), *target.given(), *options.given()]
+        if for_onnx := [name for name in given if name not in _FOR_CHECKPOINTS_TOO]:
+            raise OptionError(f"{model} is the checkpoint of a language model, which does not take {_listed(for_onnx)}")
         state, quantization = _from_checkpoint(Path(model), quantization, target)
         refuse_early(state, output, saving)
         label(state.document.net, options.biz_code, options.metadata)
@@ -163,6 +160,10 @@ def convert(
     else:
         saved = save(state, output, saving, progress)
     return replace(saved, optimize=report)
+
+
+def _listed(keywords: list[str]) -> str:
+    return ", ".join(map(option, keywords))
 
 
 def _from_checkpoint(

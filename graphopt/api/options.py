@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any, Literal
 
 from graphopt.errors import OptionError, option
@@ -68,7 +67,3 @@ class CalibrationOptions(ImageOptions):
 class PageOptions(Options):
     html: PathLike | None = declare(PATH, "Also write a page to look at, as one HTML file.", metavar="FILE.html")
     force: bool = declare(FLAG, _FORCE, default=False)
-
-
-def names_of(values: Mapping[str, object]) -> str:
-    return ", ".join(map(option, values))

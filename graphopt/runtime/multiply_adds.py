@@ -1,16 +1,14 @@
 """How much arithmetic each op does."""
 
 import math
-from collections.abc import Mapping, Sequence
 
 from graphopt.graph.op_graph import Graph
 from graphopt.mnn.tables import BatchMatMulParam, MatMul, Op, OpType
 from graphopt.mnn.weights import ANY_CONVOLUTION, DECONVOLUTIONS, Weights
+from graphopt.options import Shapes
 from graphopt.runtime.observation import in_batches, observe
 from graphopt.runtime.process import Arrays
 from graphopt.runtime.runnable import Runnable
-
-Shapes = Mapping[str, Sequence[int]]
 
 _PRODUCTS = {OpType.MatMul, OpType.BatchMatMul}
 
