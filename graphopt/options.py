@@ -212,6 +212,7 @@ def option_group(title: str) -> Callable[[type[G]], type[G]]:
         own_first = (name for base in cls.__mro__ for name in inspect.get_annotations(base) if name in declared)
         group.DECLARED = {name: declared[name] for name in own_first}
         group.DEFAULTS = {name: getattr(group, name, {}) for name in group.DECLARED}
+        cls.__doc__ += "\n\n    Args:" + "".join(f"\n        {n}: {each.help}" for n, each in group.DECLARED.items())
         return cls
 
     return make

@@ -1,5 +1,6 @@
 """Keywords, flags, help and type checks all come from one declaration."""
 
+import dataclasses
 import inspect
 import re
 import shlex
@@ -76,6 +77,11 @@ def test_a_docstring_gives_the_arguments_the_result_and_the_errors(name):
     described = re.findall(r"^    (\w+): \S", text.partition("Args:")[2].partition("Returns:")[0], re.MULTILINE)
     assert sorted(described) == sorted(inspect.signature(function).parameters.keys() - {"self"})
     assert "Returns:" in text and "Raises:" in text
+
+
+def test_the_help_of_verify_describes_each_setting():
+    described = re.findall(r"^    (\w+): \S", inspect.getdoc(graphopt.Verify), re.MULTILINE)
+    assert sorted(described) == sorted(field.name for field in dataclasses.fields(graphopt.Verify))
 
 
 def test_an_error_names_the_option_as_its_caller_wrote_it(cli):
