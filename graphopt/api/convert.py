@@ -13,11 +13,11 @@ from graphopt.api.model import Model
 from graphopt.api.optimize import OptimizeOptions, optimize_state, take_pixels
 from graphopt.api.options import CalibrationOptions, ModelOptions, SaveOptions
 from graphopt.api.quantize import quantize_and_save
+from graphopt.api.quantize_llm import with_checkpoint_defaults
 from graphopt.api.reports import SaveReport
 from graphopt.api.save import refuse_early, save
 from graphopt.api.signature import public
 from graphopt.api.state import ModelState, fixed_shapes, state_of
-from graphopt.compat.releases import HALF_SCALES
 from graphopt.errors import OptionError, naming, option, path_of
 from graphopt.files.load import LoadOptions
 from graphopt.llm.folder import is_checkpoint
@@ -31,7 +31,6 @@ from graphopt.storage.stream import Progress
 if TYPE_CHECKING:
     from onnx import ModelProto
 
-_LLM_BITS, _LLM_BLOCK = 4, 64
 _FOR_CHECKPOINTS_TOO = {"calibration", "min_runtime", "optimize", "biz_code", "metadata"}
 
 
@@ -172,15 +171,8 @@ def _from_checkpoint(
     """Also returns the options, with the defaults for a language model filled in."""
     from graphopt.frontends.huggingface.importer import import_checkpoint
 
-    options.refuse_for_language_model()
     release = target.min_runtime or NEWEST
-    if not (options.fp16 or options.fp32):
-        options = replace(
-            options,
-            bits=_LLM_BITS if options.bits is None else options.bits,
-            block=_LLM_BLOCK if options.block is None else options.block,
-            fp16_scales=options.fp16_scales or release >= HALF_SCALES.first,
-        )
+    options = with_checkpoint_defaults(options, release)
     may_tie = not options.fp32 and options.embedding_bits not in (32, "keep")
     table_bits = None if options.embedding_bits == 32 else options.embedding_bits
     state = ModelState(import_checkpoint(folder, release, may_tie, table_bits, is_for_use=True))

@@ -5,11 +5,11 @@ from __future__ import annotations
 import os
 from contextlib import ExitStack
 from dataclasses import replace
-from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING
 
 from graphopt.api.options import CalibrationOptions, ModelOptions, SaveOptions
+from graphopt.api.quantize_llm import quantize_language_model
 from graphopt.api.reports import SaveReport
 from graphopt.api.save import refuse_early, save
 from graphopt.api.signature import public
@@ -25,9 +25,7 @@ from graphopt.storage.payload import Memory
 from graphopt.storage.stream import Progress
 
 if TYPE_CHECKING:
-    from graphopt.quantization.calibration import Calibrator
     from graphopt.quantization.reports import QuantizeReport
-    from graphopt.runtime.samples import Samples
 
 
 @public(
@@ -125,23 +123,21 @@ def quantize_state(
     from graphopt.llm.texts import is_text
     from graphopt.quantization.pipeline import no_progress, quantize
 
-    calibration: Samples | Calibrator | None = state.take_samples(samples, target.input_shapes)
-    if state.document.companions and is_text(samples.calibration):
-        from graphopt.llm.calibration import calibrate_on_text
-
-        options.refuse_for_language_model()
-        calibration = partial(calibrate_on_text, str(samples.calibration))
+    calibration = state.take_samples(samples, target.input_shapes)
     state.require_runtime(target.min_runtime)
     if options.recipe is not None:
         recover(path_of(options.recipe, "the recipe"))
-    state.program, report, expected_error = quantize(
-        state.program,
-        options,
-        calibration,
-        min_runtime=state.min_runtime,
-        external=state.is_external(external),
-        progress=progress or no_progress,
-    )
+    if options.plain and calibration is not None:
+        raise OptionError(f"{option('plain')} runs nothing, so it cannot be used with {option('calibration')}")
+    progress = progress or no_progress
+    if state.document.companions and (calibration is None or is_text(samples.calibration)):
+        outcome = quantize_language_model(state, options, samples, progress)
+    else:
+        external = state.is_external(external)
+        outcome = quantize(
+            state.program, options, calibration, min_runtime=state.min_runtime, external=external, progress=progress
+        )
+    state.program, report, expected_error = outcome
     state.expect_error(expected_error, is_pooled=options.searches)
     if not state.is_cut:
         state.input_shapes = {**state.input_shapes, **target.input_shapes}

@@ -8,7 +8,7 @@ import re
 from typing import Any, Literal
 
 from graphopt.errors import OptionError, option
-from graphopt.options import FLAG, INTEGER, NAMES, NUMBER, PATH, Kind, Options, PathLike, declare, option_group, several
+from graphopt.options import FLAG, INTEGER, NAMES, PATH, Kind, Options, PathLike, declare, option_group, several
 
 SEARCHED_BIT_WIDTHS = (2, 3, 4, 5, 6, 7, 8, 16)
 BIT_WIDTHS = (*SEARCHED_BIT_WIDTHS, 32)  # 16 and 32 are floats
@@ -20,6 +20,11 @@ def _size_in_bytes(size: Any) -> int:
     if match is None:
         raise ValueError
     return int(float(match[1].replace("_", "")) * _UNITS[match[2]])
+
+
+def _error_limit(limit: Any) -> float:
+    """No limit is infinity, since None stands for the default."""
+    return math.inf if str(limit).lower() == "none" else float(limit)
 
 
 def _widths(widths: Any) -> tuple[int, ...]:
@@ -39,6 +44,7 @@ def _embedding_bits(bits: Any) -> int | str:
 @option_group("Quantization")
 class QuantizeOptions(Options):
     bits: int | None = declare(INTEGER, "Store weights as integers of 2 to 8 bits. 16 and 32 are floats.")
+    plain: bool = declare(FLAG, "Round to nearest at exactly that width, and run nothing.", default=False)
     int8: bool = declare(FLAG, "Compute in int8. This needs calibration samples.", default=False)
     fp16: bool = declare(FLAG, "Store weights as float16. This changes storage only, not arithmetic.", default=False)
     fp32: bool = declare(FLAG, "Store weights as float32.", default=False)
@@ -52,7 +58,8 @@ class QuantizeOptions(Options):
     skip: tuple[str, ...] = declare(NAMES, "Leave the layers that match as they are.", default=(), metavar="GLOB")
     recipe: PathLike | None = declare(PATH, "A file of rules for single layers.", metavar="FILE.toml")
     max_error: float | None = declare(
-        NUMBER, "Find the smallest model within this relative L2 error. This needs calibration samples.", metavar="E"
+        Kind("a number, or none", _error_limit, str, "E"),
+        "Widen layers until the output error is within E. The default is 0.1; `none` widens nothing.",
     )
     max_size: int | None = declare(
         Kind("a size such as 25000000, 25MB or 24MiB", _size_in_bytes, str, "SIZE"),
@@ -71,19 +78,21 @@ class QuantizeOptions(Options):
 
     @property
     def searches(self) -> bool:
-        return self.max_error is not None or self.max_size is not None
+        return self.max_error not in (None, math.inf) or self.max_size is not None
 
     def validate(self) -> None:
         if self.bits not in (None, *BIT_WIDTHS):
             raise OptionError(f"{option('bits')} must be from 2 to 8, not {self.bits}")
         if (self.block or 0) < 0:
             raise OptionError(f"{option('block')} cannot be negative")
-        if self.max_error is not None and not 0 < self.max_error < math.inf:
-            raise OptionError(f"{option('max_error')} must be a positive number")
+        if self.max_error is not None and not self.max_error > 0:
+            raise OptionError(f"{option('max_error')} must be a positive number, or none")
         if not set(self.widths) <= set(SEARCHED_BIT_WIDTHS):
             raise OptionError(f"{option('widths')} takes bit widths from 2 to 8, and 16 for float16")
         if self.widths and not self.searches:
             raise OptionError(f"{option('widths')} needs {option('max_error')} or {option('max_size')}")
+        if self.plain and (others := self._given_of("int8", "max_size", *["max_error"] * self.searches)):
+            raise OptionError(f"{option('plain')} runs nothing, so it cannot be used with {others[0]}")
         if len(targets := self._given_of("bits", "fp16", "fp32", "max_error", "max_size")) > 1:
             raise OptionError(f"give only one of {' and '.join(targets)}")
         if self.int8 and self.bit_width not in (None, 8):
