@@ -167,6 +167,8 @@ def parse(name: str, command: Command, flags: Sequence[Flag], words: Sequence[st
             names = {flag.keyword: flag.name for flag in flags}
             first = "inputs" if "inputs" in settings else min(settings)
             raise UsageError(f"{names[first]} is one of the settings of --verify; add that flag")
+        if "metric" in keywords:  # one flag serves the quantizer and --verify
+            settings["metric"] = keywords["metric"]
         keywords["verify"] = settings if keywords.get("verify") else None
     return keywords
 

@@ -24,8 +24,8 @@ from graphopt.quantization.calibration import Compensations
 from graphopt.quantization.options import QuantizeOptions
 from graphopt.quantization.pipeline import quantize
 from graphopt.quantization.plan import Plan
-from graphopt.quantization.trials import loaded
 from graphopt.runtime.process import Runtime
+from graphopt.runtime.reference import loaded
 from graphopt.runtime.runnable import snapshot
 from graphopt.runtime.target import calibration_target
 from graphopt.storage.stream import Progress

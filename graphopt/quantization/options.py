@@ -8,7 +8,8 @@ import re
 from typing import Any, Literal
 
 from graphopt.errors import OptionError, option
-from graphopt.options import FLAG, INTEGER, NAMES, PATH, Kind, Options, PathLike, declare, option_group, several
+from graphopt.options import FLAG, INTEGER, NAMES, PATH, Kind, PathLike, declare, option_group, several
+from graphopt.runtime.options import MetricOptions
 
 SEARCHED_BIT_WIDTHS = (2, 3, 4, 5, 6, 7, 8, 16)
 BIT_WIDTHS = (*SEARCHED_BIT_WIDTHS, 32)  # 16 and 32 are floats
@@ -42,7 +43,7 @@ def _embedding_bits(bits: Any) -> int | str:
 
 
 @option_group("Quantization")
-class QuantizeOptions(Options):
+class QuantizeOptions(MetricOptions):
     bits: int | None = declare(INTEGER, "Store weights as integers of 2 to 8 bits. 16 and 32 are floats.")
     plain: bool = declare(FLAG, "Round to nearest at exactly that width, and run nothing.", default=False)
     int8: bool = declare(FLAG, "Compute in int8. This needs calibration samples.", default=False)

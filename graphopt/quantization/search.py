@@ -18,8 +18,10 @@ from graphopt.quantization.calibration import CalibrationSet
 from graphopt.quantization.options import SEARCHED_BIT_WIDTHS
 from graphopt.quantization.plan import Plan
 from graphopt.quantization.rounding import Rounding
-from graphopt.quantization.trials import PROBE_SAMPLES, Reference, SearchErrors, Trials, errors_alone, loaded
+from graphopt.quantization.trials import PROBE_SAMPLES, SearchErrors, Trials, errors_alone
 from graphopt.quantization.weights.layers import Layer
+from graphopt.runtime.judge import Judge
+from graphopt.runtime.reference import Reference, loaded
 from graphopt.runtime.target import calibration_target
 from graphopt.storage.stream import Progress
 
@@ -56,17 +58,18 @@ class Search:
 
     def run(self, data: CalibrationSet) -> tuple[dict[Layer, Rounded], SearchErrors]:
         original, target, half = self.trials.original, self.plan.options, (len(data.choosing) + 1) // 2
-        with loaded(original) as runtime:
+        judge = Judge.of(original, target.metric)
+        with loaded(original.giving(judge.outputs)) as runtime:
             # Each half must meet the target, which leaves a margin for the samples to come.
             parts = data.choosing[:half], data.choosing[half:]
-            halves = [Reference(runtime, original.name, part) for part in parts if part]
-            unseen = Reference(runtime, original.name, data.unseen)
+            halves = [Reference(runtime, judge, part) for part in parts if part]
+            unseen = Reference(runtime, judge, data.unseen)
             options = self._options(halves[0])
 
             def attempt(allocation: Allocation, references: Sequence[Reference]) -> Trial:
                 results = self.plan.with_tied(self.rounding.results | self._chosen(allocation))
                 with self.trials.whole(results, external=self.external) as model:
-                    runtime.load(model.on(calibration_target()))
+                    runtime.load(model.giving(judge.outputs).on(calibration_target()))
                     error = 0.0
                     for reference in references:
                         if error <= (target.max_error or math.inf):

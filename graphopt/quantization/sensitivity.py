@@ -9,8 +9,9 @@ from graphopt.quantization.options import QuantizeOptions
 from graphopt.quantization.pipeline import calibrated_for_int8, no_progress
 from graphopt.quantization.plan import make_plan
 from graphopt.quantization.rounding import round_layers
-from graphopt.quantization.trials import Reference, Trials, errors_alone
+from graphopt.quantization.trials import Trials, errors_alone
 from graphopt.runtime.process import Arrays
+from graphopt.runtime.reference import Reference
 from graphopt.runtime.runnable import snapshot
 from graphopt.storage.stream import Progress
 

@@ -1,16 +1,13 @@
 """Run versions of the model that is being quantized, and measure their error."""
 
-import math
 import queue
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import AbstractContextManager, ExitStack, contextmanager, suppress
 from dataclasses import replace
-from typing import NamedTuple, Self
+from typing import NamedTuple
 
-import numpy as np
-
-from graphopt.errors import RunError, file_errors
+from graphopt.errors import file_errors
 from graphopt.graph.program import Program
 from graphopt.mnn.model_file import read_net
 from graphopt.mnn.scope import scopes
@@ -19,10 +16,9 @@ from graphopt.quantization.algorithms.gptq import Rounded
 from graphopt.quantization.algorithms.nearest import WORKERS
 from graphopt.quantization.apply import put_convolution, put_weights
 from graphopt.quantization.weights.layers import Layer
-from graphopt.runtime.metrics import RelativeError
-from graphopt.runtime.process import Arrays, Runtime
+from graphopt.runtime.process import Runtime
+from graphopt.runtime.reference import Reference
 from graphopt.runtime.runnable import Runnable, snapshot
-from graphopt.runtime.target import calibration_target
 from graphopt.storage.source import SourceFile
 from graphopt.storage.stream import Progress, write_payloads
 from graphopt.wire.flatbuf.table import Table, changed
@@ -38,13 +34,6 @@ Results = Mapping[Layer, Rounded]
 class SearchErrors(NamedTuple):
     choosing: float  # on the samples by which the search chose
     unseen: float  # on those that had no part in anything
-
-
-@contextmanager
-def loaded(model: Runnable) -> Iterator[Runtime]:
-    with Runtime() as runtime:
-        runtime.load(model.on(calibration_target()))
-        yield runtime
 
 
 class Trials:
@@ -84,33 +73,6 @@ class Trials:
             path.unlink()
 
 
-class Reference:
-    """The original's outputs on some samples, which are kept in memory. `error` is the metric of every search."""
-
-    def __init__(self, runtime: Runtime, name: str, samples: Sequence[Arrays]) -> None:
-        self._samples = samples
-        self._expected = [runtime.run(sample) for sample in samples]
-        if not all(np.isfinite(array).all() for outputs in self._expected for array in outputs.values()):
-            raise RunError(f"{name} gives NaN or infinity on a calibration sample, so no error can be measured")
-
-    @classmethod
-    def of(cls, model: Runnable, samples: Sequence[Arrays]) -> Self:
-        with loaded(model) as runtime:
-            return cls(runtime, model.name, samples)
-
-    def error(self, runtime: Runtime, at_most: int | None = None) -> float:
-        """The relative L2 error of the worst output, over all the samples together, or `at_most` of them."""
-        errors = dict.fromkeys(self._expected[0], RelativeError())
-        step = math.ceil(len(self._samples) / (at_most or len(self._samples)))
-        for sample, expected in zip(self._samples[::step], self._expected[::step], strict=True):
-            for name, array in runtime.run(sample).items():
-                wanted = expected[name].astype(np.float64)
-                if array.shape != wanted.shape or not np.isfinite(array).all():
-                    return math.inf
-                errors[name] += RelativeError.of(array - wanted, wanted)
-        return max(error.l2 for error in errors.values())
-
-
 def errors_alone(
     changes: Mapping[Layer, Results],
     version: Callable[[Results], AbstractContextManager[Runnable]],
@@ -125,7 +87,7 @@ def errors_alone(
         runtime = idle.get()
         try:
             with version(results) as model:
-                runtime.load(model)
+                runtime.load(model.giving(reference.judge.outputs))
                 return reference.error(runtime, at_most)
         finally:
             idle.put(runtime)

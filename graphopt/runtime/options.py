@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import math
 import os
+from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
 from graphopt.errors import OptionError, option
@@ -34,6 +36,33 @@ FLOAT16_ARITHMETIC_ERROR = 5e-2
 INTEGER_ERROR = 1e-1
 
 FITS = "stretch", "crop", "letterbox"
+
+MetricFunction = Callable[[dict[str, Any], dict[str, Any]], float]  # of one sample's outputs; the original's first
+Metric = str | MetricFunction
+_METRIC_NAMES = {"l2": "relative L2", "cosine": "1 - cosine", "top1": "top-1 disagreement"}
+
+
+def metric_name(metric: Metric | None) -> str:
+    if callable(metric):
+        return f"the function {getattr(metric, '__name__', type(metric).__name__)}"
+    return _METRIC_NAMES[metric or "l2"]
+
+
+def default_limit(metric: Metric | None, relative_l2: float) -> float:
+    """What a default budget or tolerance, which is stated as a relative L2 error, comes to in another metric."""
+    if metric == "cosine":  # for an error at right angles to the output, as noise is
+        return float(f"{1 - 1 / math.hypot(1, relative_l2):.2g}")
+    if metric == "top1":  # only rows with a narrow lead change, and their share grows in step with the error
+        return relative_l2 / 2
+    return relative_l2
+
+
+def _metric(value: Any) -> Any:
+    if callable(value):
+        return value
+    if not isinstance(value, str) or value.lower() not in _METRIC_NAMES:
+        raise ValueError
+    return value.lower()
 
 
 def _numbers(value: Any) -> Any:
@@ -97,8 +126,17 @@ class ShapeOptions(Options):
     input_shapes: Shapes = declare(SHAPES, "The shape of an input.", default={}, flag="--input-shape")
 
 
+@option_group("The measure of error")
+class MetricOptions(Options):
+    metric: Metric | None = declare(
+        Kind("l2, cosine or top1, or in Python a function", _metric, str, "{l2,cosine,top1}"),
+        "l2 is the relative L2 error, and the default. cosine is 1 - cosine. "
+        "top1 is the share of rows whose best class differs.",
+    )
+
+
 @option_group("Verification")
-class Verify(ImageOptions, TargetOptions, ShapeOptions):
+class Verify(MetricOptions, ImageOptions, TargetOptions, ShapeOptions):
     """The settings of a comparison on the runtime. The reference always runs here, in float32."""
 
     inputs: Samples | None = declare(

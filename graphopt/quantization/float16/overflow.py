@@ -25,10 +25,10 @@ from graphopt.quantization.float16.gates import bypass_gates, gated_activations
 from graphopt.quantization.float16.masks import legalize_infinity_tests, only_masks, soften_masks
 from graphopt.quantization.float16.propagation import Scaling
 from graphopt.quantization.float16.simulation import failure_in_float16
-from graphopt.quantization.trials import Reference
 from graphopt.runtime.options import EXACT_ERROR
 from graphopt.runtime.process import Runtime
 from graphopt.runtime.ranges import Range, computed_tensors, inner_peak, ranges_of
+from graphopt.runtime.reference import Reference
 from graphopt.runtime.runnable import snapshot
 from graphopt.runtime.samples import Samples, SampleSet
 from graphopt.storage.stream import Progress

@@ -11,10 +11,11 @@ from graphopt.quantization.apply import put_weights
 from graphopt.quantization.int8.calibration import Calibration
 from graphopt.quantization.reports import Int8Report
 from graphopt.quantization.statistics import Outlier
-from graphopt.quantization.trials import PROBE_SAMPLES, Reference, Results, SearchErrors, errors_alone, loaded
+from graphopt.quantization.trials import PROBE_SAMPLES, Results, SearchErrors, errors_alone
 from graphopt.quantization.weights.layers import Layer
 from graphopt.runtime.multiply_adds import multiply_adds
 from graphopt.runtime.process import Arrays
+from graphopt.runtime.reference import Reference, loaded
 from graphopt.runtime.runnable import Runnable, snapshot
 from graphopt.runtime.samples import SampleSet
 from graphopt.storage.stream import Progress
@@ -67,7 +68,7 @@ class Int8Layers:
         return Reference.of(self._model, samples)
 
     def error(self, results: Results, chosen: Collection[Layer], references: Sequence[Reference]) -> float:
-        with self.version(results, chosen) as model, loaded(model) as runtime:
+        with self.version(results, chosen) as model, loaded(model.giving(references[0].judge.outputs)) as runtime:
             return max(reference.error(runtime) for reference in references)
 
     def errors_alone(self, results: Results, reference: Reference, at_most: int | None = None) -> dict[Layer, float]:
