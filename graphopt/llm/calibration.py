@@ -60,7 +60,8 @@ def calibrate_on_text(text: str, plan: Plan, progress: Progress) -> Compensation
         for x in taps:
             own = [layer for layer in layers if graph.input(layer.op) is x]
             # An output layer may be the embedding table too, so its rounding must not rely too much on its inputs.
-            compensation = Compensation(moments.pop(x), is_damped=any(layer.feeds_the_llm_engine for layer in own))
+            is_table = any(layer.feeds_the_llm_engine for layer in own)
+            compensation = Compensation(moments.pop(x).finish(), is_damped=is_table)
             yield from ((layer, compensation) for layer in own)
         progress("Calibrating each block", number, len(ends))
     yield from ((layer, None) for layer in waiting.values())

@@ -133,7 +133,7 @@ def _factorized(moments: dict[Tap, Moments]) -> Iterator[tuple[Tap, Compensation
     def factorize(tap: Tap) -> tuple[Tap, Compensation | None]:
         own = moments.pop(tap)
         try:
-            return tap, None if own.is_empty else Compensation(own)
+            return tap, None if own.is_empty else Compensation(own.finish())
         except np.linalg.LinAlgError:  # inputs so large that their squares overflow
             return tap, None
 

@@ -22,7 +22,7 @@ def report_on(plan: Plan, rounding: Rounding, notes: list[str], in_int8: Collect
             untouched.append(UntouchedLayer(layer.name, layer.kind, layer.encoding.name, layer.nbytes, reason))
             settings[layer.name] = Setting()
             continue
-        encoded, bias_change, _ = results[layer]
+        encoded, bias_change = results[layer].encoded, results[layer].bias_change
         encoding, block = encoded.encoding, block_of(layer, encoded.encoding)
         changed.append(
             QuantizedLayer(

@@ -55,6 +55,12 @@ class ReceptiveField(NamedTuple):
         return rows.transpose(1, 0, 2)
 
 
+class InputStatistics(NamedTuple):
+    mean: Array  # [groups, values]
+    covariance: Array  # [groups, values, values]
+    rows: float  # how many they rest on
+
+
 class Moments:
     def __init__(self, window: ReceptiveField, *, is_centered: bool = True) -> None:
         """Unless `is_centered`, the mean is taken for zero, as it must be for a layer that gets no bias."""
@@ -93,12 +99,12 @@ class Moments:
         products = (rows[0].T @ rows[0])[None] if len(rows) == 1 else rows.transpose(0, 2, 1) @ rows
         self._products = products if self._products is None else np.add(self._products, products, out=self._products)
 
-    def finish(self) -> tuple[Array, Array]:
-        """The mean, [groups, values], and the covariance, [groups, values, values]. Can be called once."""
+    def finish(self) -> InputStatistics:
+        """Can be called once."""
         self._flush()
         covariance, self._products = self._products, None
         assert covariance is not None and self._pivot is not None
         offset = np.asarray(self._sum / self.count * self.is_centered, np.float32)
         covariance /= self.count
         covariance -= offset[:, :, None] * offset[:, None, :]
-        return self._pivot[:, 0] + offset, covariance
+        return InputStatistics(self._pivot[:, 0] + offset, covariance, self.count)
