@@ -70,17 +70,21 @@ def refuse_unknown_inputs(shapes: Shapes, ports: Sequence[Port]) -> None:
             raise OptionError(f"{keyword} gives '{name}' {list(shape)}, but it takes {list(declared[name] or [])}")
 
 
+def shape_to_fill(port: Port, shapes: Shapes) -> tuple[int, ...]:
+    """The shape of made-up values for an input: the given one, or else a guess."""
+    guess = [size if size > 0 else _DYNAMIC_DIMENSION if axis else 1 for axis, size in enumerate(port.dims or ())]
+    shape = tuple(shapes.get(port.name, guess))
+    if math.prod(shape) > _MAX_SEEDED_ELEMENTS:
+        raise OptionError(f"the input '{port.name}' would be too large at {list(shape)}; pass {option('input_shapes')}")
+    return shape
+
+
 def seeded_sample(ports: Sequence[Port], shapes: Shapes, seed: int = 0) -> dict[str, NDArray[Any]]:
     """Normal floats. Integers are valid rows where they index an embedding table, and otherwise ones, as in a mask."""
     refuse_unknown_inputs(shapes, ports)
     random, sample = np.random.default_rng(seed), {}
     for port in ports:
-        guess = [size if size > 0 else _DYNAMIC_DIMENSION if axis else 1 for axis, size in enumerate(port.dims or ())]
-        shape = tuple(shapes.get(port.name, guess))
-        if math.prod(shape) > _MAX_SEEDED_ELEMENTS:
-            raise OptionError(
-                f"the input '{port.name}' would be too large at {list(shape)}; pass {option('input_shapes')}"
-            )
+        shape = shape_to_fill(port, shapes)
         values: ArrayLike
         if port.dtype == "float32":
             values = random.standard_normal(shape, np.float32)

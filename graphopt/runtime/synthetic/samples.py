@@ -1,0 +1,120 @@
+"""Draw samples, once it is known what each input takes."""
+
+import math
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+
+import numpy as np
+from numpy.random import Generator
+from numpy.typing import ArrayLike
+
+from graphopt.mnn.interface import Port
+from graphopt.mnn.values import Array
+from graphopt.options import Shapes
+from graphopt.runtime.input_arrays import shape_to_fill
+from graphopt.runtime.preprocessing import ImageInput, Preprocessing
+from graphopt.runtime.process import Arrays
+from graphopt.runtime.synthetic import signals
+from graphopt.runtime.synthetic.adjustments import Adjustment
+from graphopt.runtime.synthetic.pictures import picture
+from graphopt.runtime.synthetic.roles import Role, mel_axis
+from graphopt.runtime.synthetic.tokens import Vocabulary
+
+_STATE_DEVIATION = 0.3
+
+
+@dataclass(frozen=True)
+class SyntheticSamples:
+    """Three kinds of samples with unlike statistics: 0 is to calibrate on, 1 to choose by, and 2 to measure on."""
+
+    ports: Sequence[Port]
+    roles: Mapping[str, Role]
+    shapes: Shapes  # of the inputs that do not declare theirs
+    scales: Mapping[str, Preprocessing]  # for each picture of floats
+    vocabularies: Mapping[str, Vocabulary]  # for each input of token ids
+    adjustment: Adjustment = field(default_factory=Adjustment)
+
+    @property
+    def description(self) -> str:
+        phrases = dict.fromkeys(self._phrase(port) for port in self.ports if self.roles[port.name].is_data)
+        return f"made-up {' and '.join(phrases) or 'inputs'}{self.adjustment.words}"
+
+    def of_kind(self, kind: int, count: int) -> list[Arrays]:
+        """The same on every run. A longer list starts with the shorter one."""
+        return [self.sample(kind, number) for number in range(count)]
+
+    def sample(self, kind: int, number: int) -> Arrays:
+        sample = {}
+        for place, port in enumerate(self.ports):
+            values = self._values(port, np.random.default_rng([kind, number, place]), kind, number)
+            sample[port.name] = np.array(np.broadcast_to(values, self._shape(port)), port.dtype, order="C")
+        return self.adjustment.of(sample)
+
+    def _shape(self, port: Port) -> tuple[int, ...]:
+        return shape_to_fill(port, self.shapes)
+
+    def _values(self, port: Port, random: Generator, kind: int, number: int) -> ArrayLike:
+        shape = self._shape(port)
+        rows = range(math.prod(shape[:-1]))
+        match self.roles[port.name]:
+            case Role.PICTURE:
+                return self._pictures(port, random, kind, number)
+            case Role.TOKENS:
+                vocabulary = self.vocabularies[port.name]
+                return np.reshape([vocabulary.sentence(random, kind, shape[-1]) for _ in rows], shape)
+            case Role.WAVEFORM:
+                return np.reshape([signals.waveform(random, kind, shape[-1]) for _ in rows], shape)
+            case Role.SPECTROGRAM if mel_axis(port.dims or shape) == -1:
+                return signals.spectrogram(random, kind, shape[-1], shape[-2]).T
+            case Role.SPECTROGRAM:
+                return signals.spectrogram(random, kind, shape[-2], shape[-1])
+            case Role.FEATURES if port.dtype == "float32":
+                return signals.features(random, kind, shape)
+            case Role.FEATURES:
+                return random.integers(0, 256 if port.dtype == "uint8" else 128, shape)
+            case Role.INDEXES:
+                return random.integers(0, port.table_rows or 1, shape)
+            case Role.POSITIONS:
+                return np.arange(shape[-1]) % (port.table_rows or shape[-1])
+            case Role.LENGTH:
+                return self._length()
+            case Role.STATE:  # every stream starts with zeros
+                return signals.features(random, kind, shape) * _STATE_DEVIATION * (number % 4 > 0)
+            case Role.SAMPLE_RATE:
+                return signals.SAMPLE_RATE
+            case Role.MASK if port.dtype == "float32" and len(shape) == 4:  # it is added to the attention's scores
+                return 0
+            case Role.TOKEN_TYPES:
+                return 0
+            case _:
+                return 1
+
+    def _pictures(self, port: Port, random: Generator, kind: int, number: int) -> Array:
+        image = ImageInput.of(port, self._shape(port))
+        batch = [picture(random, kind, number, image.height, image.width) for _ in range(math.prod(image.leading))]
+        pixels = np.reshape(batch, (*image.leading, image.height, image.width, 3))
+        if image.channels == 1:
+            pixels = pixels.mean(-1, keepdims=True)
+        elif image.channels == 4:
+            pixels = np.concatenate([pixels, np.full_like(pixels[..., :1], 255)], -1)
+        signed = Preprocessing(mean=(128,) if port.dtype == "int8" else (0,))
+        return self.scales.get(port.name, signed).apply(pixels, image)
+
+    def _length(self) -> int:
+        """That of the sequence that the model works on."""
+        for port in self.ports:
+            if self.roles[port.name].is_data and (shape := self._shape(port)):
+                open_sizes = [size for size, declared in zip(shape, port.dims or (), strict=False) if declared <= 0]
+                return max(open_sizes, default=shape[min(1, len(shape) - 1)])
+        return 1
+
+    def _phrase(self, port: Port) -> str:
+        role, shape = self.roles[port.name], self._shape(port)
+        if role != Role.PICTURE:
+            return str(role.value)
+        image, scale = ImageInput.of(port, shape), self.scales.get(port.name)
+        phrase = f"pictures of {image.width}x{image.height}"
+        if scale is None or self.adjustment.is_of_range:
+            return phrase
+        low, high = ((np.array([[0], [255]]) - scale.mean) / scale.std).mean(1)
+        return f"{phrase} from {low:.3g} to {high:.3g}"
