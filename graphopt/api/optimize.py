@@ -126,9 +126,7 @@ def optimize_state(
     if calibration is not None:
         from graphopt.quantization.float16.overflow import make_safe
 
-        program = state.program.copy()  # a refusal should change nothing
-        report = make_safe(program, calibration, report, progress)
-        state.program = program
+        state.program, report = make_safe(state.program, calibration, report, progress)
     state.refuse_newer_features()
     return report
 

@@ -23,7 +23,11 @@ def observe(model: Runnable, tensors: Iterable[str], samples: Iterable[Arrays]) 
             yield outputs
 
 
-def in_batches(tensors: Sequence[str]) -> list[Sequence[str]]:
+def batch_size(tensors: int) -> int:
     """A run holds all the tensors that are observed. A very deep model has larger batches, not ever more of them."""
-    size = max(_TENSORS_PER_RUN, math.ceil(len(tensors) / _RUNS_OF_A_DEEP_MODEL))
+    return max(_TENSORS_PER_RUN, math.ceil(tensors / _RUNS_OF_A_DEEP_MODEL))
+
+
+def in_batches(tensors: Sequence[str]) -> list[Sequence[str]]:
+    size = batch_size(len(tensors))
     return [tensors[start : start + size] for start in range(0, len(tensors), size)]

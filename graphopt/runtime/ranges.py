@@ -1,21 +1,25 @@
 """What each tensor of a model holds on the samples."""
 
+import json
 import math
 from collections import Counter
 from collections.abc import Collection, Sequence
-from dataclasses import dataclass
-
-import numpy as np
+from dataclasses import dataclass, replace
+from pathlib import Path
 
 from graphopt.compat.float16 import inner_gain
 from graphopt.graph.op_graph import Graph
 from graphopt.mnn.tables import Op, OpType, UnaryOp, UnaryOpOperation
 from graphopt.mnn.values import Array
-from graphopt.runtime.metrics import sum_of_squares
-from graphopt.runtime.observation import in_batches, observe
+from graphopt.runtime import range_worker
+from graphopt.runtime.observation import batch_size
+from graphopt.runtime.process import Runtime
 from graphopt.runtime.runnable import Runnable
 from graphopt.runtime.samples import SampleSet
+from graphopt.runtime.target import calibration_target
 from graphopt.storage.stream import Progress
+
+_VALUES_PER_RUN = 1 << 24
 
 
 @dataclass
@@ -39,18 +43,19 @@ class Range:
         return math.sqrt(self.squares / self.count) if self.count else 0.0
 
     def add(self, x: Array) -> None:
-        if x.dtype.kind != "f" or not x.size:
-            return
-        low, high = float(x.min()), float(x.max())
-        if not math.isfinite(high - low):
-            self.is_finite = False
-            self.add(x[np.isfinite(x)])
-            return
+        self.merge(range_worker.summarize(x, self.octaves is not None))
+
+    def merge(self, summary: Sequence[float]) -> None:
+        low, high, squares, count, is_finite, *octaves = summary
         self.low, self.high = min(self.low, low), max(self.high, high)
-        self.squares, self.count = self.squares + sum_of_squares(x), self.count + x.size
+        self.squares, self.count = self.squares + squares, self.count + int(count)
+        self.is_finite &= bool(is_finite)
         if self.octaves is not None:
-            exponents, counts = np.unique(np.frexp(x[x != 0])[1], return_counts=True)
-            self.octaves.update(dict(zip(exponents.tolist(), counts.tolist(), strict=True)))
+            self.octaves.update({at: int(n) for at, n in enumerate(octaves, range_worker.LOWEST_OCTAVE) if n})
+
+
+class _RangeRuntime(Runtime):
+    WORKER_FILES = (*Runtime.WORKER_FILES, Path(range_worker.__file__))
 
 
 def gate_gain(op: Op) -> int:
@@ -80,15 +85,28 @@ def ranges_of(
     progress: Progress | None,
     by_octave: Collection[str] = (),
 ) -> dict[str, Range]:
-    ranges: dict[str, Range] = {}
-    batches, done = in_batches(tensors), 0
-    for batch in batches:
-        for seen in observe(model, batch, samples):
-            for name in batch:
-                if name not in ranges:
-                    ranges[name] = Range(seen[name].shape, octaves=Counter() if name in by_octave else None)
-                ranges[name].add(seen[name])
-            done += 1
-            if progress:
-                progress("Measuring ranges", done, len(batches) * len(samples))
+    ranges = {name: Range(octaves=Counter() if name in by_octave else None) for name in tensors}
+    given = {port.name for port in model.inputs}
+    for number, sample in enumerate(samples):
+        for name in given.intersection(ranges):
+            ranges[name].shape = ranges[name].shape if number else sample[name].shape
+            ranges[name].add(sample[name])
+    inner = [name for name in tensors if name not in given]
+    start, size = 0, batch_size(len(inner))
+    with _RangeRuntime() as runtime:
+        while batch := inner[start : start + size]:
+            settings = json.dumps([name for name in batch if name in by_octave])
+            runtime.load(replace(model.giving(batch).on(calibration_target()), engine="ranges", settings=settings))
+            for number, sample in enumerate(samples):
+                for name, answer in runtime.run(sample).items():
+                    rank, *rest = answer.tolist()
+                    ranges[name].shape = ranges[name].shape if number else tuple(map(int, rest[: int(rank)]))
+                    ranges[name].merge(rest[int(rank) :])
+                if progress:
+                    done = start * len(samples) + (number + 1) * len(batch)
+                    progress("Measuring ranges", done, len(inner) * len(samples))
+            start += len(batch)
+            # Each batch computes the model up to its tensors again. Where they are small, one can take all the rest.
+            largest = max(math.prod(ranges[name].shape) for name in batch)
+            size = max(batch_size(len(inner)), _VALUES_PER_RUN // max(1, largest))
     return ranges

@@ -7,6 +7,7 @@ from typing import NamedTuple
 import numpy as np
 
 from graphopt.mnn.values import Array
+from graphopt.storage.stream import Progress
 
 Exponent = dict[int, float]
 """A sum of unknowns, each with its coefficient. An empty one is 0."""
@@ -55,17 +56,22 @@ class Unknowns:
     def value(self, exponent: Exponent) -> float:
         return sum(coefficient * self._values[unknown] for unknown, coefficient in self._reduced(exponent).items())
 
-    def choose(self, costs: Iterable[Cost], price: Callable[[Array], Array]) -> None:
+    def choose(self, costs: Iterable[Cost], price: Callable[[Array], Array], progress: Progress | None) -> None:
         """For the least cost, one unknown at a time. Each also pays the `price` of its own value."""
         touching = defaultdict(list)
         for cost in costs:
             reduced = cost._replace(exponent=self._reduced(cost.exponent))
             for unknown in reduced.exponent:
                 touching[unknown].append(reduced)
+        unsettled = set(touching)  # the rest are at their best, until one that shares a cost with them moves
         for free in ([unknown for unknown in touching if not self._is_costly[unknown]], list(touching)):
             for _ in range(_MOST_SWEEPS):
-                if not sum(self._improve(unknown, touching[unknown], price) for unknown in free):
-                    break
+                for unknown in filter(unsettled.__contains__, free):
+                    if self._improve(unknown, touching[unknown], price):
+                        unsettled.update(other for cost in touching[unknown] for other in cost.exponent)
+                    unsettled.remove(unknown)
+                    if progress:
+                        progress("Choosing powers of two", len(touching) - len(unsettled), len(touching))
 
     def _improve(self, unknown: int, costs: Sequence[Cost], price: Callable[[Array], Array]) -> bool:
         old = self._values[unknown]

@@ -17,9 +17,13 @@ _ENOUGH = 1e4  # and a few such add up to a number that float16 still holds
 _CARRIERS = {Binary.ADD, Binary.SUB, Binary.MUL, Binary.MINIMUM, Binary.MAXIMUM}
 
 
+def huge_masks(graph: Graph) -> list[Tensor]:
+    return [x for op in graph for x in graph.outputs(op) if _is_huge(x) and only_masks(x)]
+
+
 def soften_masks(graph: Graph) -> int:
     """Returns how many there were."""
-    masks = [x for op in graph for x in graph.outputs(op) if _is_huge(x) and only_masks(x)]
+    masks = huge_masks(graph)
     with Builder(graph) as build:
         for x in masks:
             assert x.producer is not None
@@ -45,7 +49,7 @@ def _softened(values: Array) -> Array:
 
 def _is_huge(x: Tensor) -> bool:
     values = float_values(x)
-    return values is not None and any((np.abs(chunk) >= FLOAT16_MAX).any() for chunk in values.chunks())
+    return values is not None and any(max(chunk.max(), -chunk.min()) >= FLOAT16_MAX for chunk in values.chunks())
 
 
 def only_masks(start: Tensor) -> bool:
