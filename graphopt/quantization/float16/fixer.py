@@ -1,23 +1,23 @@
 """Make each fix that a model needs for float16, and keep it if the results in float32 stay as they were."""
 
-from collections.abc import Callable, Collection, Iterable
+from collections.abc import Callable, Iterable
 from dataclasses import replace
 from functools import cached_property, partial
 
 from graphopt.compat.float16 import FLOAT16_MAX, SMALLEST_NORMAL, SMALLEST_SUBNORMAL
 from graphopt.graph.op_graph import Graph
 from graphopt.graph.program import Program
-from graphopt.mnn.tables import OpType
 from graphopt.quantization.float16.epsilon_sites import COPIES, infinity_tests, lost_epsilons
 from graphopt.quantization.float16.epsilons import bound_logarithms, raise_epsilons
 from graphopt.quantization.float16.gates import bypass_gates, gated_activations
 from graphopt.quantization.float16.masks import huge_masks, legalize_infinity_tests, soften_masks
 from graphopt.quantization.float16.rescaling import LEAST_HEADROOM, Rescaling, near_poles
 from graphopt.quantization.float16.simulation import failure_in_float16
-from graphopt.quantization.trials import Reference
+from graphopt.runtime.judge import Judge
 from graphopt.runtime.options import EXACT_ERROR
 from graphopt.runtime.process import Runtime
 from graphopt.runtime.ranges import Range, computed_tensors, inner_peak, ranges_of
+from graphopt.runtime.reference import Reference
 from graphopt.runtime.runnable import snapshot
 from graphopt.runtime.samples import SampleSet
 from graphopt.storage.stream import Progress
@@ -38,14 +38,15 @@ class Fixer:
     """Each fix is made on a copy, which then becomes `program`. So the one that is given never changes.
 
     Unless the samples `are_real`, they cannot tell how near to 0 a divisor comes, and an epsilon is raised only as far
-    as it must be.
+    as it must be. And the error of float16 is then measured before a final Sigmoid or the like, since a model that
+    finds nothing in its input gives only scores near 0.
     """
 
     def __init__(self, program: Program, samples: SampleSet, progress: Progress | None, *, are_real: bool) -> None:
         self.program = self._original = program
         self._samples, self._progress = samples, progress
-        self._epsilons = _RAISED_EPSILONS if are_real else _RAISED_EPSILONS[-1:]
-        self._pinned = _scores(program.graphs[0])
+        self._are_real = are_real
+        self._pinned: list[str] = []  # where errors are measured, such as before a final Softmax
         self._measured: tuple[Program, dict[str, Range]] | None = None
         self._problem: str | None = None
         self.changes = 0
@@ -63,7 +64,8 @@ class Fixer:
 
     def is_at_risk(self) -> bool:
         """Whether anything on the samples is near enough to a limit of float16 to do harm."""
-        return self._has(lost_epsilons) or Rescaling(self.program.graphs[0], self._ranges(), self._pinned).is_at_risk
+        ranges = self._ranges()
+        return self._has(lost_epsilons) or Rescaling(self.program.graphs[0], ranges, self._pinned).is_at_risk
 
     def fix_ranges(self) -> None:
         self._bypass_tight_gates()
@@ -83,7 +85,8 @@ class Fixer:
                 )
             if not graph.scope.is_rewritable():
                 return f"the ops of '{graph.scope.name or self.program.name}' cannot be simulated in float16"
-        failure = failure_in_float16(self.program, self._samples, self._progress)
+        measured = None if self._are_real else self._pinned
+        failure = failure_in_float16(self.program, self._samples, self._progress, measured)
         return failure and f"with each value rounded to float16, {failure}"
 
     def _has(self, find: Callable[[Graph], Iterable[object]]) -> bool:
@@ -112,6 +115,7 @@ class Fixer:
             }
             own = [name for name in tensors if name not in sources or name in by_octave]
             with snapshot(self.program.document) as model:
+                self._pinned = Judge.of(model).outputs
                 ranges = ranges_of(model, own, self._samples, self._progress, by_octave)
             for name in tensors:
                 if name not in ranges:
@@ -130,7 +134,7 @@ class Fixer:
             self.notes.append(note.format(count(fixed, noun)))
 
     def _raise_epsilons(self, tolerance: float) -> None:
-        for value in self._epsilons:
+        for value in _RAISED_EPSILONS if self._are_real else _RAISED_EPSILONS[-1:]:
             if self._has(lost_epsilons):
                 fix = partial(raise_epsilons, value=value)
                 self._attempt(fix, "epsilon", "raised {} that float16 cannot hold", tolerance)
@@ -158,8 +162,3 @@ class Fixer:
             self._problem = f"{beyond[0]}, which overflows float16, and {_IMMOVABLE}"
         elif close := [what for what, peak in peaks.items() if peak > FLOAT16_MAX / 2]:
             self.notes.append(f"{some(close, 1)} would overflow float16 at twice the size, and {_IMMOVABLE}")
-
-
-def _scores(graph: Graph) -> Collection[str]:
-    """What an ArgMax reads. A factor would not change the choice, but errors are measured there."""
-    return {graph.input(op).name for op in graph if op.type in (OpType.ArgMax, OpType.ArgMin) and op.inputs}

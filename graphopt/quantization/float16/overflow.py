@@ -2,7 +2,7 @@
 
 from dataclasses import replace
 
-from graphopt.errors import UnsupportedError, option
+from graphopt.errors import RunError, UnsupportedError, option
 from graphopt.graph.program import Program
 from graphopt.mnn.interface import interface_of
 from graphopt.passes.optimize import op_counts
@@ -40,11 +40,14 @@ def keep_in_range(program: Program, samples: SampleSet, progress: Progress | Non
     Where no value comes near a limit of float16, this takes one pass over a few of the samples.
     """
     fixer = Fixer(program, at_most(_SAMPLES_ON_THE_WAY, samples), progress, are_real=False)
-    fixer.fix_constants()
     why = None
-    if fixer.is_at_risk():
-        fixer.fix_ranges()
-        why = fixer.what_is_left()
+    try:
+        fixer.fix_constants()
+        if fixer.is_at_risk():
+            fixer.fix_ranges()
+            why = fixer.what_is_left()
+    except RunError as error:
+        return program, [f"it could not be tried in float16, so run it in float32 (Precision_High): {error}"]
     notes = [f"for float16 arithmetic: {note}" for note in fixer.notes]
     if why:
         notes.append(f"run this model in float32 (Precision_High), since it fails in float16: {why}")

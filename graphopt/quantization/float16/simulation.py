@@ -1,7 +1,7 @@
 """Try a model in float16 on a machine that has none: after each op, a few ops in float32 round its result."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -54,8 +54,10 @@ class Arithmetic(NamedTuple):
     loses_digits: bool  # if not, only the range of float16 is tried
 
 
-def failure_in_float16(program: Program, samples: SampleSet, progress: Progress | None) -> str | None:
-    """What goes wrong on the samples, if anything does."""
+def failure_in_float16(
+    program: Program, samples: SampleSet, progress: Progress | None, measured: Sequence[str] | None = None
+) -> str | None:
+    """What goes wrong on the samples, if anything does. The error is that of the outputs, or of `measured`."""
     kinds = {op.type for graph in program.graphs for op in graph}
     trials = [Arithmetic(clips=True, loses_digits=True), Arithmetic(clips=False, loses_digits=True)]
     if kinds & _CHOOSERS:
@@ -64,7 +66,7 @@ def failure_in_float16(program: Program, samples: SampleSet, progress: Progress 
         for number, arithmetic in enumerate(trials, 1):
             is_comparable = not (kinds & _RANDOM or (arithmetic.loses_digits and kinds & _CHOOSERS))
             with snapshot(in_float16(program, arithmetic).document) as rounded:
-                if failure := _compare(exact, rounded, samples, is_comparable):
+                if failure := _compare(exact, rounded, samples, (measured or exact.outputs) if is_comparable else ()):
                     what, sample = failure
                     start = _first_to_differ(computed_tensors(program.graphs[0]), exact, rounded, sample)
                     return what + (f", starting at the tensor '{start}'" if start else "")
@@ -73,22 +75,31 @@ def failure_in_float16(program: Program, samples: SampleSet, progress: Progress 
     return None
 
 
-def _compare(exact: Runnable, rounded: Runnable, samples: SampleSet, is_comparable: bool) -> tuple[str, Arrays] | None:
-    errors = dict.fromkeys(exact.outputs, RelativeError())
+def _compare(
+    exact: Runnable, rounded: Runnable, samples: SampleSet, measured: Sequence[str]
+) -> tuple[str, Arrays] | None:
+    errors, tensors = dict.fromkeys(measured, RelativeError()), list(dict.fromkeys([*exact.outputs, *measured]))
     worst: dict[str, tuple[float, Arrays]] = {}
-    runs = observe(exact, exact.outputs, samples), observe(rounded, exact.outputs, samples)
+    runs = observe(exact, tensors, samples), observe(rounded, tensors, samples)
     for label, sample, expected, found in zip(samples.names, samples, *runs, strict=True):
         for name in exact.outputs:
-            a, b = expected[name].astype(np.float64), found[name]
-            if not np.isfinite(b).all():
+            if not np.isfinite(found[name]).all():
                 return f"its output '{name}' holds NaN or infinity on {label}", sample
-            if is_comparable and b.dtype.kind == "f" and a.shape == b.shape:
+        for name in measured:
+            a, b = expected[name].astype(np.float64), found[name]
+            if b.dtype.kind == "f" and a.shape == b.shape:
+                if name not in exact.outputs:  # it may hold a mask, which need not fit
+                    held = np.abs(a) <= FLOAT16_MAX
+                    a, b = a[held], b[held]
                 errors[name] += (own := RelativeError.of(b - a, a))
                 if name not in worst or own.l2 > worst[name][0]:
                     worst[name] = own.l2, sample
     for name, error in errors.items():
         if not error.l2 <= FLOAT16_ARITHMETIC_ERROR:
-            return f"its output '{name}' has an error of {error.l2:.3g}", worst[name][1]
+            return (
+                f"{'its output' if name in exact.outputs else 'the tensor'} '{name}' has an error of {error.l2:.3g}",
+                worst[name][1],
+            )
     return None
 
 
