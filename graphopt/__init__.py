@@ -13,6 +13,8 @@ if TYPE_CHECKING:
     from graphopt.analysis.inspect import InspectReport as InspectReport
     from graphopt.analysis.profile.report import ProfileReport as ProfileReport
     from graphopt.analysis.verify.report import VerifyReport as VerifyReport
+    from graphopt.api.chat import ChatReport as ChatReport
+    from graphopt.api.chat import chat as chat
     from graphopt.api.convert import convert as convert
     from graphopt.api.convert import from_onnx as from_onnx
     from graphopt.api.cut import cut as cut
@@ -58,6 +60,7 @@ _EXPORTS = {
     "analysis.inspect": "InspectReport",
     "analysis.profile.report": "ProfileReport",
     "analysis.verify.report": "VerifyReport",
+    "api.chat": "ChatReport chat",
     "api.convert": "convert from_onnx",
     "api.cut": "cut",
     "api.externalize": "externalize externalize_together inline",

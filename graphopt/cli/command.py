@@ -36,6 +36,7 @@ class Command(NamedTuple):
     arguments: Sequence[Argument]
     # For the few that are more than one call of the function:
     run: Callable[..., Any] | None = None
+    live: Callable[[Call], None] | None = None  # prints as it works, in place of `run` and `show`, unless for --json
     more_groups: Sequence[Selection] = ()
     flag_names: Mapping[str, str] = {}  # in place of the usual ones, by "Group.keyword"
     is_negative: Callable[[Any], bool] = lambda report: False  # the exit code is then 1

@@ -9,6 +9,7 @@ import time
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from typing import Any, TextIO
+from unicodedata import category
 
 from graphopt.errors import FileError
 from graphopt.storage.stream import Progress
@@ -23,10 +24,10 @@ def printable(text: str) -> str:
     return "".join(char if char.isprintable() else ascii(char)[1:-1] for char in text)
 
 
-def _print(text: str, stream: TextIO) -> None:
+def _print(text: str, stream: TextIO, end: str = "\n") -> None:
     encoding = stream.encoding or "utf-8"
     try:
-        print(text.encode(encoding, "backslashreplace").decode(encoding), file=stream, flush=True)
+        print(text.encode(encoding, "backslashreplace").decode(encoding), end=end, file=stream, flush=True)
     except OSError as error:
         # Nothing more can get through, and Python would complain of that as it exits.
         os.dup2(os.open(os.devnull, os.O_WRONLY), stream.fileno())
@@ -37,6 +38,12 @@ def _print(text: str, stream: TextIO) -> None:
 
 def say(text: str = "", *, error: bool = False) -> None:
     _print(printable(text), sys.stderr if error else sys.stdout)
+
+
+def say_prose(text: str, *, error: bool = False) -> None:
+    """Running text, with no line break added. Its own breaks, spaces and joiners are kept, since scripts need them."""
+    kept = (char if char in "\n\t\u200c\u200d" or category(char) == "Zs" else printable(char) for char in text)
+    _print("".join(kept), sys.stderr if error else sys.stdout, end="")
 
 
 def say_text(text: str) -> None:

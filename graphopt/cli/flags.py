@@ -128,7 +128,7 @@ def _in_plain_order(words: Sequence[str], command: Command, flags: Sequence[Flag
     with_value |= {name: each.flags[-1] for each in command.arguments if each.metavar for name in each.flags}
     with_list = {flag.name for flag in flags if flag.option.kind is TENSORS}
     known = {*with_value, *(flag.name for flag in flags), *filter(None, (flag.option.off_flag for flag in flags))}
-    known |= {"--verbose", "--json"}
+    known |= {"--verbose", "--json", *(name for each in command.arguments for name in each.flags)}
     options, positional, open_list = [], list[str](), None
     rest = iter(words)
     for word in rest:

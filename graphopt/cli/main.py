@@ -31,6 +31,7 @@ COMMANDS = {
     "diff": "Compare two models' ops and weights",
     "verify": "Run two models and compare their outputs",
     "profile": "Measure each layer's size, time, range and error",
+    "chat": "Talk to a language model",
     "weights list": "Show the tensors of a model or a file of weights",
     "weights export": "Write them in another format",
     "weights import": "Put new tensors into a model",
@@ -112,6 +113,10 @@ class _Invocation:
             keywords = flags.parse(name, command, known, self._words[len(name.split()) :])
             flags.refuse_a_folder_as_output(keywords)
             self._owes_json, verbose = keywords.pop("json", False), keywords.pop("verbose", False)
+            if command.live and not self._owes_json:
+                clear_abandoned_folders()
+                command.live(Call(keywords, verbose))
+                return 0
             report = _call(command, keywords)
             if self._owes_json:
                 self._say_json(report)

@@ -169,7 +169,7 @@ class Stopwatch(SessionEngine):
 class LlmEngine:
     """MNN's engine for language models. Its one input is a request in JSON, which names one of its methods."""
 
-    def __init__(self, job: dict[str, Any]) -> None:
+    def __init__(self, job: dict[str, Any], **changes: object) -> None:
         import MNN.llm
 
         config = job["config"]
@@ -184,7 +184,7 @@ class LlmEngine:
             "all_logits": True,
         }
         self._llm = MNN.llm.create(os.path.join(".", job["settings"]))
-        self._llm.set_config(settings)
+        self._llm.set_config({**settings, **changes})
         self._llm.load()
         self.layouts: dict[str, str] = {}
 
@@ -233,6 +233,44 @@ class LlmEngine:
         return set(ids[special : special + stop])
 
 
+class ChatEngine(LlmEngine):
+    """Writes replies with the engine's own sampler, a token for each request. The first request must be `open`."""
+
+    def __init__(self, job: dict[str, Any]) -> None:
+        self._job, self.layouts = job, {}
+
+    def open(self, changes: dict[str, Any]) -> bool:
+        """The sampler is made as the model is loaded, so the settings come first."""
+        super().__init__(self._job, all_logits=False, **changes)
+        self._stop_ids = self._stops()
+        # Python lacks C++'s `generate(count)`, which goes on with a reply. But an engine that reads its input in
+        # chunks runs nothing for an empty input, and then samples from the logits that it has.
+        if not json.loads(self._llm._c_obj.dump_config()).get("chunk"):
+            self._llm.set_config({"chunk": 1 << 30})
+        return True
+
+    def begin(self, ids: list[int]) -> bool:
+        self._llm.reset()
+        self._llm.generate_init()
+        self._unread, self._written = ids, 0
+        return True
+
+    def step(self) -> Any:
+        """A byte that says whether the reply is over, and then its next bytes, which may end inside a character."""
+        tokens = self._llm._c_obj.generate(self._unread, 1)[self._written :]
+        if not tokens:
+            raise RuntimeError("it gave no token; try `graphopt check`")
+        self._unread, self._written = [], self._written + len(tokens)
+        text = b"".join(self._bytes_of(token) for token in tokens if token not in self._stop_ids)
+        return bytearray([tokens[-1] in self._stop_ids]) + text
+
+    def _bytes_of(self, token: int) -> bytes:
+        try:
+            return bytes(self._llm.tokenizer_decode(token), "utf-8")
+        except UnicodeDecodeError as error:
+            return error.object
+
+
 class OnnxEngine:
     def __init__(self, job: dict[str, Any]) -> None:
         import onnxruntime
@@ -275,6 +313,7 @@ ENGINES: dict[str, Callable[[dict[str, Any]], Any]] = {
     "session": SessionEngine,
     "stopwatch": Stopwatch,
     "llm": LlmEngine,
+    "chat": ChatEngine,
     "onnx": OnnxEngine,
 }
 

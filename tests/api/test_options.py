@@ -32,6 +32,7 @@ CALLS = {
     "verify": [DIGITS, DIGITS, graphopt.Verify()],
     "profile": [DIGITS],
     "run": [DIGITS, SAMPLE],
+    "chat": [DIGITS, "Hi"],
     "to_bytes": [DIGITS],
     "to_external_bytes": [DIGITS],
     "list_weights": [DIGITS],
