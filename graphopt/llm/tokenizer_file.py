@@ -1,15 +1,18 @@
 """The engine's `tokenizer.mtok`: three lines of text, then a little-endian transcription of a `tokenizer.json`."""
 
 import struct
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from itertools import pairwise
 from typing import NamedTuple
 
 from graphopt.errors import FormatError
 
 MAGIC, PIPELINE = 430, 4
-# What follows the tag of each kind of normalizer and pre-tokenizer: "s" is a string, "B" a byte and "*" a list of more.
-NORMALIZERS = {0: "", 2: "s", 3: "ss", 4: "*", 8: "BB"}
+BPE, WORDPIECE, UNIGRAM = range(3)
+BEHAVIORS = {"Isolated": 0, "Removed": 1, "MergedWithPrevious": 2}
+# What follows the tag of each kind of normalizer and pre-tokenizer: "s" is a string, "B" a byte, "t" a table of
+# characters and "*" a list of more.
+NORMALIZERS = {0: "", 2: "s", 3: "ss", 4: "*", 5: "BBBB", 6: "t", 8: "BB"}
 PRE_TOKENIZERS = {0: "", 1: "B", 2: "B", 3: "sB", 4: "sBB", 5: "", 6: "*"}
 
 
@@ -28,11 +31,44 @@ class Header(NamedTuple):
         return f"{MAGIC} {self.kind}\r\n{counts}\r\n{ids}\r\n".encode()
 
 
-def string(text: str) -> bytes:
-    data = text.encode("utf-8", "replace")
+def string(text: str | bytes) -> bytes:
+    data = text.encode("utf-8", "replace") if isinstance(text, str) else text
     if len(data) > 0xFFFF:
         raise FormatError(f"a token or a pattern is over 65,535 bytes long: {text[:40]!r}")
     return struct.pack("<H", len(data)) + data
+
+
+def prepend(text: str) -> bytes:
+    return b"\2" + string(text)
+
+
+def replace(old: str | bytes, new: str | bytes) -> bytes:
+    return b"\3" + string(old) + string(new)
+
+
+def pad_chinese() -> bytes:
+    """The engine's BertNormalizer, with all else turned off."""
+    return bytes([5, False, True, False, False])
+
+
+def character_table(table: Mapping[str, str]) -> bytes:
+    entries = (struct.pack("<I", ord(character)) + string(table[character]) for character in sorted(table))
+    return struct.pack("<BI", 6, len(table)) + b"".join(entries)
+
+
+def metaspace(replacement: str, prepends: bool) -> bytes:
+    return b"\3" + string(replacement) + bytes([prepends])
+
+
+def split(pattern: str, behavior: str, invert: bool = False) -> bytes:
+    return b"\4" + string(pattern) + bytes([invert, BEHAVIORS[behavior]])
+
+
+def steps(normalizers: Sequence[bytes], pre_tokenizers: Sequence[bytes]) -> bytes:
+    def sequence(tag: int, parts: Sequence[bytes]) -> bytes:
+        return struct.pack("<BI", tag, len(parts)) + b"".join(parts) if parts else bytes(1)
+
+    return sequence(4, normalizers) + sequence(6, pre_tokenizers)
 
 
 def read(data: bytes) -> tuple[Header, bool]:
@@ -67,13 +103,25 @@ class _Body:
         if (fields := kinds.get(self._take("B")[0])) == "*":
             return all(self._skip(kinds) for _ in range(self._take("I")[0]))
         for field in fields or "":
-            self._string() if field == "s" else self._take(field)
+            if field == "t":
+                for _ in range(self._take("I")[0]):
+                    self._take("I"), self._string()
+            else:
+                self._string() if field == "s" else self._take(field)
         return fields is not None
 
     def is_in_order(self) -> bool:
-        if not (self._skip(NORMALIZERS) and self._skip(PRE_TOKENIZERS)) or self._take("B") != (0,):
+        if not (self._skip(NORMALIZERS) and self._skip(PRE_TOKENIZERS)):
             return True  # not known
-        count, _, _, merges = self._take("IBBI")
-        tokens = [(self._string(), self._take("I"))[0] for _ in range(count)]
+        (kind, count), merges = self._take("BI"), 0
+        if kind == BPE:
+            _, _, merges = self._take("BBI")
+        elif kind == WORDPIECE:
+            self._string(), self._string(), self._take("I")
+        elif kind == UNIGRAM:
+            self._take("IB")
+        else:
+            return True
+        tokens = [(self._string(), self._take("Id" if kind == UNIGRAM else "I"))[0] for _ in range(count)]
         pairs = [self._take("III")[:2] for _ in range(merges)]
         return all(a <= b for a, b in pairwise(tokens)) and all(a <= b for a, b in pairwise(pairs))

@@ -70,7 +70,7 @@ def test_files_with_a_byte_order_mark_give_the_same_folder(checkpoint, folder, t
     [
         ({"normalizer": {"type": "NFKC"}}, "NFKC"),
         ({"pre_tokenizer": {"type": "Whitespace"}}, "Whitespace"),
-        ({"model": {"type": "Unigram"}}, "Unigram"),
+        ({"model": {"type": "WordLevel"}}, "WordLevel"),
         ({"model": None}, "tokenizer.json"),
     ],
 )

@@ -78,7 +78,7 @@ def _texts(tokenizer: Tokenizer) -> Iterator[str]:
     """Fixed ones, then each token that needs care, then runs of tokens, which try this vocabulary's own merges."""
     original, generator = tokenizer.original.tokenizer, random.Random(0)
     added = [token.content for _, token in sorted(original.get_added_tokens_decoder().items())]
-    words = [original.decode([tokenizer.original.model["vocab"][word]]) for word in tokenizer.whole_words]
+    words = [original.decode([tokenizer.original.model["vocab"][word]]) for word in tokenizer.pipeline.whole_words]
     texts = [*TEXTS]
     texts += [f"{token}a{token}b {token} c\n{token}\n\u00a0{token}{token}\u3000" for token in added]
     texts += [f"{word}\n{word}s,{word}{word}" for word in words]

@@ -19,6 +19,7 @@ from graphopt.llm.texts import Chat
 
 _SETTINGS, _TEMPLATE = "tokenizer_config.json", "chat_template.jinja"
 _TOKEN_NAMES = [f"{name}_token" for name in ("bos", "eos", "unk", "sep", "pad", "cls", "mask")]
+_WORD_LIMIT = "max_input_chars_per_word"
 _FLAGS = "special", "normalized", "lstrip", "rstrip", "single_word"
 
 
@@ -69,13 +70,15 @@ class Original:
 def _loaded(source: dict[str, Any]) -> Tokenizer:
     if not isinstance(model := source.get("model"), dict):
         raise FormatError("it has no `model`")
-    if model.get("type", "BPE") != "BPE":
-        raise UnsupportedError(f"its model is {model['type']}, and only BPE is supported")
+    # Older files do not name the type.
+    kind = model.setdefault("type", "Unigram" if "unk_id" in model else "WordPiece" if _WORD_LIMIT in model else "BPE")
+    if kind not in ("BPE", "WordPiece", "Unigram"):
+        raise UnsupportedError(f"its model is {kind}, and the engine has only BPE, WordPiece and Unigram")
     for key in ("dropout", "continuing_subword_prefix", "end_of_word_suffix"):
-        if model.get(key):
+        if kind == "BPE" and model.get(key):
             raise UnsupportedError(f"its model has a `{key}`, which the engine lacks")
     # transformers cuts and pads a text only when asked to.
-    whole = source | {"model": model | {"type": "BPE"}, "truncation": None, "padding": None}
+    whole = source | {"truncation": None, "padding": None}
     try:
         return Tokenizer.from_str(json.dumps(whole))
     except BaseException as error:  # it raises a plain Exception, or Rust's panic, which is not even that

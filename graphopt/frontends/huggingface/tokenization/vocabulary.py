@@ -10,8 +10,8 @@ from collections.abc import Iterable, Iterator, Mapping
 from itertools import groupby
 from typing import Any
 
-from graphopt.errors import FormatError, UnsupportedError
-from graphopt.llm.tokenizer_file import string
+from graphopt.errors import UnsupportedError
+from graphopt.llm.tokenizer_file import BPE, string
 
 _GROWING, _FINISHING, _FIRST_RANK = 0, 1, 2  # an alias is merged before all else
 
@@ -20,10 +20,6 @@ class Vocabulary:
     def __init__(self, model: Mapping[str, Any], added: Mapping[str, int], rows: int) -> None:
         """With the added tokens, which the engine could not otherwise print."""
         self.ids: dict[str, int] = {**model["vocab"], **added}
-        if not self.ids:
-            raise FormatError("its `vocab` is empty")
-        if max(self.ids.values()) >= rows:
-            raise FormatError(f"it has the id {max(self.ids.values()):,}, but the model has only {rows:,} tokens")
         self._next_id, self._ranks = rows, dict[tuple[int, int], int]()
         for rank, merge in enumerate(model["merges"], _FIRST_RANK):
             if not (isinstance(merge, str) and merge.startswith("#version")):
@@ -51,7 +47,7 @@ class Vocabulary:
     def encode(self, byte_fallback: bool) -> Iterator[bytes]:
         unused = set(range(max(self.ids.values()))).difference(self.ids.values())  # the engine needs every id
         ids, ranks = self.ids | {f"<unused {number}>": number for number in unused}, self._ranks
-        yield struct.pack("<BI??I", 0, len(ids), byte_fallback, False, len(ranks))
+        yield struct.pack("<BI??I", BPE, len(ids), byte_fallback, False, len(ranks))
         yield b"".join(string(token) + struct.pack("<I", ids[token]) for token in sorted(ids))
         yield b"".join(struct.pack("<3I", *pair, ranks[pair]) for pair in sorted(ranks))
 
