@@ -1,17 +1,29 @@
-"""`quantize`, beside MNNConvert. Models are calibrated on NAME.calibration, and measured on NAME.eval only."""
+"""`quantize` with no samples, beside MNNConvert, judged on real inputs. make_quantize_models.py builds the models."""
 
-import json
+import argparse
+import itertools
+import math
+import os
+import platform
+import statistics
 import subprocess
 import time
 from contextlib import suppress
 from pathlib import Path
+from typing import NamedTuple
 
 import psutil
-from common import GRAPHOPT, MNNCONVERT, Measurement, arguments, heading, measure, row, scratch
+from common import GRAPHOPT, MNNCONVERT, Measurement, heading, row, scratch
 
-import graphopt
+from graphopt.runtime.judge import Judge
+from graphopt.runtime.reference import Reference, loaded
+from graphopt.runtime.runnable import Runnable
+from graphopt.runtime.samples import SampleSet
 
-PLOT = Path(__file__).resolve().parents[1] / "docs" / "quantize.svg"
+GROUPS = {"held-out": "Small, not tuned on", "tuned": "Small, tuned on", "large": "Large"}
+READER = "ppocr_rec"
+# MNNConvert's best for each width that needs no samples.
+PEER_FLAGS = {8: (), 4: ("--weightQuantBlock", 32, "--hqq")}
 
 
 def run_with_children(command, stdout=subprocess.DEVNULL):
@@ -20,128 +32,118 @@ def run_with_children(command, stdout=subprocess.DEVNULL):
     process = psutil.Popen(list(map(str, command)), stdout=stdout)
     while process.poll() is None:
         with suppress(psutil.Error):
-            peak = max(peak, sum(member.memory_info().rss for member in (process, *process.children())))
+            peak = max(peak, sum(member.memory_info().rss for member in (process, *process.children(recursive=True))))
         time.sleep(0.05)
-    assert process.returncode == 0
+    if process.returncode:
+        raise subprocess.CalledProcessError(process.returncode, command)
     return Measurement(time.perf_counter() - start, peak / 2**20)
 
 
-class Bench:
-    def __init__(self, corpus, folder, runs):
-        self.corpus, self.folder, self.runs = corpus, folder, runs
-        self.single_widths = {}
+class Result(NamedTuple):
+    nbytes: int
+    error: float
+    same_lines: float | None = None
+    cost: Measurement | None = None
 
-    def ours(self, name, *flags, calibrated=False):
-        """The result, and what making it cost."""
-        flags += ("--calibration", self.corpus / f"{name}.calibration") if calibrated else ()
-        for stale in self.folder.glob("ours.mnn*"):
+    def __str__(self):
+        return f"{self.nbytes / 1e6:.2f} MB, {self.error:.3f}" if self.nbytes else "Nothing written"
+
+
+NOTHING = Result(0, math.inf)
+
+
+class Subject:
+    """One model. An error is the relative L2 of the worst output, before a final Softmax or the like."""
+
+    def __init__(self, folder, work):
+        self.name, self.path, self.work = folder.name, folder / "model.mnn", work
+        self.model = Runnable.of(self.path)
+        self.samples = list(SampleSet(folder / "real", self.model.inputs))
+        self.reference = Reference.of(self.model, self.samples, Judge.of(self.model))
+        self.lines = self.read(self.model) if self.name == READER else None
+
+    def read(self, model):
+        """The characters of each line, by greedy CTC decoding, in which 0 is a blank."""
+        with loaded(model) as runtime:
+            best = [runtime.run(sample)[model.outputs[0]].argmax(-1).ravel() for sample in self.samples]
+        return [[character for character, _ in itertools.groupby(each) if character] for each in best]
+
+    def judged(self, path, cost=None):
+        model = Runnable.of(path)
+        with loaded(model.giving(self.reference.judge.outputs)) as runtime:
+            error = self.reference.error(runtime)
+        same = self.lines and statistics.mean(a == b for a, b in zip(self.lines, self.read(model), strict=True))
+        return Result(model.nbytes, error, same, cost)
+
+    def new_path(self):
+        for stale in self.work.glob("out.mnn*"):
             stale.unlink()
-        out = self.folder / "ours.mnn"
-        return out, run_with_children([*GRAPHOPT, "quantize", self.corpus / f"{name}.mnn", "-o", out, *flags])
+        return self.work / "out.mnn"
 
-    def peer(self, name, bits, *flags):
-        out = self.folder / "peer.mnn"
-        out.unlink(missing_ok=True)
-        files = ["-f", "MNN", "--modelFile", self.corpus / f"{name}.mnn", "--MNNModel", out]
-        command = [*MNNCONVERT, *files, "--weightQuantBits", bits, *flags]
-        subprocess.run(list(map(str, command)), cwd=self.folder, check=True, capture_output=True)
-        return out
+    def ours(self, *flags):
+        path = self.new_path()
+        try:
+            return self.judged(path, run_with_children([*GRAPHOPT, "quantize", self.path, "-o", path, *flags]))
+        except subprocess.CalledProcessError:  # it has said why
+            return NOTHING
 
-    def judge(self, name, path, low_memory=False):
-        """Megabytes, relative L2 error, and top-1 agreement."""
-        settings = graphopt.Verify(inputs=self.corpus / f"{name}.eval", tolerance=1e9, low_memory=low_memory)
-        (output,) = graphopt.verify(self.corpus / f"{name}.mnn", path, settings).outputs
-        return (
-            sum(file.stat().st_size for file in path.parent.glob(path.name + "*")) / 1e6,
-            output.relative_l2,
-            output.top1_agreement,
-        )
+    def peer(self, bits):
+        path = self.new_path()
+        files = ["-f", "MNN", "--modelFile", self.path, "--MNNModel", path]
+        command = [*MNNCONVERT, *files, "--weightQuantBits", bits, *PEER_FLAGS[bits]]
+        subprocess.run(list(map(str, command)), cwd=self.work, check=True, capture_output=True)
+        return self.judged(path) if path.exists() else NOTHING
 
-    def eight_bits(self):
-        heading("`--bits 8 --external`", "MNNConvert", "graphopt", "Error ratio", "In low-memory mode")
-        for name in ("minilm", "distilgpt2", "resnet50"):
-            paths = self.peer(name, 8), self.ours(name, "--bits", 8, "--external")[0]
-            (theirs, ours), low = ([self.judge(name, path, mode) for path in paths] for mode in (False, True))
-            in_low = f"{low[1][1]:.4f} against {low[0][1]:.4f}: {low[1][1] / low[0][1]:.2f}"
-            row(name, shown(theirs), shown(ours), f"{ours[1] / theirs[1]:.2f}", in_low)
 
-    def calibrated(self):
-        heading("`--bits 4 --block 64`, calibrated", "MNNConvert `--hqq`", "graphopt", "Error ratio", "Cost")
-        for name in ("resnet50", "minilm", "distilgpt2"):
-            theirs = self.judge(name, self.peer(name, 4, "--weightQuantBlock", 64, "--hqq"))
-            path, cost = self.ours(name, "--bits", 4, "--block", 64, "--external", calibrated=True)
-            ours = self.single_widths[name, 4] = self.judge(name, path)
-            row(name, shown(theirs, 3), shown(ours, 3), f"{ours[1] / theirs[1]:.2f}", cost)
+def summary(values, digits):
+    return f"{statistics.median(values):.{digits}f}; {max(values):.{digits}f}"
 
-    def single_width(self, name, bits):
-        if (name, bits) not in self.single_widths:
-            path, _ = self.ours(name, "--bits", bits, "--block", 64, "--external", calibrated=True)
-            self.single_widths[name, bits] = self.judge(name, path)
-        return self.single_widths[name, bits]
 
-    def max_error(self):
-        heading("`--max-error`, `--block 64`", "E", "Result", "Error / E", "Smallest single bit width within E", "Cost")
-        for name, limit in (("resnet50", 0.05), ("minilm", 0.1), ("distilgpt2", 0.02)):
-            path, cost = self.ours(name, "--max-error", limit, "--block", 64, "--external", calibrated=True)
-            mixed = self.judge(name, path)
-            # Start at 4 bits, and walk to the smallest bit width that is within the limit.
-            bits = 4
-            while bits < 8 and self.single_width(name, bits)[1] > limit:
-                bits += 1
-            while bits > 2 and self.single_width(name, bits - 1)[1] <= limit:
-                bits -= 1
-            single = self.single_width(name, bits)
-            row(name, limit, shown(mixed), f"{mixed[1] / limit:.2f}", f"{bits} bits: {shown(single)}", cost)
-
-    def speed(self):
-        heading("`--bits 4 --block 64`, plain", "MNNConvert", "graphopt", "Faster by")
-        model = self.corpus / "distilgpt2.mnn"
-        flags = ["--weightQuantBits", 4, "--weightQuantBlock", 64]
-        commands = {
-            "peer": [*MNNCONVERT, "-f", "MNN", "--modelFile", model, "--MNNModel", "out", *flags],
-            "ours": [*GRAPHOPT, "quantize", model, "-o", "out", "--bits", 4, "--block", 64],
-        }
-        peer, ours = measure(commands, self.corpus, self.runs).values()
-        row("distilgpt2", peer, ours, f"{peer.seconds / ours.seconds:.1f}x")
-
-    def plot(self):
-        """Needs matplotlib."""
-        from matplotlib import pyplot, ticker
-
-        pyplot.rcParams.update({"svg.fonttype": "none", "svg.hashsalt": "graphopt"})
-        blocks = "--weightQuantBlock", 64
-        figure, panels = pyplot.subplots(1, 2, figsize=(9, 3.6), layout="constrained")
-        for panel, (name, title) in zip(panels, [("resnet50", "ResNet-50"), ("minilm", "MiniLM")], strict=True):
-            makers = {
-                "MNNConvert": lambda name, bits: self.judge(name, self.peer(name, bits, *blocks)),
-                "MNNConvert --hqq": lambda name, bits: self.judge(name, self.peer(name, bits, *blocks, "--hqq")),
-                "graphopt --calibration": self.single_width,
-            }
-            for label, make in makers.items():
-                points = [make(name, bits)[:2] for bits in (3, 4, 5)]
-                print(name, label, json.dumps(points))
-                panel.plot(*zip(*points, strict=True), marker="o", label=label)
-            panel.set(
-                title=f"{title} at 3, 4 and 5 bits",
-                xlabel="Size, MB",
-                ylabel="Relative L2 error",
-                yscale="log",
-                xlim=0,
+def small_models(title, subjects):
+    columns = "MNNConvert, 4 bits", "`--bits 4`", "Of the 8-bit size", "Cost"
+    heading(title, *columns, "MNNConvert, 8 bits", "`--bits 8`", "Error ratio")
+    rows, notes = [], []
+    for subject in subjects:
+        theirs4, ours4 = subject.peer(4), subject.ours("--bits", 4)
+        theirs8, ours8 = subject.peer(8), subject.ours("--bits", 8)
+        # Against plain 8 bits, since widening at 8 bits would flatter the share.
+        share = ours4.nbytes / subject.ours("--bits", 8, "--plain").nbytes if ours4.nbytes else math.inf
+        ratio = ours8.error / theirs8.error
+        row(subject.name, theirs4, ours4, f"{share:.2f}", ours4.cost, theirs8, ours8, f"{ratio:.2f}")
+        rows.append((theirs4.error, ours4.error, share, theirs8.error, ours8.error, ratio))
+        if subject.lines:
+            notes.append(
+                f"Of {len(subject.lines)} lines, {subject.name} at 4 bits reads {ours4.same_lines or 0:.0%} as the "
+                f"float model does, and MNNConvert's reads {theirs4.same_lines or 0:.0%}."
             )
-            panel.yaxis.set_major_formatter(ticker.FormatStrFormatter("%g"))
-            panel.grid(alpha=0.3)
-        panels[0].legend()
-        figure.savefig(PLOT, metadata={"Date": None, "Creator": None})
+    cells = [summary(column, digits) for column, digits in zip(zip(*rows, strict=True), (3, 3, 2) * 2, strict=True)]
+    row("Median; worst", *cells[:3], "", *cells[3:])
+    print("", *notes, sep="\n")
 
 
-def shown(result, digits=1):
-    megabytes, error, agreement = result
-    return f"{megabytes:.{digits}f} MB, {error:.4f}" + ("" if agreement is None else f", {agreement:.0%}")
+def large_models(title, subjects):
+    heading(title, "MNNConvert, 4 bits", "`--bits 4`", "Of the float size", "Cost")
+    for subject in subjects:
+        theirs, ours = subject.peer(4), subject.ours("--bits", 4)
+        row(subject.name, theirs, ours, f"{ours.nbytes / subject.model.nbytes:.3f}", ours.cost)
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("corpus", type=lambda text: Path(text).resolve(), help="the folder of benchmark models")
+    parser.add_argument("names", nargs="*", help=f"models, or the groups {', '.join(GROUPS)}; by default all")
+    options = parser.parse_args()
+    groups = {file.parent: file.read_text().strip() for file in sorted(options.corpus.glob("quantize/*/group.txt"))}
+    if unknown := set(options.names or GROUPS) - {*groups.values(), *(folder.name for folder in groups)}:
+        parser.error(f"make_quantize_models.py has not built {', '.join(sorted(unknown))}")
+    chosen = [folder for folder in groups if {folder.name, groups[folder]} & set(options.names or GROUPS)]
+    print(f"{platform.system()} {platform.machine()}, {os.cpu_count()} cores, Python {platform.python_version()}")
+    with scratch(options.corpus) as work:
+        for group, title in GROUPS.items():
+            if folders := [folder for folder in chosen if groups[folder] == group]:
+                table = large_models if group == "large" else small_models
+                table(title, (Subject(folder, Path(work)) for folder in folders))
 
 
 if __name__ == "__main__":
-    options = arguments(__doc__, ["eight_bits", "calibrated", "max_error", "speed", "plot"])
-    with scratch(options.corpus) as temporary:
-        bench = Bench(options.corpus, Path(temporary), options.runs)
-        for part in options.only:
-            getattr(bench, part)()
+    main()
