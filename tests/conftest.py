@@ -1,6 +1,8 @@
 import functools
+import math
 import shutil
 from pathlib import Path
+from unittest import mock
 
 import pytest
 from hypothesis import settings
@@ -19,6 +21,13 @@ def run():
     """run(path, sample, api="module") gives a model's outputs on the real runtime."""
     with Runtime() as runtime:
         yield functools.partial(run_on, runtime)
+
+
+@pytest.fixture(scope="session", autouse=True)
+def no_progress_lines():
+    """What a command prints must not depend on how busy the machine is."""
+    with mock.patch("graphopt.cli.display._FIRST_LINE_DELAY", math.inf):
+        yield
 
 
 @pytest.fixture

@@ -6,16 +6,17 @@ import json
 import os
 import sys
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from typing import Any, TextIO
 from unicodedata import category
 
 from graphopt.errors import FileError
-from graphopt.storage.stream import Progress
+from graphopt.storage.stream import Announcement, Progress
 
 # Work that is over by then is spared a flash of a bar, and the time that `rich` takes to import.
 _PROGRESS_DELAY = 0.3
+_FIRST_LINE_DELAY, _LINE_INTERVAL = 5.0, 10.0  # in seconds, where there is no terminal
 _NO_READER = errno.EPIPE, errno.EBADF, errno.EINVAL  # the last is how Windows says it
 
 
@@ -83,11 +84,28 @@ def figure(value: float | None, form: str = ".3g") -> str:
     return "-" if value is None else format(value, form)
 
 
+class ProgressLines:
+    """For a log: now and then a plain line on standard error."""
+
+    def __init__(self, clock: Callable[[], float] = time.monotonic) -> None:
+        self._clock, self._start = clock, clock()
+        self._next_at = _FIRST_LINE_DELAY
+
+    def __call__(self, label: str, done: int, total: int) -> None:
+        elapsed = self._clock() - self._start
+        if isinstance(label, Announcement):
+            say(label, error=True)
+        elif elapsed >= self._next_at:
+            self._next_at = elapsed + _LINE_INTERVAL
+            minutes, seconds = divmod(int(elapsed), 60)
+            say(f"[{minutes}:{seconds:02}] {label}: {done / max(total, 1):.0%}", error=True)
+
+
 @contextmanager
-def progress_bar() -> Iterator[Progress | None]:
-    """A callback that draws a bar on a terminal, once the work has turned out to be long."""
+def shown_progress() -> Iterator[Progress]:
+    """A callback that draws a bar on a terminal, and prints lines elsewhere, once the work has turned out long."""
     if not sys.stderr.isatty():
-        yield None
+        yield ProgressLines()
         return
     show_at = time.monotonic() + _PROGRESS_DELAY
     bar: Any = None
@@ -95,6 +113,9 @@ def progress_bar() -> Iterator[Progress | None]:
 
         def update(label: str, done: int, total: int) -> None:
             nonlocal bar
+            if isinstance(label, Announcement):
+                say(label, error=True)  # while there is a bar, `rich` puts this above it
+                return
             if bar is None:
                 if time.monotonic() < show_at:
                     return

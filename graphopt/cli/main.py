@@ -13,7 +13,7 @@ from typing import NoReturn
 import graphopt
 from graphopt.cli import flags
 from graphopt.cli.command import Call, Command, UsageError
-from graphopt.cli.display import as_json, progress_bar, say, say_table, say_text
+from graphopt.cli.display import as_json, say, say_table, say_text, shown_progress
 from graphopt.errors import GraphoptError, VerificationError, options_as_flags
 from graphopt.runtime.options import Verify
 from graphopt.storage.scratch import clear_abandoned_folders
@@ -153,7 +153,7 @@ def _call(command: Command, keywords: Mapping[str, object]) -> object:
     arguments = dict(keywords)
     if isinstance(settings := arguments.get("verify"), dict):
         arguments["verify"] = Verify(**settings)
-    with progress_bar() as progress:
+    with shown_progress() as progress:
         if "progress" in inspect.signature(command.function).parameters:
             arguments["progress"] = progress
         return (command.run or command.function)(**arguments)

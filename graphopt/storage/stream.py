@@ -16,6 +16,16 @@ Progress = Callable[[str, int, int], None]
 """Called during long work with what is being done, how much of it is done, and how much there is."""
 
 
+class Announcement(str):
+    """A label that is a whole sentence, and is to be shown at once and left standing."""
+
+
+def announce(progress: Progress | None, sentence: str) -> None:
+    """A callback that knows nothing of announcements sees a step that has just begun."""
+    if progress:
+        progress(Announcement(sentence), 0, 1)
+
+
 def _reserve(descriptor: int, size: int) -> None:
     """Claim the space first: a full disk then fails at once, and ext4 takes the bytes a quarter faster."""
     if size and hasattr(os, "posix_fallocate"):
