@@ -131,6 +131,28 @@ class Zeros(Payload):
         return Zeros(nbytes)
 
 
+class Joined(Payload):
+    """Several payloads, one after another."""
+
+    __slots__ = ("_parts",)
+
+    def __init__(self, parts: Iterable[Payload]) -> None:
+        self._parts = list(parts)
+        self.nbytes = sum(part.nbytes for part in self._parts)
+
+    def chunks(self) -> Iterator[Chunk]:
+        return (chunk for part in self._parts for chunk in part.chunks())
+
+    def slice(self, start: int, nbytes: int) -> Payload:
+        kept, at = [], 0
+        for part in self._parts:
+            first, stop = max(start - at, 0), min(start + nbytes - at, part.nbytes)
+            if first < stop:
+                kept.append(part.slice(first, stop - first))
+            at += part.nbytes
+        return Joined(kept)
+
+
 class Computed(Payload):
     """Bytes that are made each time that they are read."""
 

@@ -1,13 +1,12 @@
 """A Hugging Face folder. Its weights stay in their files."""
 
-from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 from graphopt.errors import FormatError, UnsupportedError, file_errors, naming
-from graphopt.frontends.huggingface.families import Architecture
+from graphopt.frontends.huggingface.families import architecture_of
 from graphopt.llm.folder import read_json
 from graphopt.mnn.values import stored_values
 from graphopt.storage.journal import is_plain_name
@@ -17,7 +16,6 @@ from graphopt.weights.formats import safetensors
 from graphopt.weights.tensors import LazyTensor, Widened
 
 _WHOLE, _INDEX = "model.safetensors", "model.safetensors.index.json"
-TABLE, OWN_HEAD = "model.embed_tokens.weight", "lm_head.weight"
 
 
 class Checkpoint:
@@ -25,7 +23,7 @@ class Checkpoint:
         self.folder = folder
         self.config = read_json(folder / "config.json")
         with naming(folder / "config.json"):
-            self.architecture = Architecture.of(self.config)
+            model = self.architecture = architecture_of(self.config)
         self.files = list(map(SourceFile, self._weight_files()))
         self._tensors: dict[str, LazyTensor] = {}
         for file in self.files:
@@ -34,13 +32,13 @@ class Checkpoint:
                 if found.left_out:
                     raise UnsupportedError(f"it holds '{found.left_out[0].name}', and {found.left_out[0].reason}")
                 self._tensors |= found.tensors
-        # Old checkpoints store RoPE's frequencies.
-        self._unused = {name for name in self._tensors if not name.endswith("rotary_emb.inv_freq")}
-        self.notes: list[str] = []
-        if self.architecture.is_tied and OWN_HEAD in self._tensors and not self._head_is_the_table():
-            self.architecture = replace(self.architecture, is_tied=False)
+        model.find_root(self._tensors)
+        self._unused = {name for name in self._tensors if not model.leaves_out(name)}
+        self.notes = list(model.notes)
+        if model.is_tied and model.own_head in self._tensors and not self._head_is_the_table():
+            model.is_tied = False
             self.notes.append(
-                f"config.json ties '{OWN_HEAD}' to the embedding table, but they differ, so both are kept"
+                f"config.json ties '{model.own_head}' to the embedding table, but they differ, so both are kept"
             )
         if any(folder.glob("adapter_config.json")) or any(folder.glob("adapter_model.*")):
             self.notes.append(
@@ -49,9 +47,8 @@ class Checkpoint:
             )
 
     def _head_is_the_table(self) -> bool:
-        tensors = (
-            self.stored(name, self.architecture.vocabulary, self.architecture.hidden) for name in (TABLE, OWN_HEAD)
-        )
+        model = self.architecture
+        tensors = (self.stored(name, model.vocabulary, model.hidden) for name in (model.table, model.own_head))
         table, head = (stored_values(tensor.data, tensor.dtype) for tensor in tensors)
         return all(map(np.array_equal, table.chunks(), head.chunks()))
 
@@ -97,5 +94,5 @@ class Checkpoint:
 
     def refuse_unused_tensors(self) -> None:
         if self._unused:
-            what = f"'{min(self._unused)}', which a {self.architecture.family.architecture} with this config.json lacks"
+            what = f"'{min(self._unused)}', which a {self.architecture.class_names[0]} with this config.json lacks"
             raise UnsupportedError(f"{self.folder} holds the tensor {what}")

@@ -7,8 +7,9 @@ from typing import Any
 
 from graphopt.compat.releases import HALF_SCALES, PIPELINE_TOKENIZER
 from graphopt.errors import OptionError, UnsupportedError, naming, option
-from graphopt.frontends.huggingface.checkpoint import TABLE, Checkpoint
-from graphopt.frontends.huggingface.decoder import HEAD, FusedDecoder, PlainDecoder
+from graphopt.frontends.huggingface.checkpoint import Checkpoint
+from graphopt.frontends.huggingface.decoder import HEAD, Decoder
+from graphopt.frontends.huggingface.layers import layers_for
 from graphopt.frontends.huggingface.sampler import sampler_of
 from graphopt.graph.program import Program
 from graphopt.llm.engine import written_out
@@ -21,7 +22,7 @@ from graphopt.mnn.values import stored_values
 from graphopt.mnn.version import NEWEST, Release
 from graphopt.quantization.algorithms.nearest import encode
 from graphopt.runtime.runnable import ConvertedSource, Runnable
-from graphopt.storage.payload import Computed, Memory, Payload
+from graphopt.storage.payload import Joined, Memory, Payload
 
 # `dynamic_option` 2 rounds activations block by block, which cuts the loss of an 8-bit folder tenfold.
 _RUNNING = {"backend_type": "cpu", "thread_num": 4, "precision": "low", "memory": "low", "dynamic_option": 2}
@@ -50,14 +51,15 @@ def import_checkpoint(
     net = t.Net(oplists=[], tensorName=[], outputName=["logits", "hidden_states"], sourceType=t.NetSource.ONNX)
     source = ConvertedSource(str(folder), None, checkpoint.files, partial(float_folder, folder))
     document = Document(net, {net: True}, source=source)
-    program, style = Program(document), FusedDecoder if min_runtime >= NEWEST else PlainDecoder
-    with program.rewriting() as (graph,), style(graph, checkpoint) as decoder:
-        decoder.write()
+    program = Program(document)
+    with program.rewriting() as (graph,), layers_for(graph, min_runtime) as layers:
+        Decoder(layers, checkpoint).write()
     label(net, "graphopt", {})
 
     config = {"llm_model": MODEL, "llm_weight": f"{MODEL}.weight", "tokenizer_file": FILE}
     shape = {"model_type": model.model_type, "hidden_size": model.hidden, "layer_nums": model.blocks}
     own: dict[str, Any] = {**shape, "attention_mask": "float", "attention_type": "full"}
+    own |= {"attention_type": "mix", "sliding_window": model.window} if model.window else {}
     own |= {"jinja": tokenizer.jinja} if tokenizer.jinja else {}
     files: dict[str, Payload] = {FILE: Memory(tokenizer.data)}
     is_tied = model.is_tied and may_tie
@@ -91,7 +93,7 @@ def _add_table(
 ) -> None:
     """In a file of its own. The engine reads only the rows that it needs, so by default nothing of them is lost."""
     rows, hidden = checkpoint.architecture.vocabulary, checkpoint.architecture.hidden
-    table = checkpoint.stored(TABLE, rows, hidden)
+    table = checkpoint.stored(checkpoint.architecture.table, rows, hidden)
     if bits not in (None, "keep", 4, 8, 16):
         raise OptionError(f"{option('embedding_bits')} must be 4, 8 or 16 for a language model, not {bits}")
     if table.dtype == "bfloat16" and bits not in (4, 8):
@@ -102,5 +104,4 @@ def _add_table(
     encoded = encode(stored_values(table.data, table.dtype), rows, encoding, document.spill)
     parts, config["embedding_file"] = (encoded.stream, encoded.scales), f"embeddings_{encoding.name}.bin"
     config["tie_embeddings"] = [0, encoded.stream.nbytes, encoded.scales.nbytes, encoding.bits, block]
-    size = sum(part.nbytes for part in parts)
-    files[config["embedding_file"]] = Computed(size, lambda: (chunk for part in parts for chunk in part.chunks()))
+    files[config["embedding_file"]] = Joined(parts)
