@@ -18,12 +18,12 @@ from graphopt.api.reports import SaveReport
 from graphopt.api.save import refuse_early, save
 from graphopt.api.signature import public
 from graphopt.api.state import ModelState, fixed_shapes, state_of
-from graphopt.errors import OptionError, naming, option, path_of
+from graphopt.errors import FileError, OptionError, naming, option, path_of
 from graphopt.files.load import LoadOptions
 from graphopt.llm.folder import is_checkpoint
 from graphopt.mnn.metadata import label
 from graphopt.mnn.version import DEFAULT_MIN_RUNTIME, NEWEST
-from graphopt.options import FLAG, TENSORS, TEXT, Options, PathLike, PathOrBytes, declare, option_group, pairs
+from graphopt.options import FLAG, PATH, TENSORS, TEXT, Options, PathLike, PathOrBytes, declare, option_group, pairs
 from graphopt.quantization.options import QuantizeOptions
 from graphopt.storage.atomic_write import refuse_unwritable
 from graphopt.storage.stream import Progress
@@ -31,7 +31,7 @@ from graphopt.storage.stream import Progress
 if TYPE_CHECKING:
     from onnx import ModelProto
 
-_FOR_CHECKPOINTS_TOO = {"calibration", "min_runtime", "optimize", "biz_code", "metadata"}
+_FOR_CHECKPOINTS_TOO = {"calibration", "min_runtime", "optimize", "biz_code", "metadata", "lora"}
 
 
 @option_group("Conversion")
@@ -45,6 +45,9 @@ class ConvertOptions(Options):
         off_help="Write the ops without optimizing them.",
     )
     biz_code: str | None = declare(TEXT, "The model's bizCode. The default is graphopt.")
+    lora: PathLike | None = declare(
+        PATH, "Merge this PEFT adapter into a checkpoint: a folder, or OWNER/NAME on the hub.", metavar="ADAPTER"
+    )
     metadata: Mapping[str, str] = declare(
         pairs("KEY=VALUE", lambda text, sign: text.split(sign, 1)), "Add to the model's metadata.", default={}
     )
@@ -135,11 +138,16 @@ def convert(
         given = [*passes.given(), *samples.given(), *target.given(), *options.given()]
         if for_onnx := [name for name in given if name not in _FOR_CHECKPOINTS_TOO]:
             raise OptionError(f"{model} is the checkpoint of a language model, which does not take {_listed(for_onnx)}")
-        state, quantization = _from_checkpoint(Path(model), quantization, target)
+        adapter = None if options.lora is None else path_of(options.lora, option("lora"))
+        for folder in filter(None, (Path(model), adapter)):
+            if os.path.isdir(path_of(output, "the output")) and folder.is_dir() and folder.samefile(output):
+                raise FileError(f"cannot write {output}: it is the folder of an input; choose another output")
+        state, quantization = _from_checkpoint(Path(model), adapter, quantization, target)
         refuse_early(state, output, saving)
         label(state.document.net, options.biz_code, options.metadata)
         return quantize_and_save(state, output, quantization, samples, target, saving, progress)
 
+    _refuse_adapters(model, options)
     refuse_unwritable(path_of(output, "the output"))
     state = state_of(model) if isinstance(model, Model) else _from_onnx(model, options, target, loading)
     if isinstance(model, Model) and options.outputs:
@@ -165,8 +173,18 @@ def _listed(keywords: list[str]) -> str:
     return ", ".join(map(option, keywords))
 
 
+def _refuse_adapters(model: object, options: ConvertOptions) -> None:
+    """For a model that is not a checkpoint."""
+    if isinstance(model, str | os.PathLike) and os.path.isfile(os.path.join(model, "adapter_config.json")):
+        from graphopt.frontends.huggingface.lora import adapter_alone
+
+        raise adapter_alone(Path(model), os.fspath(model))
+    if options.lora is not None:
+        raise OptionError(f"{option('lora')} needs a Hugging Face checkpoint, as a folder with a config.json")
+
+
 def _from_checkpoint(
-    folder: Path, options: QuantizeOptions, target: ModelOptions
+    folder: Path, adapter: Path | None, options: QuantizeOptions, target: ModelOptions
 ) -> tuple[ModelState, QuantizeOptions]:
     """Also returns the options, with the defaults for a language model filled in."""
     from graphopt.frontends.huggingface.importer import import_checkpoint
@@ -175,6 +193,6 @@ def _from_checkpoint(
     options = with_checkpoint_defaults(options, release)
     may_tie = not options.fp32 and options.embedding_bits not in (32, "keep")
     table_bits = None if options.embedding_bits == 32 else options.embedding_bits
-    state = ModelState(import_checkpoint(folder, release, may_tie, table_bits, is_for_use=True))
+    state = ModelState(import_checkpoint(folder, release, may_tie, table_bits, is_for_use=True, adapter=adapter))
     state.require_runtime(target.min_runtime)
     return state, options

@@ -5,8 +5,9 @@ from typing import Any
 
 import numpy as np
 
-from graphopt.errors import FormatError, UnsupportedError, file_errors, naming
+from graphopt.errors import FormatError, UnsupportedError, file_errors, naming, option
 from graphopt.frontends.huggingface.families import architecture_of
+from graphopt.frontends.huggingface.lora import ADAPTER_CONFIG, Adapter
 from graphopt.llm.folder import read_json
 from graphopt.mnn.values import stored_values
 from graphopt.storage.journal import is_plain_name
@@ -15,12 +16,19 @@ from graphopt.storage.source import SourceFile
 from graphopt.weights.formats import safetensors
 from graphopt.weights.tensors import LazyTensor, Widened
 
-_WHOLE, _INDEX = "model.safetensors", "model.safetensors.index.json"
+WHOLE, INDEX = "model.safetensors", "model.safetensors.index.json"
+TOKENIZER_FILES = (
+    *("tokenizer.json", "tokenizer_config.json", "special_tokens_map.json"),
+    *("chat_template.jinja", "chat_template.json"),
+)
+OLD_TOKENIZER_FILES = "tokenizer_config.json", "added_tokens.json", "tokenizer.model", "vocab.json", "vocab.txt"
+GENERATION = "generation_config.json"
 
 
 class Checkpoint:
-    def __init__(self, folder: Path) -> None:
+    def __init__(self, folder: Path, adapter: Path | None = None) -> None:
         self.folder = folder
+        self._from_adapter: dict[str, Path] = {}  # files that stand in for the folder's
         self.config = read_json(folder / "config.json")
         with naming(folder / "config.json"):
             model = self.architecture = architecture_of(self.config)
@@ -40,11 +48,44 @@ class Checkpoint:
             self.notes.append(
                 f"config.json ties '{model.own_head}' to the embedding table, but they differ, so both are kept"
             )
-        if any(folder.glob("adapter_config.json")) or any(folder.glob("adapter_model.*")):
+        if adapter:
+            self._merge(Adapter(adapter, model.leaves_out))
+        has_adapter = (folder / ADAPTER_CONFIG).exists() or any(folder.glob("adapter_model.*"))
+        if has_adapter and not (adapter and adapter.samefile(folder)):
             self.notes.append(
-                "the LoRA adapter in its folder is left out, so this is the base model; "
-                "to include it, first merge it with PEFT's `merge_and_unload`"
+                "the LoRA adapter in the checkpoint's folder is left out; "
+                f"to merge it, give that folder to {option('lora')} too"
             )
+
+    def _merge(self, adapter: Adapter) -> None:
+        model = self.architecture
+        table, head = model.table, model.own_head
+        base = {name: tensor for name, tensor in self._tensors.items() if not (model.is_tied and name == head)}
+        self._tensors = adapter.merged_into(base, table, head, model.is_tied)
+        self.files.append(adapter.file)
+        origin = f", which was trained on '{adapter.config.base_model!s:.100}'" if adapter.config.base_model else ""
+        self.notes.append(f"the weights include the adapter {adapter.folder}{origin}")
+        if table in base and self._tensors[table].shape != base[table].shape:  # the training added tokens
+            model.vocabulary = self._tensors[table].shape[0]
+        if model.is_tied and head in self._tensors and not self._head_is_the_table():
+            model.is_tied = False
+            self.notes.append("the adapter makes the head differ from the embedding table, so both are kept")
+        if not adapter.folder.samefile(self.folder):
+            self._take_files_of(adapter.folder)
+
+    def _take_files_of(self, adapter: Path) -> None:
+        """A trainer saves the tokenizer and the template that it used, and the adapter fits only those."""
+        names = [name for name in (*TOKENIZER_FILES, GENERATION) if (adapter / name).exists()]
+        if names:
+            self.notes.append(f"these files come from the adapter, not from the checkpoint: {', '.join(names)}")
+        if "tokenizer.json" in names:
+            names += TOKENIZER_FILES  # what it lacks must not come from the other tokenizer
+        elif old := next((name for name in OLD_TOKENIZER_FILES if (adapter / name).exists()), None):
+            raise UnsupportedError(
+                f"{adapter} has a {old} of its own but no tokenizer.json; save its tokenizer again with "
+                "transformers, or remove the tokenizer's files from it to use the checkpoint's"
+            )
+        self._from_adapter = {name: adapter / name for name in names}
 
     def _head_is_the_table(self) -> bool:
         model = self.architecture
@@ -53,24 +94,28 @@ class Checkpoint:
         return all(map(np.array_equal, table.chunks(), head.chunks()))
 
     def _weight_files(self) -> list[Path]:
-        if (self.folder / _WHOLE).exists():
-            return [self.folder / _WHOLE]
-        if not (self.folder / _INDEX).exists():
-            raise FormatError(f"{self.folder} has neither {_WHOLE} nor {_INDEX}; save the checkpoint as safetensors")
-        places = read_json(self.folder / _INDEX).get("weight_map")
+        if (self.folder / WHOLE).exists():
+            return [self.folder / WHOLE]
+        if not (self.folder / INDEX).exists():
+            raise FormatError(f"{self.folder} has neither {WHOLE} nor {INDEX}; save the checkpoint as safetensors")
+        places = read_json(self.folder / INDEX).get("weight_map")
         if not isinstance(places, dict) or not all(
             isinstance(name, str) and name.isprintable() and is_plain_name(name) for name in places.values()
         ):
-            raise FormatError(f"the `weight_map` of {self.folder / _INDEX} must name files in its own folder")
+            raise FormatError(f"the `weight_map` of {self.folder / INDEX} must name files in its own folder")
         return [self.folder / name for name in sorted(set(places.values()))]
+
+    def path(self, name: str) -> Path:
+        """Of one of its small files, which an adapter may have brought."""
+        return self._from_adapter.get(name, self.folder / name)
 
     def settings(self, name: str) -> dict[str, Any]:
         """Of a JSON file that need not be there."""
-        return read_json(self.folder / name) if (self.folder / name).exists() else {}
+        return read_json(self.path(name)) if self.path(name).exists() else {}
 
     def text(self, name: str) -> str | None:
         """Likewise."""
-        path = self.folder / name
+        path = self.path(name)
         try:
             with file_errors("read", path):
                 return path.read_text("utf-8-sig") if path.exists() else None

@@ -31,7 +31,13 @@ _TABLE_BLOCK = 64
 
 
 def import_checkpoint(
-    folder: Path, min_runtime: Release, may_tie: bool, table_bits: object = None, *, is_for_use: bool = False
+    folder: Path,
+    min_runtime: Release,
+    may_tie: bool,
+    table_bits: object = None,
+    *,
+    is_for_use: bool = False,
+    adapter: Path | None = None,
 ) -> Document:
     """Its weights are float32. The offsets of a tied embedding table are filled in once they are encoded.
 
@@ -46,10 +52,10 @@ def import_checkpoint(
             f"a language model's tokenizer needs MNN {PIPELINE_TOKENIZER.first} or later, "
             f"but {option('min_runtime')} is {min_runtime}"
         )
-    checkpoint = Checkpoint(folder)
+    checkpoint = Checkpoint(folder, adapter)
     model, tokenizer = checkpoint.architecture, Tokenizer(checkpoint)
     net = t.Net(oplists=[], tensorName=[], outputName=["logits", "hidden_states"], sourceType=t.NetSource.ONNX)
-    source = ConvertedSource(str(folder), None, checkpoint.files, partial(float_folder, folder))
+    source = ConvertedSource(str(folder), None, checkpoint.files, partial(float_folder, folder, adapter))
     document = Document(net, {net: True}, source=source)
     program = Program(document)
     with program.rewriting() as (graph,), layers_for(graph, min_runtime) as layers:
@@ -71,9 +77,9 @@ def import_checkpoint(
     checkpoint.refuse_unused_tensors()
     sampler = {}
     if is_for_use:
-        settings = _GENERATION if (folder / _GENERATION).exists() else CONFIG  # as in transformers
+        settings = _GENERATION if checkpoint.path(_GENERATION).exists() else CONFIG  # as in transformers
         generation = checkpoint.settings(settings)
-        with naming(folder / settings):
+        with naming(checkpoint.path(settings)):
             sampler = sampler_of(generation)
         refuse_disagreement(tokenizer)
     source.notes = [*checkpoint.notes, *tokenizer.notes]
@@ -83,9 +89,9 @@ def import_checkpoint(
     return program.document
 
 
-def float_folder(checkpoint: Path) -> AbstractContextManager[Runnable]:
+def float_folder(checkpoint: Path, adapter: Path | None = None) -> AbstractContextManager[Runnable]:
     """The checkpoint converted without loss, for the time being, as a reference to run."""
-    return written_out(import_checkpoint(checkpoint, NEWEST, may_tie=False))
+    return written_out(import_checkpoint(checkpoint, NEWEST, may_tie=False, adapter=adapter))
 
 
 def _add_table(

@@ -27,7 +27,7 @@ class Original:
     """`tokens` are the named ones, such as `bos_token`, and `model` is that part of `tokenizer.json`."""
 
     def __init__(self, checkpoint: Checkpoint) -> None:
-        self.path = checkpoint.folder / "tokenizer.json"
+        self.path = checkpoint.path("tokenizer.json")
         source = read_json(self.path)
         with naming(self.path):
             self.tokenizer = _loaded(source)
@@ -36,12 +36,12 @@ class Original:
         self.tokens: dict[str, str] = {}
         for name in ("special_tokens_map.json", _SETTINGS):
             settings = checkpoint.settings(name)
-            with naming(checkpoint.folder / name):
+            with naming(checkpoint.path(name)):
                 self.tokens |= {key: _content(settings[key], key) for key in _TOKEN_NAMES if settings.get(key)}
-        with naming(checkpoint.folder / _SETTINGS):
+        with naming(checkpoint.path(_SETTINGS)):
             self._add_tokens(settings.get("added_tokens_decoder") or {})
         own_file = checkpoint.text(_TEMPLATE)
-        path = checkpoint.folder / (_TEMPLATE if own_file else _SETTINGS)
+        path = checkpoint.path(_TEMPLATE if own_file else _SETTINGS)
         with naming(path):
             template = own_file or _default_template(settings.get("chat_template") or "")
             self.template = ChatTemplate(template, self.tokens, path) if template else None
