@@ -48,10 +48,15 @@ def metric_name(metric: Metric | None) -> str:
     return _METRIC_NAMES[metric or "l2"]
 
 
+def cosine_distance_at(relative_l2: float) -> float:
+    """1 - cosine, for an error at right angles to the output, as noise is."""
+    return 1 - 1 / math.hypot(1, relative_l2)
+
+
 def default_limit(metric: Metric | None, relative_l2: float) -> float:
     """What a default budget or tolerance, which is stated as a relative L2 error, comes to in another metric."""
-    if metric == "cosine":  # for an error at right angles to the output, as noise is
-        return float(f"{1 - 1 / math.hypot(1, relative_l2):.2g}")
+    if metric == "cosine":
+        return float(f"{cosine_distance_at(relative_l2):.2g}")
     if metric == "top1":  # only rows with a narrow lead change, and their share grows in step with the error
         return relative_l2 / 2
     return relative_l2

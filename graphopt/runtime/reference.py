@@ -27,7 +27,8 @@ class Reference:
     def __init__(self, runtime: Runtime, judge: Judge, samples: Sequence[Arrays]) -> None:
         self.judge, self._samples = judge, samples
         self._expected = [runtime.run(sample) for sample in samples]
-        if not all(np.isfinite(array).all() for outputs in self._expected for array in outputs.values()):
+        arrays = (array for outputs in self._expected for array in outputs.values())
+        if not all((array < np.inf).all() for array in arrays):  # minus infinity is a mask
             raise RunError(
                 f"{judge.model_name} gives NaN or infinity on a calibration sample, so no error can be measured"
             )

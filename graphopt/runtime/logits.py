@@ -1,0 +1,53 @@
+"""Logits as they bear on a model's answer, so that what a Softmax or a Sigmoid ignores neither counts nor hides."""
+
+from typing import NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+Floats = NDArray[np.float64]
+
+LOWEST = -1e30  # stands for minus infinity, with which one cannot reckon
+# A logit this far behind has no chance, so it is a mask or as good as one. Scores have no unit, and their masks are
+# known only by their size, which is commonly 10,000 or more.
+MASKED_LOGIT, MASKED_SCORE = 64.0, 5000.0
+# Where a Sigmoid is undecided, an error counts against this size at most, however large the other logits are.
+_DECIDED = 8.0
+
+
+class Comparable(NamedTuple):
+    a: Floats
+    b: Floats
+    least_size: float = 0.0  # of `a`, as a sum of squares
+    # The squared error and the squared size of the part that decides the answer, if that is measured by itself too.
+    undecided: tuple[float, float] = 0.0, 0.0
+
+
+def rows_of(values: Floats, axis: int) -> Floats:
+    return np.moveaxis(np.maximum(values, LOWEST), axis, -1).reshape(-1, values.shape[axis])
+
+
+def centered(a: Floats, b: Floats, masked: float) -> Comparable:
+    """Rows that mean the same after any shift. What the reference masks counts only as far as it rises again."""
+    a, b = a - a.max(-1, keepdims=True), b - b.max(-1, keepdims=True)
+    if a.min() > -masked:
+        return Comparable(a - a.mean(-1, keepdims=True), b - b.mean(-1, keepdims=True))
+    is_live = ~(a <= -masked)
+    mean_a, mean_b = (x.mean(-1, keepdims=True, where=is_live) for x in (a, b))
+    risen = np.maximum(b - mean_b + mean_a + masked, 0)
+    unrivaled = int((is_live.sum(-1) == 1).sum())
+    return Comparable(np.where(is_live, a - mean_a, 0), np.where(is_live, b - mean_b, risen), unrivaled * masked**2)
+
+
+def log_odds(a: Floats, b: Floats) -> Comparable:
+    """What goes into a Sigmoid. Near 0 it is not small: one half is as much of an answer as any other."""
+    a, b = a.clip(-MASKED_LOGIT, MASKED_LOGIT), b.clip(-MASKED_LOGIT, MASKED_LOGIT)
+    is_live = (np.abs(a) != MASKED_LOGIT) | (a != b)
+    a, b = a * is_live, b * is_live
+    # A detector's few objects would be lost among the large logits of its background. So the change of the answers
+    # counts too, against how many of them are open. Near 0 it is the change of the logits.
+    answer_a, answer_b = np.tanh(a[is_live] / 2), np.tanh(b[is_live] / 2)  # from -1 to 1
+    change = 2 * (answer_a - answer_b)
+    openness = np.maximum(1 - np.minimum(answer_a**2, answer_b**2), np.abs(change) / 4)
+    undecided = float(np.vdot(change, change)), _DECIDED**2 * max(float(openness.sum()), 1)
+    return Comparable(a, b, float(is_live.sum()), undecided)
