@@ -27,6 +27,13 @@ def rows_of(values: Floats, axis: int) -> Floats:
     return np.moveaxis(np.maximum(values, LOWEST), axis, -1).reshape(-1, values.shape[axis])
 
 
+def unmasked(a: Floats, b: Floats) -> Comparable:
+    is_masked = (a < -MASKED_SCORE) & (b < -MASKED_SCORE)
+    if is_masked.all():  # then they are only very low
+        return Comparable(a, b)
+    return Comparable(np.where(is_masked, 0, a), np.where(is_masked, 0, b))
+
+
 def centered(a: Floats, b: Floats, masked: float) -> Comparable:
     """Rows that mean the same after any shift. What the reference masks counts only as far as it rises again."""
     a, b = a - a.max(-1, keepdims=True), b - b.max(-1, keepdims=True)

@@ -9,7 +9,16 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from graphopt.runtime.logits import MASKED_LOGIT, MASKED_SCORE, Comparable, Floats, centered, log_odds, rows_of
+from graphopt.runtime.logits import (
+    MASKED_LOGIT,
+    MASKED_SCORE,
+    Comparable,
+    Floats,
+    centered,
+    log_odds,
+    rows_of,
+    unmasked,
+)
 from graphopt.runtime.options import cosine_distance_at
 from graphopt.runtime.tails import Reading
 
@@ -135,7 +144,9 @@ class Distance:
         _, meaning, axis = self._reading
         if meaning == "log-odds":
             return log_odds(a, b), None
-        if meaning == "values" or not a.size or not -a.ndim <= axis < a.ndim or a.shape[axis] < 2:
+        if meaning == "values":
+            return unmasked(a, b), None
+        if meaning == "output" or not a.size or not -a.ndim <= axis < a.ndim or a.shape[axis] < 2:
             return Comparable(a, b), None
         a, b = rows_of(a, axis), rows_of(b, axis)
         self.has_sure_classes = True
@@ -146,7 +157,7 @@ class Distance:
     def _class_rows(self, a: Floats, b: Floats) -> tuple[Floats, Floats] | None:
         """Only for what looks like class scores: probabilities, a telling name, or the rows of a dense layer."""
         shape = a.shape[:2] if a.shape[2:] == (1, 1) else a.shape
-        if self._reading.meaning != "values" or not 1 <= len(shape) <= 3 or shape[-1] < 2 or not a.size:
+        if self._reading.meaning != "output" or not 1 <= len(shape) <= 3 or shape[-1] < 2 or not a.size:
             return None
         a, b = a.reshape(-1, shape[-1]), b.reshape(-1, shape[-1])
         are_probabilities = bool(a.min() >= 0 and np.allclose(a.sum(-1), 1, atol=1e-2))

@@ -17,15 +17,15 @@ from graphopt.mnn import tables as t
 from graphopt.mnn.scope import READ_ONLY_SHAPES, Scope
 from graphopt.mnn.tables import Op, OpType
 
-# What goes into a Sigmoid; into a Softmax; into an ArgMax or a TopK; and anything else.
-Meaning = Literal["log-odds", "logits", "scores", "values"]
+# What goes into a Sigmoid; into a Softmax; into an ArgMax or a TopK; into another op of a tail; and into none.
+Meaning = Literal["log-odds", "logits", "scores", "values", "output"]
 
 
 class Reading(NamedTuple):
     """A tensor to measure, and how."""
 
     tensor: str
-    meaning: Meaning = "values"
+    meaning: Meaning = "output"
     axis: int = -1  # along which logits or scores compete
 
 
