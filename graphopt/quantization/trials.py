@@ -13,7 +13,7 @@ from graphopt.mnn.model_file import read_net
 from graphopt.mnn.scope import scopes
 from graphopt.mnn.weights import Weights
 from graphopt.quantization.algorithms.gptq import Rounded
-from graphopt.quantization.algorithms.nearest import WORKERS
+from graphopt.quantization.algorithms.threads import WORKERS
 from graphopt.quantization.apply import put_convolution, put_weights
 from graphopt.quantization.weights.layers import Layer
 from graphopt.runtime.process import Runtime

@@ -1,7 +1,6 @@
 """Encode weights a chunk at a time, on several cores, measuring the error on the way."""
 
 import math
-import os
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
@@ -12,8 +11,10 @@ import numpy as np
 from graphopt.compat.float16 import FLOAT16_MAX
 from graphopt.errors import UnsupportedError
 from graphopt.mnn.encodings import FLOAT16, BitPacked, Encoded, Writable
+from graphopt.mnn.encodings.affine import AffineParams
 from graphopt.mnn.values import CHUNK_VALUES, Array, Values
 from graphopt.quantization.algorithms.clip_search import best_params
+from graphopt.quantization.algorithms.threads import WORKERS, one_blas_thread
 from graphopt.runtime.metrics import RelativeError
 from graphopt.storage.spill import Spill
 
@@ -22,7 +23,6 @@ R = TypeVar("R")
 
 # Only masks hold more than this, and the square of a step must still fit float32.
 _LARGEST_QUANTIZED = 1e18
-WORKERS = min(8, os.cpu_count() or 1)
 
 
 class OutOfRange(UnsupportedError):
@@ -76,13 +76,20 @@ def encode(values: Values, rows: int, encoding: Writable, spill: Spill, *, may_c
         weights = values.read(start, min(start + step, values.size))
         refuse_unfit(weights, encoding)
         if may_clip and isinstance(encoding, BitPacked):
-            data, scales, decoded = encoding.encode(weights, best_params(weights.reshape(-1, encoding.group), encoding))
+            data, scales, decoded = encoding.encode(weights, _clipping(weights, encoding))
         else:
             data, scales, decoded = encoding.encode(weights)
         decoded -= weights
         return Part(data, scales, RelativeError.of(decoded, weights))
 
     return assemble(in_parallel(work, range(0, values.size, step)), rows, values.size, encoding, spill)
+
+
+@one_blas_thread()
+def _clipping(weights: Array, encoding: BitPacked) -> AffineParams:
+    groups = np.ascontiguousarray(weights.reshape(-1, encoding.group).T)[None]
+    params = best_params(groups, encoding, np.ones((1, encoding.group), np.float32))
+    return AffineParams(*(field[0] for field in params))
 
 
 def assemble(parts: Iterable[Part], rows: int, count: int, encoding: Writable, spill: Spill) -> Encoded:
