@@ -25,6 +25,7 @@ from graphopt.storage.payload import Memory, Payload, same_bytes
 MODEL = "llm.mnn"  # unless the configuration gives it another name
 CONFIG = "config.json"
 LLM_CONFIG = "llm_config.json"  # unless CONFIG gives it another name
+MODULES = "modules.json"  # which marks the checkpoint of a sentence-transformers model
 _TIE = "tie_embeddings"
 # The order of the list that older exports write.
 _TIE_KEYS = ("weight_offset", "alpha_offset", "alpha_size", "quant_bit", "quant_block", "alpha_dtype")
@@ -302,13 +303,16 @@ def json_payload(value: object) -> Payload:
     return Memory(json.dumps(value, indent=4, ensure_ascii=False).encode("utf-8", "backslashreplace") + b"\n")
 
 
-def read_json(path: Path) -> dict[str, Any]:
+def read_any_json(path: Path) -> Any:
     with file_errors("read", path):
         try:
-            value = json.loads(path.read_bytes())
+            return json.loads(path.read_bytes())
         except (ValueError, RecursionError) as error:
             raise FormatError(f"{path} is not valid JSON: {error}") from error
-    if not isinstance(value, dict):
+
+
+def read_json(path: Path) -> dict[str, Any]:
+    if not isinstance(value := read_any_json(path), dict):
         raise FormatError(f"{path} does not hold a JSON object")
     return value
 

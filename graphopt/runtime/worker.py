@@ -169,6 +169,8 @@ class Stopwatch(SessionEngine):
 class LlmEngine:
     """MNN's engine for language models. Its one input is a request in JSON, which names one of its methods."""
 
+    IS_EMBEDDING = False
+
     def __init__(self, job: dict[str, Any], **changes: object) -> None:
         import MNN.llm
 
@@ -183,7 +185,7 @@ class LlmEngine:
             "use_mmap": False,
             "all_logits": True,
         }
-        self._llm = MNN.llm.create(os.path.join(".", job["settings"]))
+        self._llm = MNN.llm.create(os.path.join(".", job["settings"]), self.IS_EMBEDDING)
         self._llm.set_config({**settings, **changes})
         self._llm.load()
         self.layouts: dict[str, str] = {}

@@ -12,7 +12,8 @@ from contextlib import contextmanager
 
 from graphopt.errors import UnsupportedError, file_errors
 from graphopt.frontends.huggingface.probes import CHATS, TEXTS
-from graphopt.frontends.huggingface.reference import ChatTemplate
+from graphopt.frontends.huggingface.reference import ChatTemplate, Original
+from graphopt.frontends.huggingface.tokenization.pipeline import COMPOSING, Pipeline
 from graphopt.frontends.huggingface.tokenizer import FILE, Tokenizer
 from graphopt.llm.engine import Engine
 from graphopt.llm.folder import CONFIG, LLM_CONFIG, MODEL
@@ -28,10 +29,10 @@ _MISCLASSED = re.compile("[\0-\7\x85\u017f\u2028\u2029]")
 
 def refuse_disagreement(tokenizer: Tokenizer, target: Target | None = None) -> None:
     original = tokenizer.original
-    with _engine_for(tokenizer, target or Target()) as engine:
-        for text in _texts(tokenizer):
+    with engine_for(original, tokenizer.data, tokenizer.jinja, target or Target()) as engine:
+        for text in probe_texts(tokenizer.pipeline):
             wanted = [*tokenizer.prefix, *original.ids(text, is_prompt=True)]
-            _refuse_other_ids(tokenizer, wanted, engine.tokens(text), f"the text {text[:60]!r}")
+            refuse_other_ids(tokenizer.original, wanted, engine.tokens(text), f"the text {text[:60]!r}")
         if original.template:
             _compare_chats(tokenizer, original.template, engine)
 
@@ -52,19 +53,17 @@ def _compare_chats(tokenizer: Tokenizer, template: ChatTemplate, engine: Engine)
                 "Put a simpler template in chat_template.jinja"
             )
         wanted = tokenizer.original.ids(found, is_prompt=True)
-        _refuse_other_ids(tokenizer, wanted, engine.tokens(rendered), f"a chat with {name}")
+        refuse_other_ids(tokenizer.original, wanted, engine.tokens(rendered), f"a chat with {name}")
     if lacking:
         tokenizer.notes.append(f"the engine lacks {lacking}; the chat template uses that, but not for ordinary chats")
 
 
-def _refuse_other_ids(tokenizer: Tokenizer, wanted: Sequence[int], found: Sequence[int], what: str) -> None:
+def refuse_other_ids(original: Original, wanted: Sequence[int], found: Sequence[int], what: str) -> None:
     if found != wanted:
         at = _first_difference(wanted, found)
-        ours, theirs = (
-            list(map(tokenizer.original.tokenizer.id_to_token, ids[at : at + 4])) for ids in (found, wanted)
-        )
+        ours, theirs = (list(map(original.tokenizer.id_to_token, ids[at : at + 4])) for ids in (found, wanted))
         raise UnsupportedError(
-            f"{tokenizer.original.path}: for {what}, the engine gives the tokens {ours} where the tokenizers "
+            f"{original.path}: for {what}, the engine gives the tokens {ours} where the tokenizers "
             f"package gives {theirs}, so the model would be misread"
         )
 
@@ -74,37 +73,37 @@ def _first_difference(a: Sequence[object], b: Sequence[object]) -> int:
     return next((at for at in range(shorter) if a[at] != b[at]), shorter)
 
 
-def _texts(tokenizer: Tokenizer) -> Iterator[str]:
+def probe_texts(pipeline: Pipeline) -> Iterator[str]:
     """Fixed ones, then each token that needs care, then runs of tokens, which try this vocabulary's own merges."""
-    original, generator = tokenizer.original.tokenizer, random.Random(0)
+    original, generator = pipeline.original.tokenizer, random.Random(0)
     added = [token.content for _, token in sorted(original.get_added_tokens_decoder().items())]
-    words = [original.decode([tokenizer.original.model["vocab"][word]]) for word in tokenizer.pipeline.whole_words]
+    words = [original.decode([pipeline.original.model["vocab"][word]]) for word in pipeline.whole_words]
     texts = [*TEXTS]
     texts += [f"{token}a{token}b {token} c\n{token}\n\u00a0{token}{token}\u3000" for token in added]
     texts += [f"{word}\n{word}s,{word}{word}" for word in words]
     ids = range(original.get_vocab_size())
     for _ in range(_RANDOM_TEXTS):
         texts.append(original.decode(generator.choices(ids, k=_TOKENS_IN_EACH), skip_special_tokens=False))
-    composes = any(step["type"] == "NFC" for step in tokenizer.original.steps("normalizer"))
+    composes = any(step["type"] in COMPOSING for step in pipeline.original.steps("normalizer"))
     for text in texts:
         known = "".join(each for each in _MISCLASSED.sub("", text) if unicodedata.category(each) != "Cn")
         yield unicodedata.normalize("NFC", known) if composes else known
 
 
 @contextmanager
-def _engine_for(tokenizer: Tokenizer, target: Target) -> Iterator[Engine]:
+def engine_for(original: Original, data: bytes, jinja: dict[str, str] | None, target: Target) -> Iterator[Engine]:
     """With no model. The engine reads its tokenizer and template first, and keeps them when the model fails to load."""
     files = {
-        FILE: tokenizer.data,
+        FILE: data,
         CONFIG: json.dumps({"tokenizer_file": FILE}).encode(),
-        LLM_CONFIG: json.dumps({"jinja": tokenizer.jinja} if tokenizer.jinja else {}).encode(),
+        LLM_CONFIG: json.dumps({"jinja": jinja} if jinja else {}).encode(),
     }
     with scratch_folder() as folder, Runtime() as runtime:
         with file_errors("write to", "the temporary folder"):
-            for name, data in (files | {MODEL: b""}).items():
-                (folder / name).write_bytes(data)
+            for name, content in (files | {MODEL: b""}).items():
+                (folder / name).write_bytes(content)
         empty = Runnable(
-            name=f"the tokenizer of {tokenizer.original.path.parent}",
+            name=f"the tokenizer of {original.path.parent}",
             path=folder / MODEL,
             inputs=[],
             outputs=[],

@@ -1,8 +1,7 @@
 """The graph of a decoder, with the inputs and output that MNN's engine expects; see docs/reference/llm.md."""
 
-from graphopt.frontends.huggingface.architecture import FULL, SLIDING
-from graphopt.frontends.huggingface.block import Block, Stream, Tensors
-from graphopt.frontends.huggingface.checkpoint import Checkpoint
+from graphopt.frontends.huggingface.architecture import FULL, SLIDING, Architecture
+from graphopt.frontends.huggingface.block import Block, Floats, Stream, Tensors
 from graphopt.frontends.huggingface.layers import Layers, Linear
 from graphopt.graph.op_graph import Tensor
 from graphopt.graph.ops.arrange import cut, squeeze
@@ -16,9 +15,8 @@ HEAD = "/lm/lm_head/Linear"  # layers have the exporter's names, by which its Lo
 
 
 class Decoder:
-    def __init__(self, layers: Layers, checkpoint: Checkpoint) -> None:
-        self._layers, self._model = layers, checkpoint.architecture
-        self._tensors = Tensors(checkpoint.floats, self._model.root)
+    def __init__(self, layers: Layers, model: Architecture, floats: Floats) -> None:
+        self._layers, self._model, self._tensors = layers, model, Tensors(floats, model.root)
 
     def write(self) -> None:
         """The whole language model."""

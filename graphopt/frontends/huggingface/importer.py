@@ -23,9 +23,10 @@ from graphopt.mnn.version import NEWEST, Release
 from graphopt.quantization.algorithms.nearest import encode
 from graphopt.runtime.runnable import ConvertedSource, Runnable
 from graphopt.storage.payload import Joined, Memory, Payload
+from graphopt.weights.tensors import LazyTensor
 
 # `dynamic_option` 2 rounds activations block by block, which cuts the loss of an 8-bit folder tenfold.
-_RUNNING = {"backend_type": "cpu", "thread_num": 4, "precision": "low", "memory": "low", "dynamic_option": 2}
+RUNNING = {"backend_type": "cpu", "thread_num": 4, "precision": "low", "memory": "low", "dynamic_option": 2}
 _GENERATION = "generation_config.json"
 _TABLE_BLOCK = 64
 
@@ -47,11 +48,7 @@ def import_checkpoint(
     from graphopt.frontends.huggingface.agreement import refuse_disagreement  # these two bring in tokenizers and jinja2
     from graphopt.frontends.huggingface.tokenizer import FILE, Tokenizer
 
-    if min_runtime < PIPELINE_TOKENIZER.first:
-        raise UnsupportedError(
-            f"a language model's tokenizer needs MNN {PIPELINE_TOKENIZER.first} or later, "
-            f"but {option('min_runtime')} is {min_runtime}"
-        )
+    refuse_old_runtime(min_runtime)
     checkpoint = Checkpoint(folder, adapter)
     model, tokenizer = checkpoint.architecture, Tokenizer(checkpoint)
     net = t.Net(oplists=[], tensorName=[], outputName=["logits", "hidden_states"], sourceType=t.NetSource.ONNX)
@@ -59,7 +56,7 @@ def import_checkpoint(
     document = Document(net, {net: True}, source=source)
     program = Program(document)
     with program.rewriting() as (graph,), layers_for(graph, min_runtime) as layers:
-        Decoder(layers, checkpoint).write()
+        Decoder(layers, model, checkpoint.floats).write()
     label(net, "graphopt", {})
 
     config = {"llm_model": MODEL, "llm_weight": f"{MODEL}.weight", "tokenizer_file": FILE}
@@ -73,7 +70,7 @@ def import_checkpoint(
         own["tie_embeddings"] = {} if min_runtime >= HALF_SCALES.first else []
     else:
         with naming(folder):
-            _add_table(checkpoint, document, table_bits, own, files)
+            add_table(checkpoint.stored(model.table, model.vocabulary, model.hidden), document, table_bits, own, files)
     checkpoint.refuse_unused_tensors()
     sampler = {}
     if is_for_use:
@@ -83,10 +80,18 @@ def import_checkpoint(
             sampler = sampler_of(generation)
         refuse_disagreement(tokenizer)
     source.notes = [*checkpoint.notes, *tokenizer.notes]
-    configs = {CONFIG: {**config, **_RUNNING, **sampler}, LLM_CONFIG: own}
+    configs = {CONFIG: {**config, **RUNNING, **sampler}, LLM_CONFIG: own}
     llm = document.companions = LlmFolder(folder / MODEL, configs)
     llm.is_named_as_a_folder, llm.new_files, llm.tied_layer = True, files, HEAD if is_tied else None
     return program.document
+
+
+def refuse_old_runtime(min_runtime: Release) -> None:
+    if min_runtime < PIPELINE_TOKENIZER.first:
+        raise UnsupportedError(
+            f"a language model's tokenizer needs MNN {PIPELINE_TOKENIZER.first} or later, "
+            f"but {option('min_runtime')} is {min_runtime}"
+        )
 
 
 def float_folder(checkpoint: Path, adapter: Path | None = None) -> AbstractContextManager[Runnable]:
@@ -94,12 +99,11 @@ def float_folder(checkpoint: Path, adapter: Path | None = None) -> AbstractConte
     return written_out(import_checkpoint(checkpoint, NEWEST, may_tie=False, adapter=adapter))
 
 
-def _add_table(
-    checkpoint: Checkpoint, document: Document, bits: object, config: dict[str, Any], files: dict[str, Payload]
+def add_table(
+    table: LazyTensor, document: Document, bits: object, config: dict[str, Any], files: dict[str, Payload]
 ) -> None:
     """In a file of its own. The engine reads only the rows that it needs, so by default nothing of them is lost."""
-    rows, hidden = checkpoint.architecture.vocabulary, checkpoint.architecture.hidden
-    table = checkpoint.stored(checkpoint.architecture.table, rows, hidden)
+    rows, hidden = table.shape
     if bits not in (None, "keep", 4, 8, 16):
         raise OptionError(f"{option('embedding_bits')} must be 4, 8 or 16 for a language model, not {bits}")
     if table.dtype == "bfloat16" and bits not in (4, 8):

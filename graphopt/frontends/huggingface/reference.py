@@ -13,7 +13,7 @@ from jinja2.sandbox import ImmutableSandboxedEnvironment
 from tokenizers import AddedToken, Tokenizer
 
 from graphopt.errors import FormatError, UnsupportedError, naming
-from graphopt.frontends.huggingface.checkpoint import Checkpoint
+from graphopt.frontends.huggingface.model_folder import ModelFolder
 from graphopt.llm.folder import read_json
 from graphopt.llm.texts import Chat
 
@@ -26,9 +26,10 @@ _FLAGS = "special", "normalized", "lstrip", "rstrip", "single_word"
 class Original:
     """`tokens` are the named ones, such as `bos_token`, and `model` is that part of `tokenizer.json`."""
 
-    def __init__(self, checkpoint: Checkpoint) -> None:
+    def __init__(self, checkpoint: ModelFolder, source: dict[str, Any] | None = None) -> None:
+        """`source` stands in for the file."""
         self.path = checkpoint.path("tokenizer.json")
-        source = read_json(self.path)
+        source = source or read_json(self.path)
         with naming(self.path):
             self.tokenizer = _loaded(source)
         self.model: dict[str, Any] = source["model"]

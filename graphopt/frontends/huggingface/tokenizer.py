@@ -40,6 +40,8 @@ class Tokenizer:
         for name in ("generation_config.json", "config.json"):
             with naming(name):
                 stop += token_ids(checkpoint.settings(name), "eos_token_id")
+        with naming("config.json"):  # a multimodal model has its own in `text_config`
+            stop += token_ids(checkpoint.architecture.config, "eos_token_id")
         if not stop:
             raise FormatError("no file of its folder names a token that ends a reply")
         if max(stop) >= (rows := self.pipeline.rows):
