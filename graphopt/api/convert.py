@@ -8,6 +8,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING
 
+from graphopt.api.checkpoint_folders import folders_of, refuse_adapters
 from graphopt.api.cut import CutOptions, cut_state
 from graphopt.api.model import Model
 from graphopt.api.optimize import OptimizeOptions, optimize_state, take_pixels
@@ -18,8 +19,9 @@ from graphopt.api.reports import SaveReport
 from graphopt.api.save import refuse_early, save
 from graphopt.api.signature import public
 from graphopt.api.state import ModelState, fixed_shapes, state_of
-from graphopt.errors import FileError, OptionError, naming, option, path_of
+from graphopt.errors import OptionError, naming, option, path_of
 from graphopt.files.load import LoadOptions
+from graphopt.frontends.huggingface.repository_name import repository_of
 from graphopt.llm.folder import is_checkpoint
 from graphopt.mnn.metadata import label
 from graphopt.mnn.version import DEFAULT_MIN_RUNTIME, NEWEST
@@ -119,6 +121,7 @@ def convert(
     Args:
         model: An ONNX model, as a path, bytes or an `onnx.ModelProto`; or a Model, which takes only the later steps.
             The path of a Hugging Face checkpoint gives an LLM folder, by default at 4 bits in blocks of 64.
+            So does the `str` "OWNER/NAME", which is downloaded from the hub unless it seems to be a path.
         output: Where to write the model, or the folder.
         progress: Called with a label, the work done and the total.
 
@@ -128,26 +131,25 @@ def convert(
     Raises:
         FormatError: The model is damaged.
         UnsupportedError: It cannot be converted faithfully. The message says why.
-        FileError: A file cannot be read, or may not be replaced.
+        FileError: A file cannot be read or downloaded, or may not be replaced.
         VerificationError: The result differs too much from the original.
     """
     needing = [name for name in ("approximate", "fp16_safe") if getattr(passes, name)]
     if needing and not options.optimize:
         raise OptionError(f"{_listed(needing)} cannot be used with {option('optimize', False)}")
-    if isinstance(model, str | os.PathLike) and is_checkpoint(model):
+    if isinstance(model, str | os.PathLike) and (is_checkpoint(model) or repository_of(model)):
         given = [*passes.given(), *samples.given(), *target.given(), *options.given()]
         if for_onnx := [name for name in given if name not in _FOR_CHECKPOINTS_TOO]:
             raise OptionError(f"{model} is the checkpoint of a language model, which does not take {_listed(for_onnx)}")
-        adapter = None if options.lora is None else path_of(options.lora, option("lora"))
-        for folder in filter(None, (Path(model), adapter)):
-            if os.path.isdir(path_of(output, "the output")) and folder.is_dir() and folder.samefile(output):
-                raise FileError(f"cannot write {output}: it is the folder of an input; choose another output")
-        state, quantization = _from_checkpoint(Path(model), adapter, quantization, target)
+        quantization.refuse_for_language_model()
+        folders = folders_of(model, options.lora, output, progress)
+        state, quantization = _from_checkpoint(folders.checkpoint, folders.adapter, quantization, target)
+        state.document.source.notes = [*folders.notes, *state.document.source.notes]
         refuse_early(state, output, saving)
         label(state.document.net, options.biz_code, options.metadata)
         return quantize_and_save(state, output, quantization, samples, target, saving, progress)
 
-    _refuse_adapters(model, options)
+    refuse_adapters(model, options.lora)
     refuse_unwritable(path_of(output, "the output"))
     state = state_of(model) if isinstance(model, Model) else _from_onnx(model, options, target, loading)
     if isinstance(model, Model) and options.outputs:
@@ -171,16 +173,6 @@ def convert(
 
 def _listed(keywords: list[str]) -> str:
     return ", ".join(map(option, keywords))
-
-
-def _refuse_adapters(model: object, options: ConvertOptions) -> None:
-    """For a model that is not a checkpoint."""
-    if isinstance(model, str | os.PathLike) and os.path.isfile(os.path.join(model, "adapter_config.json")):
-        from graphopt.frontends.huggingface.lora import adapter_alone
-
-        raise adapter_alone(Path(model), os.fspath(model))
-    if options.lora is not None:
-        raise OptionError(f"{option('lora')} needs a Hugging Face checkpoint, as a folder with a config.json")
 
 
 def _from_checkpoint(

@@ -216,4 +216,8 @@ def refuse_a_folder_as_output(keywords: dict[str, Any]) -> None:
     """A Path would drop the slash, and name a file. Only a folder, or a set of models, gives a folder."""
     output, model = keywords.get("output", ""), keywords.get("model")
     if model and output.endswith(("/", os.sep)) and not (os.path.isdir(model) or "shared" in keywords):
+        from graphopt.frontends.huggingface.repository_name import has_form_of_name
+
+        if has_form_of_name(model):
+            return
         raise UsageError(f"{output} names a folder; name a file, such as {output}model.mnn")

@@ -143,6 +143,7 @@ def test_a_misplaced_adapter_is_told_what_to_do(checkpoint, adapter, tmp_path, c
 def test_the_output_may_not_go_among_the_files_of_the_adapter(checkpoint, adapter):
     shutil.copy(checkpoint / "config.json", adapter)
     before = listing(adapter)
-    with pytest.raises(graphopt.FileError, match="folder of an input"):
-        graphopt.convert(checkpoint, adapter, lora=adapter, plain=True, force=True)
+    for output in (adapter, adapter / "llm.mnn"):
+        with pytest.raises(graphopt.FileError, match="folder of an input"):
+            graphopt.convert(checkpoint, output, lora=adapter, plain=True, force=True)
     assert listing(adapter) == before

@@ -12,8 +12,8 @@ COMMAND = Command(
     What cannot be converted faithfully is refused. --input-shape replaces the shape that an input declares; -1 makes
     a dimension dynamic.
 
-    If MODEL is a Hugging Face folder of Llama, Qwen2 or Qwen3, OUT becomes a folder for MNN's LLM engine, by default
-    with --bits 4 --block 64 --fp16-scales.""",
-    ["model.onnx -o model.mnn --verify", "model.onnx -o model.mnn --bits 8", "SmolLM2-135M-Instruct/ -o smollm2/"],
-    [MODEL._replace(help="An .onnx file, or the folder of a Hugging Face checkpoint."), OUTPUT],
+    If MODEL is a Hugging Face checkpoint, OUT becomes a folder for MNN's LLM engine, by default with --bits 4
+    --block 64 --fp16-scales. OWNER/NAME is downloaded from the hub, unless it is a path here or looks like one.""",
+    ["model.onnx -o model.mnn --verify", "model.onnx -o model.mnn --bits 8", "Qwen/Qwen3-0.6B -o qwen3/"],
+    [MODEL._replace(help="An .onnx file, or a Hugging Face checkpoint: a folder, or OWNER/NAME."), OUTPUT],
 )

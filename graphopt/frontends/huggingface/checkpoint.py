@@ -25,7 +25,7 @@ class Checkpoint(ModelFolder):
         self.config = read_json(folder / "config.json")
         with naming(folder / "config.json"):
             model = self.architecture = architecture_of(self.config)
-        super().__init__(folder)
+        super().__init__(folder, model.leaves_out)
         model.find_root(self.tensors)
         self.unread = {name for name in self.tensors if not model.leaves_out(name)}
         self.notes = list(model.notes)

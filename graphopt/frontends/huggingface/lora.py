@@ -34,20 +34,25 @@ _OUTER_MODULES = re.compile(r"^((model|language_model|bert|roberta)\.)+")
 _FLOATS = "float32", "float16", "bfloat16"
 
 
+def config_of_adapter(folder: Path) -> LoraConfig:
+    if not (folder / ADAPTER_CONFIG).exists():
+        raise FileError(f"{folder} is not the folder of a PEFT adapter: there is no {folder / ADAPTER_CONFIG}")
+    settings = read_json(folder / ADAPTER_CONFIG)
+    with naming(folder / ADAPTER_CONFIG):
+        config = LoraConfig(settings)
+    if not (folder / ADAPTER_WEIGHTS).exists():
+        raise FormatError(
+            f"{folder} has no {ADAPTER_WEIGHTS}, and a pickled adapter_model.bin is not read; "
+            "load the adapter with PEFT and save it again as safetensors"
+        )
+    return config
+
+
 class Adapter:
     def __init__(self, folder: Path, leaves_out: Callable[[str], bool]) -> None:
         """`leaves_out` tells the tensors of parts that are not converted, such as a vision model."""
         self.folder = folder
-        if not (folder / ADAPTER_CONFIG).exists():
-            raise FileError(f"{folder} is not the folder of a PEFT adapter: there is no {folder / ADAPTER_CONFIG}")
-        settings = read_json(folder / ADAPTER_CONFIG)
-        with naming(folder / ADAPTER_CONFIG):
-            self.config = LoraConfig(settings)
-        if not (folder / ADAPTER_WEIGHTS).exists():
-            raise FormatError(
-                f"{folder} has no {ADAPTER_WEIGHTS}, and a pickled adapter_model.bin is not read; "
-                "load the adapter with PEFT and save it again as safetensors"
-            )
+        self.config = config_of_adapter(folder)
         self.file = SourceFile(folder / ADAPTER_WEIGHTS)
         self._factors: defaultdict[str, Tensors] = defaultdict(dict)  # by module, and then by role
         self._shared: Tensors = {}  # these replace a tensor for all that use it

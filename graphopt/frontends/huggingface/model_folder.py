@@ -1,5 +1,6 @@
 """The files of a model that transformers has saved, whatever its architecture. Its weights stay in their files."""
 
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -14,12 +15,22 @@ from graphopt.weights.tensors import LazyTensor, Widened
 WHOLE, INDEX = "model.safetensors", "model.safetensors.index.json"
 
 
+def shards_of(index: Path, leaves_out: Callable[[str], bool]) -> list[str]:
+    """The files that hold some tensor that is needed."""
+    places = read_json(index).get("weight_map")
+    if not isinstance(places, dict) or not all(
+        isinstance(name, str) and name.isprintable() and is_plain_name(name) for name in places.values()
+    ):
+        raise FormatError(f"the `weight_map` of {index} must name files in its own folder")
+    return sorted({file for tensor, file in places.items() if not leaves_out(tensor)})
+
+
 class ModelFolder:
     """`unread` are the names of the tensors that nothing has asked for yet."""
 
-    def __init__(self, folder: Path) -> None:
+    def __init__(self, folder: Path, leaves_out: Callable[[str], bool] = lambda name: False) -> None:
         self.folder = folder
-        self.files = list(map(SourceFile, self._weight_files()))
+        self.files = list(map(SourceFile, self._weight_files(leaves_out)))
         self.tensors: dict[str, LazyTensor] = {}
         for file in self.files:
             with naming(file.path):
@@ -29,17 +40,12 @@ class ModelFolder:
                 self.tensors |= found.tensors
         self.unread = set(self.tensors)
 
-    def _weight_files(self) -> list[Path]:
+    def _weight_files(self, leaves_out: Callable[[str], bool]) -> list[Path]:
         if (self.folder / WHOLE).exists():
             return [self.folder / WHOLE]
         if not (self.folder / INDEX).exists():
             raise FormatError(f"{self.folder} has neither {WHOLE} nor {INDEX}; save the checkpoint as safetensors")
-        places = read_json(self.folder / INDEX).get("weight_map")
-        if not isinstance(places, dict) or not all(
-            isinstance(name, str) and name.isprintable() and is_plain_name(name) for name in places.values()
-        ):
-            raise FormatError(f"the `weight_map` of {self.folder / INDEX} must name files in its own folder")
-        return [self.folder / name for name in sorted(set(places.values()))]
+        return [self.folder / name for name in shards_of(self.folder / INDEX, leaves_out)]
 
     def path(self, name: str) -> Path:
         """Of one of its small files."""
