@@ -131,7 +131,7 @@ def quantize_state(
         raise OptionError(f"{option('plain')} runs nothing, so it cannot be used with {option('calibration')}")
     progress = progress or no_progress
     if state.document.companions and (calibration is None or is_text(samples.calibration)):
-        outcome = quantize_language_model(state, options, samples, progress)
+        outcome = quantize_language_model(state, options, samples, state.is_external(external), progress)
     else:
         external = state.is_external(external)
         outcome = quantize(

@@ -3,42 +3,63 @@
 from __future__ import annotations
 
 from dataclasses import replace
-from functools import partial
 from typing import TYPE_CHECKING
 
 from graphopt.api.options import CalibrationOptions
 from graphopt.api.state import ModelState
 from graphopt.compat.releases import HALF_SCALES
+from graphopt.errors import OptionError, option
 from graphopt.mnn.version import Release
 from graphopt.quantization.options import QuantizeOptions
+from graphopt.runtime.options import FLOAT16_ERROR, INTEGER_ERROR, INTEGER_KL
 from graphopt.storage.stream import Progress
 
 if TYPE_CHECKING:
     from graphopt.quantization.pipeline import Outcome
 
 _BITS, _BLOCK = 4, 64
+# Texts differ, so a KL that was measured on one may be this much higher on another.
+_MARGIN = 1.5
 
 
 def with_checkpoint_defaults(options: QuantizeOptions, release: Release) -> QuantizeOptions:
-    options.refuse_for_language_model()
-    if options.fp16 or options.fp32:
+    _refuse_what_does_not_apply(options)
+    if options.bit_width in (16, 32):
         return options
     return replace(
         options,
-        bits=_BITS if options.bits is None else options.bits,
+        bits=_BITS if options.bits is None and not options.searches else options.bits,
         block=_BLOCK if options.block is None else options.block,
         fp16_scales=options.fp16_scales or release >= HALF_SCALES.first,
     )
 
 
 def quantize_language_model(
-    state: ModelState, options: QuantizeOptions, samples: CalibrationOptions, progress: Progress
+    state: ModelState, options: QuantizeOptions, samples: CalibrationOptions, is_external: bool, progress: Progress
 ) -> Outcome:
-    from graphopt.llm.calibration import calibrate_on_text
-    from graphopt.quantization.pipeline import quantize
+    from graphopt.llm.quantize import quantize_on_text, quantize_plainly
+    from graphopt.quantization.pipeline import Outcome
 
-    if samples.calibration is None:
-        return quantize(state.program, replace(options, plain=True), min_runtime=state.min_runtime, progress=progress)
-    options.refuse_for_language_model()
-    calibrator = partial(calibrate_on_text, str(samples.calibration))
-    return quantize(state.program, options, calibrator, min_runtime=state.min_runtime, progress=progress)
+    _refuse_what_does_not_apply(options)
+    if options.max_size is not None and not is_external:
+        raise OptionError(f"for a language model, {option('max_size')} needs {option('external', True)}")
+    text = None if samples.calibration is None else str(samples.calibration)
+    options.refuse_incomplete(has_samples=text is not None or options.searches)
+    if options.plain or (options.bit_width in (16, 32) and options.recipe is None):
+        report = quantize_plainly(state.program, options, state.min_runtime, progress)
+    else:
+        options = replace(options, block=_BLOCK if options.block is None else options.block)
+        report = quantize_on_text(state.program, options, text, state.min_runtime, progress)
+    encodings = {layer.encoding_after for layer in report.layers}
+    if encodings <= {"float16", "float32"}:
+        return Outcome(state.program, report, FLOAT16_ERROR if "float16" in encodings else 0)
+    measured = report.language.kl_divergence if report.language else 0
+    state.expected_kl = max(state.expected_kl, INTEGER_KL, _MARGIN * measured)
+    return Outcome(state.program, report, INTEGER_ERROR)
+
+
+def _refuse_what_does_not_apply(options: QuantizeOptions) -> None:
+    if options.int8:
+        raise OptionError(f"{option('int8')} cannot be used with a language model; use {option('bits')}")
+    if "metric" in options.given():
+        raise OptionError(f"{option('metric')} cannot be used with a language model, which is measured by its KL")

@@ -13,7 +13,7 @@ from graphopt.graph.program import Program
 from graphopt.mnn.document import Document
 from graphopt.mnn.version import Release
 from graphopt.options import PathOrBytes, Shapes
-from graphopt.runtime.options import EXACT_ERROR
+from graphopt.runtime.options import EXACT_ERROR, EXACT_KL
 
 if TYPE_CHECKING:
     from graphopt.api.options import CalibrationOptions
@@ -30,6 +30,7 @@ class ModelState:
         self.calibration: Samples | None = None  # that it was quantized for
         self.built_in: Preprocessing | None = None  # what it now does to the pixels of one input
         self.expected_error = EXACT_ERROR
+        self.expected_kl = EXACT_KL  # of a language model, on text
         self.is_pooled = False  # that error is of all samples together, as a search measures it
         self.old_names: Mapping[str, str] | None = None  # set once it is cut: the whole model's names for its tensors
 

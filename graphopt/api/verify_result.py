@@ -6,14 +6,14 @@ from pathlib import Path
 
 from graphopt.analysis.verify.compare import compare
 from graphopt.analysis.verify.report import VerifyReport
-from graphopt.analysis.verify.text import EXACT_KL, INTEGER_KL, compare_on_text
+from graphopt.analysis.verify.text import compare_on_text
 from graphopt.api.state import ModelState, fixed_shapes
 from graphopt.errors import VerificationError, option
 from graphopt.llm.engine import runnable_of, written_out
 from graphopt.llm.folder import llm_folder_of
 from graphopt.llm.texts import is_text
 from graphopt.mnn.document import Document
-from graphopt.runtime.options import FLOAT16_ERROR, Verify
+from graphopt.runtime.options import Verify
 from graphopt.runtime.runnable import ConvertedSource, Runnable, as_stored
 from graphopt.storage.stream import Progress
 
@@ -29,8 +29,7 @@ def verify_result(
         # Only the files that change are staged, and the engine needs them all.
         before = as_stored(document.source) if is_converted else nullcontext(runnable_of(llm.model_path))
         with before as original, written_out(document) as result:
-            expected = INTEGER_KL if state.expected_error > FLOAT16_ERROR else EXACT_KL
-            report = compare_on_text(original, result, options, progress, expected)
+            report = compare_on_text(original, result, options, progress, state.expected_kl)
     else:
         report = _compare(document, state, Runnable.of(staged, f"the new {path}"), options, progress)
     if not report.ok:

@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING
 from graphopt.api.reports import Files, SaveReport
 from graphopt.cli.command import Call
 from graphopt.cli.display import figure, say, say_some, say_table, shape
+from graphopt.cli.language_report import say_language
 from graphopt.runtime.options import EXACT_ERROR, FLOAT16_ERROR, INTEGER_ERROR
 from graphopt.text import count, size, some, some_names
 
@@ -49,6 +50,8 @@ def show_saved(report: SaveReport, call: Call) -> None:
         _say_verified(report.verification)
     steps = report.optimize, report.cut, report.quantize, report, None if call.verbose else report.verification
     say_notes((note for step in steps if step for note in step.notes), call.verbose)
+    if report.quantize and report.quantize.language:
+        say_language(report.quantize.language)
     if advice := _next_step(report):
         say(f"Next: {advice}")
 
@@ -59,6 +62,8 @@ def _total(files: Files) -> int:
 
 def _next_step(report: SaveReport) -> str | None:
     before, after = report.before, report.after
+    if report.quantize and report.quantize.language:  # it has been measured
+        return None
     is_lossy = report.quantize is not None or (report.optimize is not None and report.optimize.lossy)
     if is_lossy and not report.verification and before.model and before.model != after.model:
         encodings = {layer.encoding_after for layer in report.quantize.layers} if report.quantize else set()

@@ -1,8 +1,8 @@
 """Run a folder on MNN's LLM engine, in a child process."""
 
 import json
-from collections.abc import Iterable, Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager, contextmanager
 from dataclasses import replace
 from itertools import chain
 from pathlib import Path
@@ -10,11 +10,11 @@ from typing import Any
 
 import numpy as np
 
-from graphopt.errors import OptionError, RunError
+from graphopt.errors import OptionError, RunError, file_errors
 from graphopt.external.externalize import externalize
 from graphopt.external.stored_form import stored_form
 from graphopt.external.writer import Objections
-from graphopt.llm.folder import CONFIG, LLM_CONFIG, MODEL, llm_folder_around
+from graphopt.llm.folder import CONFIG, LLM_CONFIG, MODEL, json_payload, llm_folder_around, llm_folder_of
 from graphopt.llm.output import LlmOutput
 from graphopt.llm.prompts import OPENINGS, QUESTIONS
 from graphopt.llm.texts import Text
@@ -25,12 +25,14 @@ from graphopt.runtime.runnable import Runnable
 from graphopt.runtime.target import Target
 from graphopt.storage.atomic_write import atomic_write
 from graphopt.storage.overwrite import OverwritePolicy
+from graphopt.storage.payload import Memory, Payload
 from graphopt.storage.scratch import scratch_folder
-from graphopt.storage.stream import Progress
+from graphopt.storage.stream import Progress, write_payloads
 
 WINDOW = 512  # tokens that are run together
 _TOKENS_AT_ONCE = 64  # whose logits are held
 _CHARACTERS_IN_A_WINDOW = 4 * WINDOW
+_PROMPT_KEYS = "jinja", "system_prompt"
 
 
 def runnable_of(model: Path, name: str | None = None) -> Runnable:
@@ -106,6 +108,41 @@ class Engine:
                 if progress:
                     progress("Writing samples", min(total, most), most)
         return samples
+
+
+def tokenizer_of(document: Document) -> AbstractContextManager[Engine]:
+    llm = llm_folder_of(document)
+    assert llm is not None
+    name = Path(llm.tokenizer_file).name
+    settings = {key: value for key in _PROMPT_KEYS if (value := llm.setting(key)) is not None}
+    files = {name: llm.file(llm.tokenizer_file), LLM_CONFIG: json_payload(settings)}
+    return without_a_model(name, files, f"the tokenizer of {document.name}", Target())
+
+
+@contextmanager
+def without_a_model(tokenizer_file: str, files: Mapping[str, Payload], name: str, target: Target) -> Iterator[Engine]:
+    """The engine reads its tokenizer and template first, and keeps them when the model fails to load."""
+    files = {**files, CONFIG: json_payload({"tokenizer_file": tokenizer_file})}
+    with scratch_folder() as folder, Runtime() as runtime:
+        with file_errors("write to", "the temporary folder"):
+            for file_name, payload in {**files, MODEL: Memory(b"")}.items():
+                write_payloads(folder / file_name, [payload])
+        empty = Runnable(
+            name=name,
+            path=folder / MODEL,
+            inputs=[],
+            outputs=[],
+            operands={},
+            has_loop=True,  # a template may have one that never ends
+            sources={},
+            rankings=(),
+            computes_in_float16=False,
+            engine="llm",
+            weights=folder / MODEL,
+            external_paths=list(files),
+            settings=CONFIG,
+        )
+        yield Engine(runtime, empty, target)
 
 
 def _pieces(text: Text) -> Iterable[Text]:

@@ -7,7 +7,7 @@ import numpy as np
 
 from graphopt.errors import UnsupportedError
 from graphopt.llm.engine import Engine, written_out
-from graphopt.llm.folder import llm_folder_of
+from graphopt.llm.folder import LlmFolder, llm_folder_of
 from graphopt.llm.texts import SELF, read_texts
 from graphopt.mnn.document import Document
 from graphopt.mnn.encodings import BitPacked
@@ -29,16 +29,21 @@ def arrays_of(document: Document, text: str) -> list[Arrays]:
             engine.own_samples(_TOKENS, _TOKENS, None) if text == SELF else engine.windows(read_texts(Path(text)), 1)
         )
     look_up, names = table_of(document), [port.name for port in interface_of(document.net).inputs]
-    heads = [ids[:_TOKENS] for ids in samples]
-    known = ({"input_ids": look_up(ids)[:, None], **fixed_inputs(len(ids))} for ids in heads)
+    heads, llm = [ids[:_TOKENS] for ids in samples], llm_folder_of(document)
+    assert llm is not None
+    known = ({"input_ids": look_up(ids)[:, None], **fixed_inputs(llm, len(ids))} for ids in heads)
     return [{name: array for name, array in arrays.items() if name in names} for arrays in known]
 
 
-def fixed_inputs(tokens: int) -> Arrays:
+def fixed_inputs(llm: LlmFolder, tokens: int) -> Arrays:
     """All but the rows of the token table."""
+    hidden = np.full((1, 1, tokens, tokens), np.finfo(np.float32).min)
+    mask = np.triu(hidden, 1)
+    if llm.setting("attention_type") == "mix":  # the second mask is for the layers with a sliding window
+        mask = np.stack([mask, mask + np.tril(hidden, -llm.setting("sliding_window", 0) or -tokens)])
     return {
-        "attention_mask": np.triu(np.full((1, 1, tokens, tokens), np.finfo(np.float32).min), 1),
-        "position_ids": np.arange(tokens, dtype=np.int32)[None],
+        "attention_mask": mask,
+        "position_ids": np.tile(np.arange(tokens, dtype=np.int32), (3 if llm.setting("is_mrope") else 1, 1)),
         "logits_index": np.zeros(1, np.int32),
     }
 
@@ -46,19 +51,23 @@ def fixed_inputs(tokens: int) -> Arrays:
 def table_of(document: Document) -> Callable[[Sequence[int]], Array]:
     llm = llm_folder_of(document)
     assert llm is not None
-    values, hidden = _values(document), llm.setting("hidden_size")
+    values, hidden = table_values(document), llm.setting("hidden_size")
 
     def rows(ids: Sequence[int]) -> Array:
         if max(ids) >= values.size // hidden:
             raise UnsupportedError(
                 f"{document.name}: its tokenizer gives the id {max(ids)}, which its embedding table lacks"
             )
-        return np.stack([values.read(number * hidden, (number + 1) * hidden) for number in ids]).astype(np.float32)
+        return rows_of(values, hidden, ids)
 
     return rows
 
 
-def _values(document: Document) -> Values:
+def rows_of(values: Values, length: int, numbers: Sequence[int]) -> Array:
+    return np.stack([values.read(number * length, (number + 1) * length) for number in numbers]).astype(np.float32)
+
+
+def table_values(document: Document) -> Values:
     llm = llm_folder_of(document)
     assert llm is not None
     for weights in map(Weights.of, document.net.oplists or ()):

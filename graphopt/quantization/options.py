@@ -114,10 +114,6 @@ class QuantizeOptions(MetricOptions):
                 f"{for_integers[0]} is for integer weights, and cannot be used with float{self.bit_width}"
             )
 
-    def refuse_for_language_model(self) -> None:
-        if others := self._given_of("int8", "max_error", "max_size"):
-            raise OptionError(f"{others[0]} cannot be used with a language model; use {option('bits')}")
-
     def _given_of(self, *names: str) -> list[str]:
         """As the caller would write them. A `block` of 0 asks for nothing."""
         given = self.given()

@@ -1,6 +1,6 @@
 """Stage 1: decide what each layer will become, from the options and the recipe. Nothing is run or encoded here."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 
 from graphopt.compat.releases import HALF_SCALES, ZERO_POINTS, refuse_newer_variants
@@ -52,7 +52,15 @@ class Plan:
         return {**results, **{layer: results[table] for layer, table in self.tied.items() if table in results}}
 
 
-def make_plan(program: Program, options: QuantizeOptions, min_runtime: Release | None, *, has_samples: bool) -> Plan:
+def make_plan(
+    program: Program,
+    options: QuantizeOptions,
+    min_runtime: Release | None,
+    *,
+    has_samples: bool,
+    outside: Sequence[Layer] = (),
+) -> Plan:
+    """`outside` are layers that no graph holds."""
     options.refuse_incomplete(has_samples)
     if program.document.net.usage == Usage.INFERENCE_STATIC:
         raise UnsupportedError(f"{program.name} is a static model; quantize the model it came from")
@@ -61,6 +69,7 @@ def make_plan(program: Program, options: QuantizeOptions, min_runtime: Release |
     uses_int8 = options.int8 or any(rule.changes.get("int8") for rule in recipe)
     prepared = _prepared_for_int8(program, options, min_runtime, has_samples) if uses_int8 else program
     plan = Plan(options, prepared, min_runtime, *find_layers(prepared))
+    plan.layers += outside
     rules = _rules_by_name(plan, recipe, program) if recipe or options.skip else {}
     obstacle = obstacles_in(prepared.graphs[0]) if uses_int8 else None
     # Embedding tables go first, since an output layer may be tied to one.
@@ -101,7 +110,7 @@ def _rules_by_name(plan: Plan, recipe: list[RecipeRule], given: Program) -> dict
     names, others = [layer.name for layer in plan.layers], [layer.name for layer in plan.untouched]
     before = {} if given is plan.program else layers_by_tensor(given, find_layers(given)[0])
     by_tensor = {tensor: writers for tensor, writers in before.items() if writers.issubset(names)}
-    by_tensor |= layers_by_tensor(plan.program, plan.layers)
+    by_tensor |= layers_by_tensor(plan.program, (layer for layer in plan.layers if layer.op.outputs))
     # `profile` lists every op, and `verify` may blame any tensor, so it is no error to skip one that has no weights.
     weightless = {
         name for scope in scopes(given.document.net) for name in (*map(scope.op_name, scope.ops), *scope.tensor_names)

@@ -37,6 +37,21 @@ class Int8Report:
 
 
 @dataclass(frozen=True)
+class LanguageReport:
+    """How a language model's predictions compare with those of the input, on text that it was not calibrated on."""
+
+    kl_divergence: float  # the mean for a token, on MNN's LLM engine with `memory: low`
+    top1_agreement: float
+    calibrated_on: str  # "default" for graphopt's own text, "given" for the caller's, or "self"
+    calibration_tokens: int
+    measured_on: str  # "default" or "given"
+    held_out_tokens: int
+    widened: list[str]  # the layers that got more than their narrowest width
+    prompt: str
+    reply: str  # the start of the most likely one
+
+
+@dataclass(frozen=True)
 class QuantizeReport:
     """Weights that an embedding table shares with a layer are counted for both."""
 
@@ -49,3 +64,4 @@ class QuantizeReport:
     recipe: str  # TOML that makes the same choices again
     notes: list[str] = field(default_factory=list)
     int8: Int8Report | None = None
+    language: LanguageReport | None = None

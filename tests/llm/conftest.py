@@ -11,7 +11,7 @@ def checkpoint(tmp_path):
 
 @pytest.fixture
 def folder(checkpoint, tmp_path):
-    graphopt.convert(checkpoint, tmp_path / "folder", bits=8)
+    graphopt.convert(checkpoint, tmp_path / "folder", bits=8, plain=True)
     return tmp_path / "folder"
 
 

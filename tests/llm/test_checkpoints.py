@@ -42,7 +42,7 @@ def test_each_way_to_store_a_checkpoint(name, dtype, shards, tmp_path):
 @pytest.mark.parametrize("name", ["qwen2", "qwen3"])
 @pytest.mark.parametrize(("options", "most"), [({}, 0.3), ({"bits": 8, "embedding_bits": 8}, 0.02)])
 def test_quantized_folders_and_their_tables(name, options, most, tmp_path):
-    graphopt.convert(make_checkpoint(tmp_path / "in", name), tmp_path / "out", **options)
+    graphopt.convert(make_checkpoint(tmp_path / "in", name), tmp_path / "out", plain=True, **options)
     assert error_of(tmp_path / "out", name) < most
     assert not faults(tmp_path / "out")
 
@@ -53,7 +53,9 @@ def test_quantized_folders_and_their_tables(name, options, most, tmp_path):
     [("mnn-3.5.0", "3.5.0", "high"), ("a76", None, "low"), ("a76", "3.5.0", "low"), ("a53", None, "high")],
 )
 def test_on_other_runtimes(name, runtime, min_runtime, precision, tmp_path):
-    graphopt.convert(make_checkpoint(tmp_path / "in", name), tmp_path / "out", bits=8, min_runtime=min_runtime)
+    graphopt.convert(
+        make_checkpoint(tmp_path / "in", name), tmp_path / "out", bits=8, min_runtime=min_runtime, plain=True
+    )
     assert error_of(tmp_path / "out", name, python=launcher(runtime), precision=precision, low_memory=True) < 0.05
 
 
@@ -88,7 +90,7 @@ def test_the_defaults_and_the_files(cli, checkpoint, tmp_path):
 )
 def test_what_would_change_the_result_is_refused_by_name(changes, named, tmp_path):
     with pytest.raises(graphopt.GraphoptError, match=named):
-        graphopt.convert(make_checkpoint(tmp_path / "in", **changes), tmp_path / "out")
+        graphopt.convert(make_checkpoint(tmp_path / "in", **changes), tmp_path / "out", plain=True)
     assert listing(tmp_path) == ["in"]
 
 
@@ -97,20 +99,20 @@ def test_a_failure_while_rounding_leaves_nothing(checkpoint, tmp_path):
     weights["model.layers.1.mlp.up_proj.weight"][3, 3] = np.nan
     safetensors.save_file(weights, checkpoint / "model.safetensors")
     with pytest.raises(graphopt.GraphoptError, match="up_proj"):
-        graphopt.convert(checkpoint, tmp_path / "out")
+        graphopt.convert(checkpoint, tmp_path / "out", plain=True)
     assert listing(tmp_path) == ["checkpoint"]
 
 
 def test_a_checkpoint_is_never_overwritten(checkpoint):
     before = (checkpoint / "config.json").read_bytes()
     with pytest.raises(graphopt.FileError, match=r"config\.json"):
-        graphopt.convert(checkpoint, checkpoint)
+        graphopt.convert(checkpoint, checkpoint, plain=True)
     assert (checkpoint / "config.json").read_bytes() == before
 
 
 def test_a_file_is_not_taken_for_the_folder(checkpoint, text):
     with pytest.raises(graphopt.FileError, match="it is a file"):
-        graphopt.convert(checkpoint, text)
+        graphopt.convert(checkpoint, text, plain=True)
 
 
 def test_converting_again_replaces_the_folder(checkpoint, folder):
@@ -132,4 +134,4 @@ def test_a_tied_configuration_keeps_a_head_that_is_not_the_table(differs, tmp_pa
 
 def test_an_adapter_beside_the_checkpoint_is_named(checkpoint, tmp_path):
     (checkpoint / "adapter_config.json").write_text('{"peft_type": "LORA"}')
-    assert any("LoRA adapter" in note for note in graphopt.convert(checkpoint, tmp_path / "out").notes)
+    assert any("LoRA adapter" in note for note in graphopt.convert(checkpoint, tmp_path / "out", plain=True).notes)

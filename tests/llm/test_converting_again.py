@@ -25,12 +25,12 @@ def test_another_model_is_replaced_only_by_force(other, cli, checkpoint, tmp_pat
     if other == "another tool's":
         make_llm_folder(out)
     else:
-        graphopt.convert(make_checkpoint(tmp_path / "qwen", "qwen3"), out)
+        graphopt.convert(make_checkpoint(tmp_path / "qwen", "qwen3"), out, plain=True)
     before = contents(out)
     with pytest.raises(graphopt.FileError, match="force=True"):
-        graphopt.convert(checkpoint, out)
+        graphopt.convert(checkpoint, out, plain=True)
     assert contents(out) == before
-    result = cli("convert", checkpoint, "-o", out, "--force")
+    result = cli("convert", checkpoint, "-o", out, "--force", "--plain")
     assert result.exit_code == 0, result.output
     assert json.loads((out / "llm_config.json").read_bytes())["model_type"] == "llama" and not faults(out)
 
@@ -38,10 +38,10 @@ def test_another_model_is_replaced_only_by_force(other, cli, checkpoint, tmp_pat
 def test_the_users_settings_stay_and_the_rest_follow_the_checkpoint(checkpoint, tmp_path):
     out = tmp_path / "out"
     edit_json(checkpoint / "generation_config.json", do_sample=True, top_k=5, top_p=0.5)
-    graphopt.convert(checkpoint, out)
+    graphopt.convert(checkpoint, out, plain=True)
     edit_json(out / "config.json", thread_num=2, system_prompt="Be brief.")
     edit_json(checkpoint / "generation_config.json", top_k=9, top_p=None)
-    graphopt.convert(checkpoint, out)
+    graphopt.convert(checkpoint, out, plain=True)
     found = settings(out)
     assert (found["thread_num"], found["system_prompt"], found["top_k"]) == (2, "Be brief.", 9) and "top_p" not in found
 
@@ -51,14 +51,14 @@ def test_a_folder_of_the_first_release_gets_the_new_sampler(checkpoint, folder):
     edit_json(checkpoint / "generation_config.json", top_k=0)
     edit_json(folder / "config.json", sampler_type="mixed", top_k=0, dynamic_option=None)
     edit_json(folder / "llm_config.json", graphopt_defaults=None)
-    graphopt.convert(checkpoint, folder)
+    graphopt.convert(checkpoint, folder, plain=True)
     assert settings(folder) == expected
 
 
 def test_a_table_that_is_no_longer_used_goes(checkpoint, tmp_path):
     graphopt.convert(checkpoint, tmp_path / "out", fp32=True)
     assert any((tmp_path / "out").glob("embeddings*"))
-    graphopt.convert(checkpoint, tmp_path / "out")
+    graphopt.convert(checkpoint, tmp_path / "out", plain=True)
     assert not any((tmp_path / "out").glob("embeddings*"))
 
 

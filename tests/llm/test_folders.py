@@ -23,7 +23,7 @@ def kl(a, b, text):
 def test_verify_reports_kl_agreement_and_perplexity(cli, checkpoint, folder, text, tmp_path):
     same = graphopt.verify(folder, folder, Verify(inputs=text))
     assert same.ok and same.outputs[0].top1_agreement == 1 and same.perplexity[0] == same.perplexity[1] > 1
-    graphopt.convert(checkpoint, tmp_path / "coarse")
+    graphopt.convert(checkpoint, tmp_path / "coarse", plain=True)
     result = cli("verify", folder, tmp_path / "coarse", "--inputs", text, "--json")
     (output,) = json.loads(result.stdout)["outputs"]
     coarse = graphopt.verify(tmp_path / "coarse", tmp_path / "coarse", Verify(inputs=text))
@@ -35,7 +35,7 @@ def test_verify_reports_kl_agreement_and_perplexity(cli, checkpoint, folder, tex
 @pytest.mark.parametrize("min_runtime", [None, "3.5.0"])
 def test_calibrating_on_text_beats_plain_rounding(name, min_runtime, text, tmp_path):
     source = make_checkpoint(tmp_path / "in", name)
-    graphopt.convert(source, tmp_path / "plain", min_runtime=min_runtime)
+    graphopt.convert(source, tmp_path / "plain", min_runtime=min_runtime, plain=True)
     report = graphopt.convert(source, tmp_path / "out", calibration=text, min_runtime=min_runtime, verify=True)
     assert report.verification.outputs[0].kl_divergence < 0.7 * kl(source, tmp_path / "plain", text)
 
@@ -43,7 +43,7 @@ def test_calibrating_on_text_beats_plain_rounding(name, min_runtime, text, tmp_p
 def test_a_folder_calibrates_on_its_own_samples(cli, folder, text, tmp_path):
     # On the 80 tokens of TEXT, chance moves the loss by as much as calibration does.
     text.write_text("".join(random.Random(0).choices(TEXT, k=2000)))
-    graphopt.quantize(folder, tmp_path / "plain", bits=4, block=64)
+    graphopt.quantize(folder, tmp_path / "plain", bits=4, block=64, plain=True)
     result = cli("quantize", folder, "-o", tmp_path / "out", "--bits", 4, "--block", 64, "--calibration", "self")
     assert result.exit_code == 0, result.output
     assert kl(folder, tmp_path / "out", text) < 0.9 * kl(folder, tmp_path / "plain", text)
@@ -52,7 +52,7 @@ def test_a_folder_calibrates_on_its_own_samples(cli, folder, text, tmp_path):
 
 def test_a_result_past_the_tolerance_is_not_written(checkpoint, text, tmp_path):
     with pytest.raises(graphopt.VerificationError, match="KL"):
-        graphopt.convert(checkpoint, tmp_path / "out", verify=Verify(inputs=text, tolerance=1e-5))
+        graphopt.convert(checkpoint, tmp_path / "out", verify=Verify(inputs=text, tolerance=1e-5), plain=True)
     assert not (tmp_path / "out").exists()
 
 

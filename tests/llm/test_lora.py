@@ -128,7 +128,7 @@ def test_a_misplaced_adapter_is_told_what_to_do(checkpoint, adapter, tmp_path, c
     with pytest.raises(graphopt.OptionError, match="needs a Hugging Face checkpoint"):
         graphopt.convert(tmp_path / "model.onnx", tmp_path / "out", lora=adapter)
     with pytest.raises(graphopt.FileError, match="not the folder of a PEFT adapter"):
-        graphopt.convert(checkpoint, tmp_path / "out", lora=checkpoint)
+        graphopt.convert(checkpoint, tmp_path / "out", lora=checkpoint, plain=True)
 
     shutil.copytree(adapter, checkpoint, dirs_exist_ok=True)
     assert any("left out" in note for note in graphopt.convert(checkpoint, tmp_path / "out", plain=True).notes)
@@ -137,7 +137,7 @@ def test_a_misplaced_adapter_is_told_what_to_do(checkpoint, adapter, tmp_path, c
 
     (adapter / lora.ADAPTER_WEIGHTS).rename(adapter / "adapter_model.bin")
     with pytest.raises(graphopt.FormatError, match="pickled"):
-        graphopt.convert(checkpoint, tmp_path / "out", lora=adapter)
+        graphopt.convert(checkpoint, tmp_path / "out", lora=adapter, plain=True)
 
 
 def test_the_output_may_not_go_among_the_files_of_the_adapter(checkpoint, adapter):

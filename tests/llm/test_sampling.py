@@ -61,7 +61,7 @@ def test_absent_keys_mean_what_they_do_to_transformers():
 def test_without_a_file_of_their_own_they_come_from_the_configuration(checkpoint, tmp_path):
     (checkpoint / "generation_config.json").unlink()
     edit_json(checkpoint / "config.json", do_sample=True, top_k=7)
-    graphopt.convert(checkpoint, tmp_path / "out")
+    graphopt.convert(checkpoint, tmp_path / "out", plain=True)
     assert json.loads((tmp_path / "out" / "config.json").read_bytes())["top_k"] == 7
 
 
@@ -72,4 +72,4 @@ def test_without_a_file_of_their_own_they_come_from_the_configuration(checkpoint
 def test_what_the_engine_cannot_apply_is_refused_by_name(change, checkpoint, tmp_path):
     edit_json(checkpoint / "generation_config.json", do_sample=True, **change)
     with pytest.raises(graphopt.GraphoptError, match=rf"generation_config\.json.*`{next(iter(change))}`"):
-        graphopt.convert(checkpoint, tmp_path / "out")
+        graphopt.convert(checkpoint, tmp_path / "out", plain=True)

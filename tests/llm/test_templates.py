@@ -58,7 +58,7 @@ def llama_2_style(folder, style):
 
 def assert_the_originals_ids(checkpoint, template, output, texts=()):
     edit_json(checkpoint / "tokenizer_config.json", chat_template=template)
-    graphopt.convert(checkpoint, output)
+    graphopt.convert(checkpoint, output, plain=True)
     original = Tokenizer.from_file(str(checkpoint / "tokenizer.json"))
     jinja = ImmutableSandboxedEnvironment(trim_blocks=True, lstrip_blocks=True).from_string(template)
     with engine_of(output) as engine:
@@ -85,7 +85,7 @@ def test_a_space_follows_a_special_token_only_where_the_original_puts_one(style,
 def test_a_template_may_decline_a_system_message(checkpoint, tmp_path):
     declining = "{% if messages[0].role == 'system' %}{{ raise_exception('no') }}{% endif %}"
     (checkpoint / "chat_template.jinja").write_text(declining + "{% generation %}Yes{% endgeneration %}")
-    graphopt.convert(checkpoint, tmp_path / "out")
+    graphopt.convert(checkpoint, tmp_path / "out", plain=True)
     with engine_of(tmp_path / "out") as engine:
         assert engine.rendered(CHAT[1:]) == "Yes"
 
@@ -104,5 +104,5 @@ def test_a_template_may_decline_a_system_message(checkpoint, tmp_path):
 def test_a_template_that_would_differ_is_refused(template, said, checkpoint, tmp_path):
     (checkpoint / "chat_template.jinja").write_text(template)
     with pytest.raises(graphopt.GraphoptError, match=rf"chat_template\.jinja.*{said}"):
-        graphopt.convert(checkpoint, tmp_path / "out")
+        graphopt.convert(checkpoint, tmp_path / "out", plain=True)
     assert listing(tmp_path) == ["checkpoint"]

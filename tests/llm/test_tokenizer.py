@@ -36,7 +36,7 @@ CHAT = [
 
 @pytest.mark.parametrize("name", CONFIGS)
 def test_ids_and_chats_are_the_originals(name, tmp_path):
-    graphopt.convert(make_checkpoint(tmp_path / "in", name), tmp_path / "out")
+    graphopt.convert(make_checkpoint(tmp_path / "in", name), tmp_path / "out", plain=True)
     original = Tokenizer.from_file(str(tmp_path / "in" / "tokenizer.json"))
     chat = jinja2.Template(TEMPLATE).render(
         messages=CHAT, bos_token="<|begin|>", eos_token="<|end|>", add_generation_prompt=True
@@ -53,14 +53,14 @@ def test_the_stop_ids_come_from_every_file(folder):
 
 
 def test_the_report_says_where_the_engine_differs(tmp_path):
-    report = graphopt.convert(make_checkpoint(tmp_path / "in", "qwen2"), tmp_path / "out")
+    report = graphopt.convert(make_checkpoint(tmp_path / "in", "qwen2"), tmp_path / "out", plain=True)
     assert any("NFC" in note for note in report.notes)
 
 
 def test_files_with_a_byte_order_mark_give_the_same_folder(checkpoint, folder, tmp_path):
     for path in checkpoint.glob("*.json"):
         path.write_text(json.dumps(json.loads(path.read_bytes()), indent=1), "utf-8-sig", newline="\r\n")
-    graphopt.convert(checkpoint, tmp_path / "again", bits=8)
+    graphopt.convert(checkpoint, tmp_path / "again", bits=8, plain=True)
     for path in folder.iterdir():
         assert (tmp_path / "again" / path.name).read_bytes() == path.read_bytes()
 
@@ -77,7 +77,7 @@ def test_files_with_a_byte_order_mark_give_the_same_folder(checkpoint, folder, t
 def test_what_the_engine_lacks_is_refused(changes, named, checkpoint, tmp_path):
     edit_json(checkpoint / "tokenizer.json", **changes)
     with pytest.raises(graphopt.GraphoptError, match=named):
-        graphopt.convert(checkpoint, tmp_path / "out")
+        graphopt.convert(checkpoint, tmp_path / "out", plain=True)
 
 
 def edit_tokenizer(checkpoint, edit):
@@ -94,7 +94,7 @@ def add_token(stored, content, **flags):
 
 
 def assert_same_ids(checkpoint, output, texts, **target):
-    graphopt.convert(checkpoint, output, min_runtime="3.5.0")
+    graphopt.convert(checkpoint, output, min_runtime="3.5.0", plain=True)
     original = Tokenizer.from_file(str(checkpoint / "tokenizer.json"))
     with engine_of(output, **target) as engine:
         for text in texts:
@@ -140,7 +140,7 @@ def test_a_pattern_gets_an_equivalent_form(pattern, tmp_path):
 )
 def test_a_pattern_with_none_is_refused(pattern, named, tmp_path):
     with pytest.raises(graphopt.UnsupportedError, match=f"split pattern has .*{re.escape(named)}"):
-        graphopt.convert(with_pattern(tmp_path / "in", pattern), tmp_path / "out")
+        graphopt.convert(with_pattern(tmp_path / "in", pattern), tmp_path / "out", plain=True)
 
 
 @pytest.mark.parametrize("runtime", [None, "mnn-3.5.0", "a53"])
@@ -173,7 +173,7 @@ def test_a_special_token_may_begin_another(checkpoint, tmp_path):
 def test_a_token_that_only_the_settings_list_is_added(checkpoint, tmp_path):
     number = Tokenizer.from_file(str(checkpoint / "tokenizer.json")).get_vocab_size()
     edit_json(checkpoint / "tokenizer_config.json", added_tokens_decoder={number: {"content": "<tool>"}})
-    graphopt.convert(checkpoint, tmp_path / "out")
+    graphopt.convert(checkpoint, tmp_path / "out", plain=True)
     with engine_of(tmp_path / "out") as engine:
         assert engine.tokens("<tool>") == [number]
 
@@ -182,7 +182,7 @@ def test_a_token_that_only_the_settings_list_is_added(checkpoint, tmp_path):
 def test_a_token_that_the_engine_would_find_otherwise_is_refused(flag, said, checkpoint, tmp_path):
     edit_tokenizer(checkpoint, lambda stored: add_token(stored, "<x>", **{flag: True}))
     with pytest.raises(graphopt.UnsupportedError, match=said):
-        graphopt.convert(checkpoint, tmp_path / "out")
+        graphopt.convert(checkpoint, tmp_path / "out", plain=True)
     assert not (tmp_path / "out").exists()
 
 
@@ -196,10 +196,10 @@ def test_a_token_that_the_engine_would_find_otherwise_is_refused(flag, said, che
 )
 def test_a_damaged_tokenizer_names_the_cause(damage, said, checkpoint, tmp_path):
     with pytest.raises(graphopt.FormatError, match=rf"tokenizer\.json.*{said}"):
-        graphopt.convert(edit_tokenizer(checkpoint, damage), tmp_path / "out")
+        graphopt.convert(edit_tokenizer(checkpoint, damage), tmp_path / "out", plain=True)
 
 
 def test_without_the_runtime_a_conversion_says_that_it_needs_it(checkpoint, tmp_path, monkeypatch):
     monkeypatch.setitem(sys.modules, "MNN", None)
     with pytest.raises(graphopt.RunError, match="needs the MNN package"):
-        graphopt.convert(checkpoint, tmp_path / "out")
+        graphopt.convert(checkpoint, tmp_path / "out", plain=True)

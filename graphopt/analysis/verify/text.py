@@ -11,18 +11,17 @@ from graphopt.analysis.verify.measure import summary_of
 from graphopt.analysis.verify.report import VerifyReport
 from graphopt.errors import OptionError, RunError, option
 from graphopt.llm.engine import Engine
-from graphopt.llm.texts import SELF, is_text, read_texts
+from graphopt.llm.samples import default_texts
+from graphopt.llm.texts import SELF, Text, is_text, read_texts
 from graphopt.mnn.values import Array
 from graphopt.runtime.capability import examine
 from graphopt.runtime.metrics import Distance, log_softmax
-from graphopt.runtime.options import Verify
+from graphopt.runtime.options import EXACT_KL, FLOAT16_KL, INTEGER_KL, Verify
 from graphopt.runtime.process import Runtime
 from graphopt.runtime.runnable import Runnable
 from graphopt.runtime.target import Target
 from graphopt.storage.stream import Progress
 
-# The mean KL that is accepted by default. docs/reference/llm.md gives the reasons.
-EXACT_KL, FLOAT16_KL, INTEGER_KL = 1e-3, 0.05, 1.0
 _MOST_TOKENS, _OWN_TOKENS = 1 << 15, 256
 
 
@@ -34,7 +33,7 @@ def compare_on_text(
         raise OptionError(
             f"LLM folders are compared on text; give {option('Verify.inputs')} a text file, a .jsonl file or a folder"
         )
-    texts = None if options.inputs in (None, SELF) else read_texts(Path(str(options.inputs)))
+    texts = None if options.inputs == SELF else _texts(options.inputs)
     target, distance, losses, notes = options.target, Distance("logits"), np.zeros(2), []
     with Runtime() as here, Runtime() as there, ThreadPoolExecutor(1) as pool, np.errstate(all="ignore"):
         capability = None if target.is_here else examine(there, target)
@@ -69,6 +68,10 @@ def compare_on_text(
     return VerifyReport(
         output.ok, tolerance, len(windows), {"tokens": [tokens]}, [output], None, runtime, True, notes, perplexity
     )
+
+
+def _texts(path: object) -> list[Text]:
+    return default_texts("held_out") if path is None else read_texts(Path(str(path)))
 
 
 def _cross_entropy(logits: Array, following: list[int]) -> float:

@@ -1,0 +1,91 @@
+"""Foresee how long calibration will take on this machine, and how much memory."""
+
+import math
+import time
+
+import numpy as np
+
+from graphopt.llm.samples import Samples, tokens_in
+from graphopt.llm.stages import RUNTIMES, Stage, Stages, weights_of
+from graphopt.mnn.tables import Op
+from graphopt.quantization.algorithms.threads import WORKERS
+from graphopt.quantization.plan import Plan
+from graphopt.text import count, size
+
+# What other work costs, in the multiply-adds of a large matrix product that take as long.
+_ROUNDING_A_WEIGHT = 4000
+_RUNNING_A_WEIGHT = 1.6  # for each token, in a stage or on the engine
+_WRITING_WITH_A_WEIGHT = 5  # a token at a time
+_PROCESSES = 150e6  # bytes, for Python, NumPy and MNN
+
+
+def announcement(stages: Stages, samples: Samples, plan: Plan, tokens_to_write: int) -> str:
+    tokens = tokens_to_write or tokens_in(samples.calibration)
+    seconds = _multiply_adds(stages, samples, plan, tokens, tokens_to_write) / _multiply_adds_a_second()
+    memory = _peak_bytes(stages, samples, plan, tokens, tokens_to_write)
+    return (
+        f"Calibrating on {count(tokens, 'token')} will take about {_in_words(seconds)} "
+        f"and {size(_rounded(memory))} of memory."
+    )
+
+
+def _multiply_adds(stages: Stages, samples: Samples, plan: Plan, tokens: int, tokens_to_write: int) -> float:
+    in_blocks, in_head = sum(map(_weights_in, stages.stages)), _size(stages.head)
+    held_out = tokens_in(samples.held_out)
+    work = _RUNNING_A_WEIGHT * in_blocks * (tokens + held_out)
+    work += sum(width**2 * (tokens / 2 + width) for stage in stages.stages for width in _input_widths(stages, stage))
+    for layer, encodings in plan.encodings.items():
+        integers = sum(encoding.bits <= 8 for encoding in encodings)
+        work += layer.values.size * integers * (_ROUNDING_A_WEIGHT + layer.row_length / 2)
+    trials = 2 if plan.searched else 1
+    work += trials * _RUNNING_A_WEIGHT * (in_blocks + 2 * in_head) * held_out
+    if plan.searched:  # each stage's probe runs through the stages after it
+        work += _RUNNING_A_WEIGHT * in_blocks * tokens_in(samples.probes) * (len(stages.stages) / 2 + 10)
+    return work + _WRITING_WITH_A_WEIGHT * (in_blocks + in_head) * tokens_to_write
+
+
+def _multiply_adds_a_second() -> float:
+    """Of all the cores together. Not all the work can be shared, so more of them bring less."""
+    matrix, best = np.ones((512, 512), np.float32), math.inf
+    for _ in range(5):
+        start = time.perf_counter()
+        np.matmul(matrix, matrix.T.copy())
+        best = min(best, time.perf_counter() - start)
+    return len(matrix) ** 3 / best * math.pow(WORKERS, 0.75)
+
+
+def _peak_bytes(stages: Stages, samples: Samples, plan: Plan, tokens: int, tokens_to_write: int) -> float:
+    vocabulary, hidden = weights_of(stages.head).shape[:2]
+    states = 8 * hidden * (tokens + tokens_in(samples.held_out))
+    probes = 16 * hidden * tokens_in(samples.probes) * len(stages.stages) * bool(plan.searched)
+    calibrating = max(
+        8 * _weights_in(stage) * RUNTIMES + 10 * sum(width**2 for width in _input_widths(stages, stage))
+        for stage in stages.stages
+    )
+    # The engine holds the whole result, with 5 to 7 bits as 8.
+    is_narrow = not (tokens_to_write or plan.searched) and all(each.bits <= 4 for each in plan.fixed.values())
+    weights = sum(map(_weights_in, stages.stages)) + _size(stages.head)
+    measuring = weights * (0.7 if is_narrow else 1.2) + 4 * 640 * vocabulary
+    return _PROCESSES + max(calibrating + max(states, probes), measuring)
+
+
+def _size(op: Op) -> int:
+    return math.prod(weights_of(op).shape)
+
+
+def _weights_in(stage: Stage) -> int:
+    return sum(map(_size, stage.layers))
+
+
+def _input_widths(stages: Stages, stage: Stage) -> list[int]:
+    return list({stages.graph.input(op): weights_of(op).shape[1] for op in stage.layers}.values())
+
+
+def _rounded(nbytes: float) -> int:
+    return int(float(f"{nbytes:.2g}"))
+
+
+def _in_words(seconds: float) -> str:
+    if seconds < 90:
+        return count(5 * math.ceil(seconds / 5), "second")
+    return count(round(seconds / 60), "minute") if seconds < 5400 else count(round(seconds / 3600), "hour")

@@ -1,0 +1,92 @@
+"""Choose a bit width for each layer of a language model, to meet a limit on the size or on the KL."""
+
+import math
+from collections.abc import Callable, Mapping, Sequence
+
+from graphopt.errors import UnsupportedError, option
+from graphopt.llm.samples import Ids
+from graphopt.llm.sensitivity import kl_of_each
+from graphopt.llm.stages import Stages
+from graphopt.quantization.algorithms.allocation import Allocation, Option, filled, frontier, size_of
+from graphopt.quantization.algorithms.gptq import Rounded
+from graphopt.quantization.weights.layers import Layer
+from graphopt.storage.stream import Progress
+
+# Coarse enough to stand out from float noise, and fine enough that the KL still follows the squared error.
+_PROBE_BITS = 4
+# A trial aims this far under the limit, and one that comes as close as the second share ends the search.
+_AIM, _CLOSE_ENOUGH = 0.95, 0.85
+_GUESSES = 3  # after which the search settles for any result that passes
+
+Choice = dict[Layer, Rounded]
+"""A layer that is absent stays as it is."""
+
+
+class Widths:
+    """`candidates` has each layer's versions. None stands for the weights that it has now."""
+
+    def __init__(
+        self,
+        stages: Stages,
+        candidates: Mapping[Layer, Sequence[Rounded | None]],
+        samples: list[Ids],
+        progress: Progress,
+    ) -> None:
+        self._name, self._candidates = stages.document.name, candidates
+        probes = {
+            layer: min(filter(None, versions), key=lambda version: abs(version.encoded.encoding.bits - _PROBE_BITS))
+            for layer, versions in candidates.items()
+        }
+        kl = kl_of_each(stages, probes, samples, progress) if probes else {}
+        self._options = [
+            [_option(layer, version, probes[layer], kl[layer]) for version in versions]
+            for layer, versions in candidates.items()
+        ]
+        self._ranked = frontier(self._options)
+
+    def best_that_fits(self, limit: int, size: Callable[[Choice], int]) -> Choice:
+        smallest = size(self._choice(self._ranked[0]))
+        if smallest > limit:
+            raise UnsupportedError(f"{self._name}: a size of {limit:,} bytes cannot be met: the least is {smallest:,}")
+        # Tables and padding vary a little with the choice, so the real size has the last word.
+        budget = limit - smallest + size_of(self._options, self._ranked[0])
+        while True:
+            best = filled(self._options, self._ranked, budget) or self._ranked[0]
+            if (excess := size(self._choice(best)) - limit) <= 0:
+                return self._choice(best)
+            budget = min(budget, size_of(self._options, best)) - excess
+
+    def smallest_within(self, limit: float, kl_of: Callable[[Choice], float]) -> Choice:
+        """Each trial is a run of the whole model. So it is aimed by the expected KL, scaled to fit the last trial."""
+        expected = [self._damage(allocation) for allocation in self._ranked]
+        failing, passing, scale, trials = -1, len(expected), 1.0, 0
+        while passing - failing > 1:
+            untried = range(failing + 1, passing)
+            at = next((at for at in untried if scale * expected[at] <= _AIM * limit), untried[-1])
+            if trials >= _GUESSES:
+                at = max(at, (failing + passing) // 2)
+            kl, trials = kl_of(self._choice(self._ranked[at])), trials + 1
+            failing, passing = (failing, at) if kl <= limit else (at, passing)
+            if passing < len(expected) and (_CLOSE_ENOUGH * limit <= kl <= limit or trials >= _GUESSES):
+                break
+            scale = kl / expected[at] if expected[at] else math.inf
+        if passing == len(expected):
+            raise UnsupportedError(
+                f"{self._name}: a KL of {limit:g} cannot be met: the most accurate choice has {kl:.3g}; "
+                f"raise {option('max_error')}, or allow wider {option('widths')}"
+            )
+        return self._choice(self._ranked[passing])
+
+    def _damage(self, allocation: Allocation) -> float:
+        return sum(options[chosen].damage for options, chosen in zip(self._options, allocation, strict=True))
+
+    def _choice(self, allocation: Allocation) -> Choice:
+        versions = zip(self._candidates.items(), allocation, strict=True)
+        return {layer: version for (layer, own), chosen in versions if (version := own[chosen])}
+
+
+def _option(layer: Layer, version: Rounded | None, probe: Rounded, kl: float) -> Option:
+    if version is None or not probe.encoded.error:
+        return Option(version.encoded.nbytes if version else layer.nbytes, 0)
+    # A layer that seems to cost nothing must still be widened in the end.
+    return Option(version.encoded.nbytes, (kl + 1e-12) * (version.encoded.error / probe.encoded.error) ** 2)
