@@ -64,6 +64,10 @@ def refuse_early(document: Document, path: Path, force: bool, is_external: bool)
         from graphopt.llm.output import LlmOutput
 
         LlmOutput(document, path).refuse_early(policy)
+    if document.companions or is_near_llm_folder(path):
+        from graphopt.llm.output import stale_caches
+
+        stale_caches(llm_folder_of(document), path, force)
 
 
 def save_model(

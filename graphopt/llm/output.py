@@ -33,6 +33,7 @@ _FILE_KEYS = ("llm_model", "llm_weight", "llm_config", "tokenizer_file", "embedd
 _ARCHITECTURE_KEYS = ("model_type", "hidden_size", "layer_nums")
 # llm.mnn.json spells out each inline weight as text.
 _MAX_INLINE_BYTES_IN_JSON = 16 << 20
+_STALE = "MNN's LLM engine would go on using the old weights from its mmap cache"
 
 
 class LlmOutput:
@@ -189,21 +190,27 @@ def language_model_objection(path: Path) -> str | None:
     return None
 
 
-def remove_stale_caches(llm: LlmFolder | None, path: Path, write: AtomicWrite, force: bool) -> list[str]:
-    """Have the write remove the engine's mmap cache, and return notes on one that may lie out of sight.
-
-    A copy inherits `tmp_path`, and what it replaces may have had another. A folder's models share one cache.
-    """
-    folders = [folder for folder in (llm, _folder_around(path) if path.exists() else None) if folder]
-    harm = "MNN's LLM engine would go on using the old weights from its mmap cache"
-    files = list(dict.fromkeys(file for folder in folders for file in folder.cache_files(path.parent)))
+def stale_caches(llm: LlmFolder | None, path: Path, force: bool) -> list[Path]:
+    """The files of the engine's mmap cache that writing `path` must remove. Raises FileError if it may not."""
+    files = list(dict.fromkeys(file for each in _cache_owners(llm, path) for file in each.cache_files(path.parent)))
     outside = [file for file in files if not file.parent.resolve().is_relative_to(path.parent.resolve())]
     if outside and not force:
         raise FileError(
-            f"cannot write {path}: {harm}, {cache_patterns(outside)}. That is outside the model's folder, "
+            f"cannot write {path}: {_STALE}, {cache_patterns(outside)}. That is outside the model's folder, "
             f"so delete it yourself, or pass {option('force', True)} to have it deleted"
         )
+    return files
+
+
+def remove_stale_caches(llm: LlmFolder | None, path: Path, write: AtomicWrite, force: bool) -> list[str]:
+    """Have the write remove the engine's mmap cache, and return notes on one that may lie out of sight."""
+    files = stale_caches(llm, path, force)
     for file in files:
         write.remove_cache(file)
-    places = () if files else dict.fromkeys(place for folder in folders if (place := folder.cache_folder()))
-    return [f"if this model ran with `use_mmap`, delete *.static in its `tmp_path` ({at}): {harm}" for at in places]
+    places = () if files else dict.fromkeys(filter(None, (each.cache_folder() for each in _cache_owners(llm, path))))
+    return [f"if this model ran with `use_mmap`, delete *.static in its `tmp_path` ({at}): {_STALE}" for at in places]
+
+
+def _cache_owners(llm: LlmFolder | None, path: Path) -> list[LlmFolder]:
+    """A copy inherits `tmp_path`, and what it replaces may have had another. A folder's models share one cache."""
+    return [folder for folder in (llm, _folder_around(path) if path.exists() else None) if folder]

@@ -13,6 +13,7 @@ from tokenizers import Tokenizer
 import graphopt
 from graphopt.cli.display import say_prose
 from tests.llm.checkpoints import make_checkpoint
+from tests.support.devices import launcher
 from tests.support.llm import edit_json, greedy_answer
 from tests.support.nets import Builder
 
@@ -85,6 +86,14 @@ def test_the_command_takes_piped_lines_and_keeps_a_reply_from_the_terminal(folde
     assert done.stdout.count(b"system\nBe kind.") == 2 and done.stderr.count(b"cut off after 4 tokens") == 2
     turns = json.loads(subprocess.run([*words, "--json"], input=lines, capture_output=True, check=True).stdout)["turns"]
     assert [turn["prompt"] for turn in turns] == ["One", "Two"] and turns[0]["reply"] == "\x1b[7J"
+
+
+@pytest.mark.parametrize(("runtime", "precision"), [("mnn-3.5.0", None), ("a76", "low")])
+def test_on_another_runtime(runtime, precision, made, tokenizer, tmp_path):
+    python = launcher(runtime)
+    graphopt.convert(made / "checkpoint", tmp_path / "out", bits=8, plain=True, min_runtime="3.5.0")
+    allow_only(tmp_path / "out", tokenizer.encode("é你", add_special_tokens=False).ids, thread_num=1)
+    assert graphopt.chat(tmp_path / "out", "Hi", max_tokens=5, python=python, precision=precision).reply == "é你"
 
 
 def test_prose_keeps_its_breaks_and_joiners(capsys):

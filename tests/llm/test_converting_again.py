@@ -69,3 +69,13 @@ def test_an_onnx_model_replaces_another_file_only_by_force(text):
     assert text.read_bytes() == before
     graphopt.convert(FIXTURES / "digits.onnx", text, force=True)
     assert not faults(text)
+
+
+def test_a_cache_outside_the_folder_is_refused_before_calibration(checkpoint, folder, tmp_path):
+    (tmp_path / "cache").mkdir()
+    (tmp_path / "cache" / "0_2_2_0_sync.static").write_bytes(b"old")
+    edit_json(folder / "config.json", use_mmap=True, tmp_path=str(tmp_path / "cache"))
+    steps = []
+    with pytest.raises(graphopt.FileError, match="outside the model's folder"):
+        graphopt.convert(checkpoint, folder, calibration="self", progress=lambda *step: steps.append(step))
+    assert not steps
