@@ -141,7 +141,7 @@ def convert(
         given = [*passes.given(), *samples.given(), *target.given(), *options.given()]
         if for_onnx := [name for name in given if name not in _FOR_CHECKPOINTS_TOO]:
             raise OptionError(f"{model} is the checkpoint of a language model, which does not take {_listed(for_onnx)}")
-        quantization.refuse_for_language_model()
+        with_checkpoint_defaults(quantization, NEWEST)  # refuses bad options before a download
         folders = folders_of(model, options.lora, output, progress)
         state, quantization = _from_checkpoint(folders.checkpoint, folders.adapter, quantization, target)
         state.document.source.notes = [*folders.notes, *state.document.source.notes]
