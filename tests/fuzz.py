@@ -55,7 +55,7 @@ def flatbuffer(data, folder):
     yield lambda: graphopt.diff(data, data)
     yield lambda: load().save(folder / "out.mnn", external=len(data) % 2 == 0)
     yield lambda: load().optimize()
-    yield lambda: load().quantize(4)
+    yield lambda: load().quantize(4, plain=True)
 
 
 def flatbuffer_seeds(folder):

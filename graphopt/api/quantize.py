@@ -13,7 +13,7 @@ from graphopt.api.quantize_llm import quantize_language_model
 from graphopt.api.reports import SaveReport
 from graphopt.api.save import refuse_early, save
 from graphopt.api.signature import public
-from graphopt.api.state import ModelSource, ModelState, state_of
+from graphopt.api.state import ModelSource, ModelState, fixed_shapes, state_of
 from graphopt.errors import OptionError, option, path_of
 from graphopt.files.load import LoadOptions
 from graphopt.options import PathLike
@@ -49,7 +49,8 @@ def quantize(
 ) -> SaveReport:
     """Encode a model's weights anew, and save it. Any encoding can be turned into any other.
 
-    Give one of `bits`, `int8`, `fp16`, `fp32`, `max_error`, `max_size` and `recipe`.
+    Give `bits`, `int8`, `fp16`, `fp32`, `max_error`, `max_size` or `recipe`. Integer weights are calibrated, on made-up
+    samples if there are no others, and the result is measured. `plain` skips both.
 
     Args:
         model: A path, bytes or a Model.
@@ -62,6 +63,7 @@ def quantize(
     Raises:
         OptionError: The options do not go together, or the samples do not fit the model.
         UnsupportedError: A target for the error, the size or the MNN release cannot be met.
+        RunError: The model cannot be run, and is not safe to quantize unmeasured.
         FileError: A file cannot be read, or may not be replaced.
         VerificationError: The result differs too much from the input.
     """
@@ -121,9 +123,10 @@ def quantize_state(
     """`external` says how the model will be saved, which a search for a size must know."""
     from graphopt.compat.devices import ENCODING_HAZARDS, warnings_of
     from graphopt.llm.texts import is_text
+    from graphopt.quantization.calibration_set import InputHints
     from graphopt.quantization.pipeline import no_progress, quantize
 
-    calibration = state.take_samples(samples, target.input_shapes)
+    calibration = state.take_samples(samples, target.input_shapes, may_make_up=not options.plain)
     state.require_runtime(target.min_runtime)
     if options.recipe is not None:
         recover(path_of(options.recipe, "the recipe"))
@@ -133,12 +136,17 @@ def quantize_state(
     if state.document.companions and (calibration is None or is_text(samples.calibration)):
         outcome = quantize_language_model(state, options, samples, state.is_external(external), progress)
     else:
-        external = state.is_external(external)
         outcome = quantize(
-            state.program, options, calibration, min_runtime=state.min_runtime, external=external, progress=progress
+            state.program,
+            options,
+            calibration,
+            hints=InputHints(samples.preprocessing, fixed_shapes({**state.input_shapes, **target.input_shapes})),
+            min_runtime=state.min_runtime,
+            external=state.is_external(external),
+            progress=progress,
         )
     state.program, report, expected_error = outcome
-    state.expect_error(expected_error, is_pooled=options.searches)
+    state.expect_error(expected_error, is_pooled=report.output_error is not None)
     if not state.is_cut:
         state.input_shapes = {**state.input_shapes, **target.input_shapes}
     state.refuse_newer_features()

@@ -62,10 +62,12 @@ class ModelState:
     def is_external(self, asked: bool | None) -> bool:
         return any(self.document.external.values()) if asked is None else asked
 
-    def take_samples(self, options: CalibrationOptions, input_shapes: Shapes) -> Samples | None:
+    def take_samples(
+        self, options: CalibrationOptions, input_shapes: Shapes, *, may_make_up: bool = False
+    ) -> Samples | None:
         """The calibration samples, with the settings for images. They are kept, for verification to run on."""
         if options.calibration is None:
-            if options.preprocessing or options.fit:
+            if options.fit or (options.preprocessing and not may_make_up):
                 raise OptionError(
                     f"{option('mean')}, {option('std')}, {option('bgr')} and {option('fit')} are for images; "
                     f"name some with {option('calibration')}"

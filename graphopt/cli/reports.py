@@ -65,12 +65,13 @@ def _next_step(report: SaveReport) -> str | None:
     if report.quantize and report.quantize.language:  # it has been measured
         return None
     is_lossy = report.quantize is not None or (report.optimize is not None and report.optimize.lossy)
-    if is_lossy and not report.verification and before.model and before.model != after.model:
+    is_measured = report.quantize and report.quantize.held_out_samples and not report.quantize.made_up_samples
+    if is_lossy and not (report.verification or is_measured) and before.model and before.model != after.model:
         encodings = {layer.encoding_after for layer in report.quantize.layers} if report.quantize else set()
         tolerance = FLOAT16_ERROR if encodings <= {"float16", "float32"} else INTEGER_ERROR
         flags = "--inputs", "SAMPLES", "--tolerance", f"{tolerance:g}"
         command = shlex.join(["graphopt", "verify", before.model, str(after.model), *flags])
-        return f"see how far the answers moved, with `{command}`."
+        return f"see how far the answers moved on real inputs, with `{command}`."
     if report.external_records and not before.weights:
         return "ship both files in one folder. MNN finds the weight file by its name."
     return None
@@ -112,11 +113,10 @@ def _say_quantized(report: QuantizeReport, verbose: bool) -> None:
             f"In int8: {int8.convolutions:,} of {count(int8.all_convolutions, 'convolution')} and "
             f"{int8.multiply_add_share:.1%} of the multiply-adds, with {count(int8.casts, 'cast')}."
         )
-    if report.output_error is not None:
-        say(f"The output error is {report.output_error:.3g} on {count(report.held_out_samples, 'held-out sample')}.")
+    _say_error(report)
     if verbose:
         _say_layers(report)
-    elif report.layers:
+    elif report.layers and report.output_error is None:
         worst = max(report.layers, key=lambda layer: layer.error)
         say(f"The weights of the layer '{worst.name}' changed most, by {worst.error:.2%}. --verbose lists every layer.")
         for reason, number in Counter(layer.note for layer in report.layers if layer.note).most_common(_MAX_REASONS):
@@ -129,10 +129,25 @@ def _say_quantized(report: QuantizeReport, verbose: bool) -> None:
             say(f"Left alone, {size(nbytes)} in {some_names((layer.name for layer in layers), 1)}: {reason}.")
 
 
+def _say_error(report: QuantizeReport) -> None:
+    if report.unmeasured:
+        say(f"The error is unmeasured, because the model could not be run: {report.unmeasured}.")
+    if report.output_error is None:
+        return
+    limit = "" if report.max_error is None else f", within the limit of {report.max_error:g}"
+    say(f"The output error is {report.output_error:.3g}{limit}.")
+    say(f"That is the {report.measure}, on {report.measured_on}.")
+    if widened := sorted((layer for layer in report.layers if layer.widened), key=lambda layer: -layer.bytes_after):
+        how = "compute in float" if report.int8 else "got more bits"
+        names = some_names((layer.name for layer in widened), 1)
+        say(f"To meet the limit, {len(widened):,} of {count(len(report.layers), 'layer')} {how}: {names}.")
+
+
 def _say_layers(report: QuantizeReport) -> None:
     rows = [("encoding", "block", "size", "error", "layer")]
     for layer in report.layers:
-        name = layer.name + (f" ({layer.note})" if layer.note else "")
+        note = "widened to meet the limit" if layer.widened else layer.note
+        name = layer.name + (f" ({note})" if note else "")
         rows.append(
             (layer.encoding_after, str(layer.block or "-"), size(layer.bytes_after), f"{layer.error:.2%}", name)
         )

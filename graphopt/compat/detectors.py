@@ -13,7 +13,7 @@ from graphopt.inference.facts import Facts, input_facts
 from graphopt.mnn import tables as t
 from graphopt.mnn.encodings import FLOAT32
 from graphopt.mnn.int8 import breaks_i8mm, outgrows_an_image
-from graphopt.mnn.padding import explicit_pads, stated_pads, states_pads_both_ways
+from graphopt.mnn.padding import explicit_pads, is_pointwise, stated_pads, states_pads_both_ways
 from graphopt.mnn.scope import Scope, scopes
 from graphopt.mnn.tables import Op, OpType
 from graphopt.mnn.weights import DEPTHWISE, Weights
@@ -180,7 +180,7 @@ def has_blocks_off_the_pointwise_path(op: Op, site: InferredSite) -> bool:
     common, grouping = _common(op), grouping_of(op)
     if common is None or grouping is None or not grouping.has_blocks:
         return False
-    return grouping.area > 1 or (common.strideX, common.strideY) != (1, 1) or explicit_pads(common) != [0] * 4
+    return not is_pointwise(common)
 
 
 def steps_backwards(op: Op, site: InferredSite) -> bool:

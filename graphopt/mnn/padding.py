@@ -14,6 +14,12 @@ def explicit_pads(common: Convolution2DCommon) -> list[int] | None:
     return pads if len(pads) == 4 and not (common.padMode == PadMode.VALID and any(pads)) else None
 
 
+def is_pointwise(common: Convolution2DCommon) -> bool:
+    """Whether it is a 1x1 kernel that visits every pixel and no padding."""
+    geometry = common.kernelX, common.kernelY, common.strideX, common.strideY
+    return geometry == (1, 1, 1, 1) and explicit_pads(common) == [0] * 4
+
+
 def stated_pads(window: Convolution2DCommon | Pool) -> list[int]:
     return [window.padY, window.padX] * 2 if window.pads is None else window.pads
 

@@ -9,10 +9,12 @@ from typing import Any, Literal
 
 from graphopt.errors import OptionError, option
 from graphopt.options import FLAG, INTEGER, NAMES, PATH, Kind, PathLike, declare, option_group, several
-from graphopt.runtime.options import MetricOptions
+from graphopt.runtime.options import INTEGER_ERROR, MetricOptions, default_limit
 
 SEARCHED_BIT_WIDTHS = (2, 3, 4, 5, 6, 7, 8, 16)
 BIT_WIDTHS = (*SEARCHED_BIT_WIDTHS, 32)  # 16 and 32 are floats
+# The others are wrong on some GPUs, or save only disk space.
+PORTABLE_BIT_WIDTHS = (4, 8, 16)
 _UNITS = {"": 1, "k": 10**3, "m": 10**6, "g": 10**9, "ki": 2**10, "mi": 2**20, "gi": 2**30}
 
 
@@ -42,14 +44,35 @@ def _embedding_bits(bits: Any) -> int | str:
     return "keep" if bits == "keep" else int(bits)
 
 
+@option_group("Limits on the error and the size")
+class LimitOptions(MetricOptions):
+    max_error: float | None = declare(
+        Kind("a number, or none", _error_limit, str, "E"),
+        "Widen layers until the output error is within E. The default is 0.1; `none` widens nothing.",
+    )
+    max_size: int | None = declare(
+        Kind("a size such as 25000000, 25MB or 24MiB", _size_in_bytes, str, "SIZE"),
+        "Find the most accurate model of this size, such as 25MB.",
+    )
+    widths: tuple[int, ...] = declare(
+        Kind("a list of bit widths such as 4,8", _widths, str, "4,8"),
+        "The bit widths that a search may choose from. The default is 4,8,16.",
+        default=(),
+    )
+
+
 @option_group("Quantization")
-class QuantizeOptions(MetricOptions):
+class QuantizeOptions(LimitOptions):
     bits: int | None = declare(INTEGER, "Store weights as integers of 2 to 8 bits. 16 and 32 are floats.")
     plain: bool = declare(FLAG, "Round to nearest at exactly that width, and run nothing.", default=False)
     int8: bool = declare(FLAG, "Compute in int8. This needs calibration samples.", default=False)
     fp16: bool = declare(FLAG, "Store weights as float16. This changes storage only, not arithmetic.", default=False)
     fp32: bool = declare(FLAG, "Store weights as float32.", default=False)
-    block: int | None = declare(INTEGER, "Give every N input channels their own scale. 0 is a whole output channel.")
+    block: int | None = declare(
+        INTEGER,
+        "Give every N input channels their own scale. 0 is a whole output channel. "
+        "The default is 64 up to 4 bits, or else 0.",
+    )
     symmetric: bool = declare(FLAG, "Store a scale and no offset.", default=False)
     fp16_scales: bool = declare(FLAG, "Store scales as float16. This needs MNN 3.6.", default=False)
     embedding_bits: int | Literal["keep"] | None = declare(
@@ -58,19 +81,6 @@ class QuantizeOptions(MetricOptions):
     )
     skip: tuple[str, ...] = declare(NAMES, "Leave the layers that match as they are.", default=(), metavar="GLOB")
     recipe: PathLike | None = declare(PATH, "A file of rules for single layers.", metavar="FILE.toml")
-    max_error: float | None = declare(
-        Kind("a number, or none", _error_limit, str, "E"),
-        "Widen layers until the output error is within E. The default is 0.1; `none` widens nothing.",
-    )
-    max_size: int | None = declare(
-        Kind("a size such as 25000000, 25MB or 24MiB", _size_in_bytes, str, "SIZE"),
-        "Find the most accurate model of this size, such as 25MB. This needs calibration samples.",
-    )
-    widths: tuple[int, ...] = declare(
-        Kind("a list of bit widths such as 4,8", _widths, str, "4,8"),
-        "The bit widths that a search for an error or a size may choose from.",
-        default=(),
-    )
     save_recipe: PathLike | None = declare(PATH, "Also write each layer's setting as a recipe.", metavar="FILE.toml")
 
     @property
@@ -78,8 +88,21 @@ class QuantizeOptions(MetricOptions):
         return 16 if self.fp16 else 32 if self.fp32 else self.bits
 
     @property
-    def searches(self) -> bool:
+    def has_target(self) -> bool:
+        """Whether the user has named an error or a size to reach."""
         return self.max_error not in (None, math.inf) or self.max_size is not None
+
+    @property
+    def error_limit(self) -> float:
+        """A size, or a recipe alone, says all that is to be chosen, so it has no limit by default."""
+        if self.max_error is not None:
+            return self.max_error
+        has_default = not self.plain and (self.int8 or (self.bit_width or 16) <= 8)
+        return default_limit(self.metric, INTEGER_ERROR) if has_default else math.inf
+
+    @property
+    def searches(self) -> bool:
+        return self.error_limit < math.inf or self.max_size is not None
 
     def validate(self) -> None:
         if self.bits not in (None, *BIT_WIDTHS):
@@ -90,11 +113,13 @@ class QuantizeOptions(MetricOptions):
             raise OptionError(f"{option('max_error')} must be a positive number, or none")
         if not set(self.widths) <= set(SEARCHED_BIT_WIDTHS):
             raise OptionError(f"{option('widths')} takes bit widths from 2 to 8, and 16 for float16")
+        unplain = self._given_of("int8", "max_size", "widths", *["max_error"] * self.has_target)
+        if self.plain and unplain:
+            raise OptionError(f"{option('plain')} runs nothing, so it cannot be used with {unplain[0]}")
         if self.widths and not self.searches:
-            raise OptionError(f"{option('widths')} needs {option('max_error')} or {option('max_size')}")
-        if self.plain and (others := self._given_of("int8", "max_size", *["max_error"] * self.searches)):
-            raise OptionError(f"{option('plain')} runs nothing, so it cannot be used with {others[0]}")
-        if len(targets := self._given_of("bits", "fp16", "fp32", "max_error", "max_size")) > 1:
+            raise OptionError(f"{option('widths')} is for a search, which needs a limit on the error or the size")
+        limit = ["max_error"] * (self.has_target and (self.bits or 16) > 8)
+        if len(targets := self._given_of("bits", "fp16", "fp32", "max_size", *limit)) > 1:
             raise OptionError(f"give only one of {' and '.join(targets)}")
         if self.int8 and self.bit_width not in (None, 8):
             raise OptionError(f"{option('int8')} takes 8-bit weights; a recipe can give single layers other bit widths")
@@ -106,8 +131,8 @@ class QuantizeOptions(MetricOptions):
         if not (self.bit_width or self.int8 or self.searches or self.recipe is not None):
             targets = ", ".join(map(option, ("bits", "int8", "fp16", "fp32", "max_error", "max_size")))
             raise OptionError(f"give one of {targets} or {option('recipe')}")
-        if not has_samples and (needy := self._given_of("int8", "max_error", "max_size")):
-            raise OptionError(f"{needy[0]} needs {option('calibration')}: samples to run the model on")
+        if not has_samples and self.int8:
+            raise OptionError(f"{option('int8')} needs {option('calibration')}: real samples to run the model on")
         for_integers = self._given_of("block", "symmetric", "fp16_scales") + [option("calibration")] * has_samples
         if self.bit_width in (16, 32) and self.recipe is None and for_integers:
             raise OptionError(

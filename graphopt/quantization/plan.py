@@ -13,7 +13,7 @@ from graphopt.mnn.version import NEWEST, Release
 from graphopt.passes.optimize import prepare_for_int8
 from graphopt.quantization.algorithms.gptq import Rounded
 from graphopt.quantization.int8.regions import obstacles_in
-from graphopt.quantization.options import SEARCHED_BIT_WIDTHS, QuantizeOptions
+from graphopt.quantization.options import PORTABLE_BIT_WIDTHS, QuantizeOptions
 from graphopt.quantization.recipe import RecipeRule, Setting, assign, read_recipe
 from graphopt.quantization.reports import UntouchedLayer
 from graphopt.quantization.weights.encoding_choice import choose
@@ -43,6 +43,11 @@ class Plan:
     def encodings(self) -> dict[Layer, list[Writable]]:
         """All that must be rounded."""
         return {layer: [encoding] for layer, encoding in self.fixed.items()} | self.searched
+
+    @property
+    def narrowest(self) -> int:
+        """The fewest bits that any layer may get."""
+        return min((encoding.bits for own in self.encodings.values() for encoding in own), default=32)
 
     @property
     def oldest_release(self) -> Release:
@@ -99,7 +104,7 @@ def _prepared_for_int8(
         raise OptionError(f"{options.recipe} makes layers compute in int8, which needs {option('calibration')}")
     if (release := min_runtime or program.min_runtime) < ZERO_POINTS.first:
         raise OptionError(f"{option('int8')} needs MNN {ZERO_POINTS.first}, but {option('min_runtime')} is {release}")
-    if options.searches and not options.int8:
+    if options.has_target and not options.int8:
         raise OptionError(f"{options.recipe} makes layers compute in int8, so a search needs {option('int8')} too")
     prepare_for_int8(copy := program.copy())
     return copy
@@ -137,10 +142,9 @@ def _add_layer(plan: Plan, layer: Layer, rule: RecipeRule | None, int8_obstacle:
     if wants_int8 and not (int8_obstacle or layer.is_a_table):
         plan.int8.append(layer)
         plan.fixed[layer] = ForInt8.with_rows_of(layer.row_length)
-    elif not bits_rule and _is_searched(plan.options, layer):
-        settings = (setting._replace(bits=bits) for bits in sorted(plan.options.widths or SEARCHED_BIT_WIDTHS))
-        encodings = (choose(layer, each, plan.oldest_release).encoding for each in settings)
-        plan.searched[layer] = list(dict.fromkeys(filter(None, encodings)))
+    elif not bits_rule and (encodings := _choices(plan, layer, setting)):
+        plan.searched[layer] = encodings
+        plan.layer_notes[layer] = choose(layer, setting, plan.oldest_release).note
     else:
         note = _fix_encoding(plan, layer, setting, bits_rule)
         plan.layer_notes[layer] = _IN_FLOAT + int8_obstacle if wants_int8 and int8_obstacle else note
@@ -153,7 +157,8 @@ def _setting_of(plan: Plan, layer: Layer, rule: RecipeRule | None) -> Setting:
     has_half_scales = isinstance(layer.encoding, BitPacked) and layer.encoding.half_scales
     keeps_half_scales = has_half_scales and allows_half_scales and plan.program.document.companions is not None
     half_scales = options.fp16_scales or keeps_half_scales
-    setting = Setting(_default_bits(options, layer), options.block or 0, options.symmetric, half_scales, options.int8)
+    block = (options.block or 0) if options.plain else options.block
+    setting = Setting(_default_bits(options, layer), block, options.symmetric, half_scales, options.int8)
     setting = setting._replace(**changes)
     if setting.fp16_scales and not allows_half_scales:
         who = f"`fp16_scales` in {rule.label}" if rule and "fp16_scales" in changes else option("fp16_scales")
@@ -164,7 +169,7 @@ def _setting_of(plan: Plan, layer: Layer, rule: RecipeRule | None) -> Setting:
 def _default_bits(options: QuantizeOptions, layer: Layer) -> int | None:
     if options.embedding_bits is not None and layer.is_a_table:
         return None if options.embedding_bits == "keep" else options.embedding_bits
-    if options.int8 or (options.searches and layer.role == "constant"):  # for which `choose` then says why it cannot
+    if options.int8 or (options.has_target and layer.role == "constant"):  # for which `choose` then says why it cannot
         return 8
     return max(8, options.bit_width) if options.bit_width and layer.role == "embedding" else options.bit_width
 
@@ -176,9 +181,20 @@ def _stays_tied(plan: Plan, table: Layer, by_rule: Setting | None) -> bool:
     return table in plan.fixed and choose(table, by_rule, plan.oldest_release).encoding == plan.fixed[table]
 
 
-def _is_searched(options: QuantizeOptions, layer: Layer) -> bool:
+def _choices(plan: Plan, layer: Layer, setting: Setting) -> list[Writable]:
+    """What a search may give the layer, from the narrowest. Nothing, if the layer is not for a search to decide."""
+    options = plan.options
     bits_are_given = options.int8 or (options.embedding_bits is not None and layer.is_a_table)
-    return options.searches and not bits_are_given and layer.role != "constant"
+    if not options.searches or bits_are_given or layer.role == "constant":
+        return []
+    widths = sorted(options.widths or PORTABLE_BIT_WIDTHS)
+    if setting.bits:  # a layer starts there, and may only be widened
+        if choose(layer, setting, plan.oldest_release).encoding == layer.encoding:
+            return []
+        widths = [setting.bits, *(bits for bits in widths if bits > setting.bits)]
+    encodings = (choose(layer, setting._replace(bits=bits), plan.oldest_release).encoding for bits in widths)
+    by_bits = {encoding.bits: encoding for encoding in reversed(list(filter(None, encodings)))}
+    return list(reversed(by_bits.values()))
 
 
 def _fix_encoding(plan: Plan, layer: Layer, setting: Setting, bits_rule: RecipeRule | None) -> str | None:

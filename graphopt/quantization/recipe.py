@@ -26,7 +26,7 @@ class Setting(NamedTuple):
     """What is asked of a layer."""
 
     bits: int | None = None  # 16 and 32 are floats; None leaves it as it is
-    block: int = 0  # 0 for a whole output channel
+    block: int | None = 0  # 0 for a whole output channel; None for what suits the bits
     symmetric: bool = False
     fp16_scales: bool = False
     int8: bool = False  # it computes in int8

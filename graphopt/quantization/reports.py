@@ -17,6 +17,7 @@ class QuantizedLayer:
     error: float  # relative L2, of the weights
     note: str | None  # why it did not get just what was asked for
     computes_in_int8: bool = False
+    widened: bool = False  # it has more bits than were asked for, or stays in float, to meet the limit on the error
 
 
 @dataclass(frozen=True)
@@ -59,9 +60,14 @@ class QuantizeReport:
     bytes_after: dict[str, int]
     layers: list[QuantizedLayer]
     left_alone: list[UntouchedLayer]
-    output_error: float | None  # with a target: relative L2, on the samples that were held out
+    output_error: float | None  # None if the model was not run
     held_out_samples: int
     recipe: str  # TOML that makes the same choices again
     notes: list[str] = field(default_factory=list)
     int8: Int8Report | None = None
     language: LanguageReport | None = None
+    measure: str | None = None  # what `output_error` is, such as "relative L2 before the final Softmax"
+    measured_on: str | None = None  # such as "16 held-out samples"
+    made_up_samples: bool = False
+    max_error: float | None = None  # the limit that it was held to
+    unmeasured: str | None = None  # why the model could not be run

@@ -1,6 +1,6 @@
 """Stage 3: round each layer's weights to each encoding that is planned for it. The model is not changed yet."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 
 from graphopt.errors import UnsupportedError
@@ -18,7 +18,7 @@ from graphopt.storage.stream import Progress
 class Rounding:
     results: dict[Layer, Rounded] = field(default_factory=dict)  # of the layers whose encoding is settled
     candidates: dict[Layer, list[Rounded]] = field(default_factory=dict)  # for the search to choose from
-    layer_notes: dict[Layer, str] = field(default_factory=dict)  # why one did not get what was planned
+    layer_notes: dict[Layer, str | None] = field(default_factory=dict)  # why one did not get what was planned
 
 
 def round_layers(plan: Plan, compensations: Compensations | None, progress: Progress) -> Rounding:
@@ -48,6 +48,12 @@ def round_layers(plan: Plan, compensations: Compensations | None, progress: Prog
     return rounding
 
 
+def rounded_plainly(program: Program, results: Mapping[Layer, Rounded]) -> dict[Layer, Rounded]:
+    """The same encodings, with each weight at its nearest value."""
+    plain = {layer: _nearest(program, layer, own.encoded.encoding, may_clip=False) for layer, own in results.items()}
+    return {layer: own if isinstance(own, Rounded) else results[layer] for layer, own in plain.items()}
+
+
 def _round(
     program: Program, layer: Layer, encodings: Sequence[Writable], compensation: Compensation | None, may_clip: bool
 ) -> list[Rounded | OutOfRange]:
@@ -62,7 +68,15 @@ def _round(
         if encoding not in results:
             # An embedding table's rare rows count as much as its common ones, so at 8 bits none is clipped.
             results[encoding] = _nearest(program, layer, encoding, may_clip and encoding.bits < 8)
-    return list(results.values())
+    return [_unless_plain_is_better(program, layer, results[encoding]) for encoding in encodings]
+
+
+def _unless_plain_is_better(program: Program, layer: Layer, result: Rounded | OutOfRange) -> Rounded | OutOfRange:
+    """Calibration is kept only where it holds up on inputs that took no part in it."""
+    if isinstance(result, OutOfRange) or not (errors := result.held_out) or errors.calibrated <= errors.nearest:
+        return result
+    plain = _nearest(program, layer, result.encoded.encoding, may_clip=False)
+    return plain._replace(held_out=errors._replace(calibrated=errors.nearest)) if isinstance(plain, Rounded) else result
 
 
 def _nearest(program: Program, layer: Layer, encoding: Writable, may_clip: bool) -> Rounded | OutOfRange:

@@ -1,40 +1,32 @@
-"""Stage 4, if there is a target for the output error or for the size: choose each layer's bit width.
+"""Stage 4: measure the rounded model, and choose each layer's bit width to meet a budget of error or of size.
 
-Each layer is tried alone, to see how much its error moves the outputs. Combinations of bit widths are then ranked,
-assuming that the errors of layers add up, and real runs pick one of them.
+Probes show how much each layer's error moves the outputs. Combinations of bit widths are then ranked, assuming that
+the errors of layers add up, and real runs pick one of them.
 """
 
-import math
-from bisect import bisect_left
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass
-from functools import cache
+from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from graphopt.errors import UnsupportedError
-from graphopt.quantization.algorithms.allocation import Allocation, Option, filled, frontier, size_of
+from graphopt.errors import UnsupportedError, option
+from graphopt.quantization.algorithms.allocation import Allocation, Option, filled, first_within, frontier, size_of
 from graphopt.quantization.algorithms.gptq import Rounded
-from graphopt.quantization.calibration import CalibrationSet
 from graphopt.quantization.options import SEARCHED_BIT_WIDTHS
 from graphopt.quantization.plan import Plan
-from graphopt.quantization.rounding import Rounding
-from graphopt.quantization.trials import PROBE_SAMPLES, SearchErrors, Trials, errors_alone
+from graphopt.quantization.probes import Probe, damages
+from graphopt.quantization.rounding import Rounding, rounded_plainly
+from graphopt.quantization.trials import Gate, Results, Trials
 from graphopt.quantization.weights.layers import Layer
-from graphopt.runtime.judge import Judge
-from graphopt.runtime.reference import Reference, loaded
-from graphopt.runtime.target import calibration_target
+from graphopt.runtime.judge import Score
 from graphopt.storage.stream import Progress
 
 # Coarse enough to stand out from float noise, and fine enough that the effect is still about linear.
 _PROBE_BITS = 4
+_USUAL_TRIALS = 8
 
 
 class Trial(NamedTuple):
     nbytes: int
-    error: float
-
-
-Measure = Callable[[Allocation], Trial]
+    score: Score
 
 
 def _bits(rounded: Rounded) -> int:
@@ -42,7 +34,9 @@ def _bits(rounded: Rounded) -> int:
 
 
 def _relative_loss(version: Rounded, probe: Rounded) -> float:
-    """Losses compare only if both were rounded the same way."""
+    """Losses compare only if both were found the same way."""
+    if version.held_out and probe.held_out and probe.held_out.calibrated:
+        return version.held_out.calibrated / probe.held_out.calibrated
     if (version.bias_change is None) == (probe.bias_change is None) and probe.loss:
         return version.loss / probe.loss
     return (version.encoded.error / probe.encoded.error) ** 2 if probe.encoded.error else 0.0
@@ -53,43 +47,38 @@ class Search:
     plan: Plan
     rounding: Rounding
     trials: Trials
+    gate: Gate
     external: bool  # whether the result will have a weight file
     progress: Progress
+    _tried: dict[Allocation, Trial] = field(default_factory=dict)
 
-    def run(self, data: CalibrationSet) -> tuple[dict[Layer, Rounded], SearchErrors]:
-        original, target, half = self.trials.original, self.plan.options, (len(data.choosing) + 1) // 2
-        judge = Judge.of(original, target.metric)
-        with loaded(original.giving(judge.outputs)) as runtime:
-            # Each half must meet the target, which leaves a margin for the samples to come.
-            parts = data.choosing[:half], data.choosing[half:]
-            halves = [Reference(runtime, judge, part) for part in parts if part]
-            unseen = Reference(runtime, judge, data.unseen)
-            options = self._options(halves[0])
+    def run(self) -> tuple[Results, Score]:
+        """The weights of every layer that changes, and their error."""
+        max_size = self.plan.options.max_size
+        best = self._smallest_within(self.gate.limit) if max_size is None else self._best_that_fits(max_size)
+        results, score = self._results(best), self._measured(best).score
+        # Calibration is judged layer by layer, and here once more as a whole.
+        plain = rounded_plainly(self.plan.program, results)
+        plain_score = self._attempt(plain, limit=score.error).score
+        return (plain, plain_score) if plain_score < score else (results, score)
 
-            def attempt(allocation: Allocation, references: Sequence[Reference]) -> Trial:
-                results = self.plan.with_tied(self.rounding.results | self._chosen(allocation))
-                with self.trials.whole(results, external=self.external) as model:
-                    runtime.load(model.giving(judge.outputs).on(calibration_target()))
-                    error = 0.0
-                    for reference in references:
-                        if error <= (target.max_error or math.inf):
-                            error = max(error, reference.error(runtime))
-                    return Trial(model.nbytes, error)
-
-            @cache
-            def measured(allocation: Allocation) -> Trial:
-                self.progress("Trying combinations", min(measured.cache_info().currsize, 11), 12)
-                return attempt(allocation, halves)
-
-            if target.max_error is not None:
-                best = self._smallest_within(target.max_error, options, measured)
-            else:
-                best = self._best_that_fits(target.max_size or 0, options, measured)
-            return self._chosen(best), SearchErrors(measured(best).error, attempt(best, [unseen]).error)
-
-    def _chosen(self, allocation: Allocation) -> dict[Layer, Rounded]:
+    def _results(self, allocation: Allocation) -> Results:
         candidates = self.rounding.candidates
-        return {layer: candidates[layer][choice] for layer, choice in zip(candidates, allocation, strict=True)}
+        chosen = {layer: candidates[layer][choice] for layer, choice in zip(candidates, allocation, strict=True)}
+        return self.rounding.results | chosen
+
+    def _attempt(self, results: Results, limit: float) -> Trial:
+        with self.trials.whole(self.plan.with_tied(results), external=self.external) as model:
+            return Trial(model.nbytes, self.gate.score(model, limit))
+
+    def _measured(self, allocation: Allocation) -> Trial:
+        if allocation not in self._tried:
+            self.progress("Measuring the error", min(len(self._tried), _USUAL_TRIALS - 1), _USUAL_TRIALS)
+            self._tried[allocation] = self._attempt(self._results(allocation), self.gate.limit)
+        return self._tried[allocation]
+
+    def _error(self, allocation: Allocation) -> float:
+        return self._measured(allocation).score.error
 
     def _uniform_allocations(self) -> list[Allocation]:
         """Each bit width for every layer that can have it, with embedding tables at their usual 8 bits."""
@@ -101,50 +90,58 @@ class Search:
 
         return [tuple(nearest(layer, bits) for layer in self.rounding.candidates) for bits in SEARCHED_BIT_WIDTHS]
 
-    def _options(self, reference: Reference) -> list[list[Option]]:
+    def _options(self) -> list[list[Option]]:
         """The size and the expected damage of each candidate. Only one of each layer, the probe, is run."""
-        candidates, options = self.rounding.candidates, []
-        probes = {layer: min(candidates[layer], key=lambda x: abs(_bits(x) - _PROBE_BITS)) for layer in candidates}
-        changes = {layer: self.plan.with_tied({layer: probe}) for layer, probe in probes.items()}
-        for layer, error in errors_alone(changes, self.trials.patched, reference, self.progress, PROBE_SAMPLES).items():
-            damage, copies = min(error, 1e3) ** 2 + 1e-14, 1 if self.external else len(changes[layer])
-            options.append(
-                [
-                    Option(x.encoded.nbytes * copies, damage * _relative_loss(x, probes[layer]))
-                    for x in candidates[layer]
-                ]
-            )
-        return options
+        candidates = self.rounding.candidates
+        tried = {layer: min(own, key=lambda x: abs(_bits(x) - _PROBE_BITS)) for layer, own in candidates.items()}
+        probes = {layer: Probe(self.plan.with_tied({layer: own}), layer.values.size) for layer, own in tried.items()}
+        damage = damages(probes, self.trials.patched, self.gate.references[0], self.progress)
 
-    def _smallest_within(self, limit: float, options: list[list[Option]], measured: Measure) -> Allocation:
-        def passes(allocation: Allocation) -> bool:
-            return measured(allocation).error <= limit
+        def option_of(layer: Layer, version: Rounded) -> Option:
+            copies = 1 if self.external else len(probes[layer].changes)
+            return Option(version.encoded.nbytes * copies, damage[layer] * _relative_loss(version, tried[layer]))
 
+        return [[option_of(layer, version) for version in own] for layer, own in candidates.items()]
+
+    def _smallest_within(self, limit: float) -> Allocation:
+        narrowest = (0,) * len(self.rounding.candidates)
+        if self._error(narrowest) <= limit:
+            return narrowest
+        options = self._options()
         ranked = frontier(options)
-        at = bisect_left(ranked, True, key=passes)
-        if at == len(ranked):
-            raise UnsupportedError(
-                f"{self.trials.original.name}: an error of {limit:g} cannot be met: "
-                f"the most accurate choice has {measured(ranked[-1]).error:.3g}"
-            )
-        best = ranked[at]
+        best = first_within(options, ranked, self._error, limit)
+        if best is None:
+            raise self._missed(limit, self._error(ranked[-1]))
         smaller = [each for each in self._uniform_allocations() if size_of(options, each) < size_of(options, best)]
         for uniform in reversed(smaller):
-            if not passes(uniform):
+            if self._error(uniform) > limit:
                 break
             best = uniform
         return best
 
-    def _best_that_fits(self, limit: int, options: list[list[Option]], measured: Measure) -> Allocation:
+    def _missed(self, limit: float, error: float) -> UnsupportedError:
+        options = self.plan.options
+        fixing = [option(name) for name in ("recipe", "embedding_bits", "widths") if name in options.given()]
+        advice = f"raise {option('max_error')}" + (f", or change {' or '.join(fixing)}" if fixing else "")
+        return UnsupportedError(
+            f"{self.trials.original.name}: an error of {limit:g} cannot be met: "
+            f"the most accurate choice has {error:.3g}; {advice}"
+        )
+
+    def _best_that_fits(self, limit: int) -> Allocation:
+        options = self._options()
         ranked = frontier(options)
-        smallest = measured(ranked[0]).nbytes
+        smallest = self._measured(ranked[0]).nbytes
         if smallest > limit:
+            advice = f"; {option('widths')} can allow 2 and 3 bits, which fail on some GPUs" * (self.plan.narrowest > 3)
             raise UnsupportedError(
-                f"{self.trials.original.name}: a size of {limit:,} bytes cannot be met: the least is {smallest:,}"
+                f"{self.trials.original.name}: a size of {limit:,} bytes cannot be met: "
+                f"the least is {smallest:,}{advice}"
             )
         # Flatbuffer tables and padding vary a little with the choice, so the real size has the last word.
         budget = limit - (smallest - size_of(options, ranked[0]))
-        while (best := filled(options, ranked, budget) or ranked[0]) and (excess := measured(best).nbytes - limit) > 0:
-            budget = min(budget, size_of(options, best)) - excess
+        while (best := filled(options, ranked, budget) or ranked[0]) and (size := self._measured(best).nbytes) > limit:
+            budget = min(budget, size_of(options, best)) - (size - limit)
         uniform = [each for each in self._uniform_allocations() if size_of(options, each) <= budget][-1:]
-        return min((a for a in (best, *uniform) if measured(a).nbytes <= limit), key=lambda a: measured(a).error)
+        fitting = (each for each in (best, *uniform) if self._measured(each).nbytes <= limit)
+        return min(fitting, key=lambda each: self._measured(each).score)

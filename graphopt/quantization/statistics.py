@@ -11,6 +11,7 @@ from graphopt.mnn.values import Array
 from graphopt.quantization.algorithms.moments import Moments, ReceptiveField
 from graphopt.runtime.metrics import sum_of_squares
 from graphopt.runtime.observation import observe
+from graphopt.runtime.process import Arrays, Outputs
 from graphopt.runtime.runnable import Runnable
 from graphopt.runtime.samples import SampleSet
 
@@ -70,7 +71,9 @@ def gather_statistics(
 ) -> CalibrationStatistics:
     """Run the model once on each sample. A watcher is shown its tensor on each one that is not an outlier."""
     names = [*(tap.tensor for tap in taps), *(watchers or ())]
-    statistics = CalibrationStatistics({name: [] for name in names}, {tap: Moments(tap.field) for tap in taps})
+    statistics = CalibrationStatistics(
+        {name: [] for name in names}, {tap: Moments(tap.field, samples=len(samples)) for tap in taps}
+    )
     with np.errstate(all="ignore"):
         for number, seen in enumerate(observe(model, statistics.spreads, samples)):
             for name, spreads in statistics.spreads.items():
@@ -80,11 +83,27 @@ def gather_statistics(
                     where = f"on {samples.names[number]}, the tensor '{name}'"
                     raise UnsupportedError(f"{model.name}: {where} holds NaN or infinity")
             for (name, _), moments in statistics.moments.items():
-                if (x := seen[name]).size:
+                if seen[name].size:
                     weight = outliers[number].weight if number in outliers else 1
-                    moments.add(np.moveaxis(x, -1, 1) if seen.layouts[name] == "NHWC" else x, weight)
+                    moments.add(_channels_first(seen, name), weight)
             for name, watcher in (watchers or {}).items():
                 if number not in outliers and seen[name].size:
                     watcher.add(seen[name], number)
             progress(number + 1)
     return statistics
+
+
+def some_rows(model: Runnable, taps: Sequence[Tap], samples: Sequence[Arrays], count: int) -> dict[Tap, Array]:
+    """About `count` of the rows that each tap's weights meet on these samples, as [groups, rows, values]."""
+    random, each = np.random.default_rng(0), -(-count // len(samples))
+    found: dict[Tap, list[Array]] = {}
+    for seen in observe(model, dict.fromkeys(tap.tensor for tap in taps), samples):
+        for tap in taps:
+            if seen[tap.tensor].size:
+                found.setdefault(tap, []).append(tap.field.rows(_channels_first(seen, tap.tensor), random, each))
+    joined = {tap: np.concatenate(parts, axis=1) for tap, parts in found.items()}
+    return {tap: rows for tap, rows in joined.items() if np.isfinite(rows).all()}
+
+
+def _channels_first(seen: Outputs, name: str) -> Array:
+    return np.moveaxis(seen[name], -1, 1) if seen.layouts[name] == "NHWC" else seen[name]

@@ -1,11 +1,9 @@
 """Run versions of the model that is being quantized, and measure their error."""
 
-import queue
-from collections.abc import Callable, Iterator, Mapping
-from concurrent.futures import ThreadPoolExecutor
-from contextlib import AbstractContextManager, ExitStack, contextmanager, suppress
+import math
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager, suppress
 from dataclasses import replace
-from typing import NamedTuple
 
 from graphopt.errors import file_errors
 from graphopt.graph.program import Program
@@ -13,27 +11,43 @@ from graphopt.mnn.model_file import read_net
 from graphopt.mnn.scope import scopes
 from graphopt.mnn.weights import Weights
 from graphopt.quantization.algorithms.gptq import Rounded
-from graphopt.quantization.algorithms.threads import WORKERS
 from graphopt.quantization.apply import put_convolution, put_weights
+from graphopt.quantization.calibration_set import CalibrationSet
+from graphopt.quantization.options import QuantizeOptions
 from graphopt.quantization.weights.layers import Layer
+from graphopt.runtime.judge import Judge, Score
 from graphopt.runtime.process import Runtime
 from graphopt.runtime.reference import Reference
 from graphopt.runtime.runnable import Runnable, snapshot
+from graphopt.runtime.target import calibration_target
 from graphopt.storage.source import SourceFile
-from graphopt.storage.stream import Progress, write_payloads
+from graphopt.storage.stream import write_payloads
 from graphopt.wire.flatbuf.table import Table, changed
 from graphopt.wire.flatbuf.writer import encode
-
-# Ranking layers needs only the order of magnitude of their errors, and trying each layer is most of the time.
-PROBE_SAMPLES = 3
-_MAX_RUNTIMES = 4  # at a time, since each holds a whole model
 
 Results = Mapping[Layer, Rounded]
 
 
-class SearchErrors(NamedTuple):
-    choosing: float  # on the samples by which the search chose
-    unseen: float  # on those that had no part in anything
+class Gate:
+    """Measures versions of a model against the original, on each part of the samples."""
+
+    def __init__(self, runtime: Runtime, original: Runnable, data: CalibrationSet, options: QuantizeOptions) -> None:
+        self.judge, self.limit, self._runtime = Judge.of(original, options.metric), options.error_limit, runtime
+        self.options = options
+        self._load(original)
+        self.references = [Reference(runtime, self.judge, part) for part in data.measuring]
+
+    def score(self, version: Runnable, limit: float = math.inf) -> Score:
+        """That of the worst part, or of the first whose error is above `limit`."""
+        self._load(version)
+        worst = Score(0, 0)
+        for reference in self.references:
+            if worst.error <= limit:
+                worst = Score(*map(max, worst, reference.score(self._runtime)))
+        return worst
+
+    def _load(self, model: Runnable) -> None:
+        self._runtime.load(model.giving(self.judge.outputs).on(calibration_target()))
 
 
 class Trials:
@@ -71,33 +85,3 @@ class Trials:
         yield replace(self.original, path=path)
         with suppress(OSError):  # on Windows the runtime may still hold it
             path.unlink()
-
-
-def errors_alone(
-    changes: Mapping[Layer, Results],
-    version: Callable[[Results], AbstractContextManager[Runnable]],
-    reference: Reference,
-    progress: Progress,
-    at_most: int | None = None,
-) -> dict[Layer, float]:
-    """For each layer, the error of the version with only its changes. Each is tried on whichever runtime is idle."""
-    idle: queue.SimpleQueue[Runtime] = queue.SimpleQueue()
-
-    def error_of(results: Results) -> float:
-        runtime = idle.get()
-        try:
-            with version(results) as model:
-                runtime.load(model.giving(reference.judge.outputs))
-                return reference.error(runtime, at_most)
-        finally:
-            idle.put(runtime)
-
-    errors: dict[Layer, float] = {}
-    with ExitStack() as stack:
-        for _ in range(count := min(WORKERS, _MAX_RUNTIMES)):
-            idle.put(stack.enter_context(Runtime()))
-        pool = stack.enter_context(ThreadPoolExecutor(count))
-        for layer, error in zip(changes, pool.map(error_of, changes.values()), strict=True):
-            errors[layer] = error
-            progress("Trying each layer", len(errors), len(changes))
-    return errors

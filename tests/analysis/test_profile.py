@@ -46,7 +46,9 @@ def test_each_error_is_that_of_quantizing_its_layer_alone(flags, images, cli, ru
     assert len(blamed) == 6 < len(layers)
     skips = [word for layer in blamed[:-1] for word in ("--skip", layer["name"])]
     calibration = ["--calibration", images] * ("--int8" in flags)
-    assert cli("quantize", DIGITS, "-o", tmp_path / "m.mnn", *flags, *calibration, *skips).exit_code == 0
+    assert (
+        cli("quantize", DIGITS, "-o", tmp_path / "m.mnn", *flags, *(calibration or ["--plain"]), *skips).exit_code == 0
+    )
     before, after = (run(path, {"image": np.load(images)["image"]})["logits"] for path in (DIGITS, tmp_path / "m.mnn"))
     assert blamed[-1]["output_error"] == pytest.approx(relative_error(before, after), rel=0.3 if calibration else 1e-3)
 

@@ -141,6 +141,7 @@ def test_the_layer_that_is_blamed_can_be_skipped(name, how, tmp_path):
     model, out = FIXTURES / name, tmp_path / "m.mnn"
     if "int8" in how:
         how = how | {"calibration": [seeded_sample(Runnable.of(model).inputs, {}, seed) for seed in range(4)]}
+    how = how | ({"max_error": "none"} if "int8" in how else {"plain": True})
     layers = {layer.name for layer in graphopt.quantize(model, out, **how).quantize.layers}
     report = graphopt.verify(model, out)
     assert report.first_layer in layers and f"layer '{report.first_layer}'" in report.culprit

@@ -92,14 +92,14 @@ def test_a_target_that_would_be_ignored_is_refused():
 
 def test_notes_go_to_logging_once(external_digits, caplog):
     external_digits.with_name("copy.mnn").write_bytes(external_digits.read_bytes())
-    report = graphopt.quantize(external_digits, external_digits, 4, external=False)
+    report = graphopt.quantize(external_digits, external_digits, 4, plain=True, external=False)
     notes = [*report.notes, *report.quantize.notes]
     assert report.notes and report.quantize.notes
     assert caplog.record_tuples == [("graphopt", logging.WARNING, note) for note in notes]
 
 
 def test_without_a_handler_nothing_is_printed():
-    script = f"import graphopt; assert graphopt.load({str(DIGITS)!r}).quantize(4).notes"
+    script = f"import graphopt; assert graphopt.load({str(DIGITS)!r}).quantize(4, plain=True).notes"
     result = subprocess.run([sys.executable, "-c", script], capture_output=True, cwd=ROOT, check=True)
     assert result.stdout == result.stderr == b""
 

@@ -34,7 +34,7 @@ def inner_tensor():
 STEPS = {
     "optimize": ({"static": True}, ["--static"]),
     "cut": ({"outputs": [inner_tensor()]}, ["--outputs", inner_tensor()]),
-    "quantize": ({"bits": 4, "block": 16}, ["--bits", 4, "--block", 16]),
+    "quantize": ({"bits": 4, "block": 16, "plain": True}, ["--bits", 4, "--block", 16, "--plain"]),
     "externalize": ({}, []),
 }
 
@@ -64,7 +64,7 @@ def test_a_model_is_examined_in_any_form(form, tmp_path):
 
 def test_a_model_is_judged_as_it_now_stands():
     model = graphopt.load(DIGITS)
-    model.quantize(2)
+    model.quantize(2, plain=True)
     assert not graphopt.verify(DIGITS, model).ok and not graphopt.diff(DIGITS, model).same
 
 
@@ -80,13 +80,13 @@ def test_a_search_and_its_verification_agree(tmp_path):
     noise = ({"image": random.standard_normal((1, 1, 8, 8))} for _ in range(60))
     report = graphopt.quantize(DIGITS, tmp_path / "m.mnn", max_error=0.02, calibration=noise, verify=True)
     assert report.verification.ok and report.verification.pooled
-    assert 0 < report.quantize.output_error < 0.03 and report.quantize.held_out_samples == 7
+    assert 0 < report.quantize.output_error <= 0.02 and report.quantize.held_out_samples == 20
 
 
 def test_a_size_may_have_a_unit(tmp_path):
     samples = [{"image": images} for images in np.split(digit_images(held_out=False)[0][:120], 6)]
-    report = graphopt.quantize(DIGITS, tmp_path / "m.mnn", max_size="0.02MB", calibration=samples)
-    assert 18_000 < report.after.model_bytes <= 20_000
+    report = graphopt.quantize(DIGITS, tmp_path / "m.mnn", max_size="0.03MB", calibration=samples)
+    assert 24_000 < report.after.model_bytes <= 30_000
 
 
 def test_one_wild_sample_is_named_and_does_no_harm(tmp_path, run):
@@ -98,7 +98,7 @@ def test_one_wild_sample_is_named_and_does_no_harm(tmp_path, run):
         return relative_error(run(DIGITS, unseen)["logits"], run(tmp_path / "m.mnn", unseen)["logits"]), notes
 
     error, notes = error_and_notes(calibration=[{"image": image[None]} for image in images])
-    assert error <= error_and_notes()[0]
+    assert error <= error_and_notes(plain=True)[0]
     assert [note.split(" is ")[0] for note in notes] == ["sample 7"]
 
 

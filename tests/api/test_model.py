@@ -43,7 +43,7 @@ def test_a_model_outlives_the_files_that_it_replaces(external_digits, tmp_path):
 @pytest.mark.parametrize("shared", [False, True])
 def test_a_save_in_place_reads_nothing_of_what_it_replaced(shared, digits, tmp_path, monkeypatch):
     """As on Windows, where no file is held open. The oldest release depends on the headers of integer weights."""
-    graphopt.quantize(digits, path := tmp_path / "int.mnn", 8)
+    graphopt.quantize(digits, path := tmp_path / "int.mnn", 8, plain=True)
     expected, start = graphopt.inspect(path).min_runtime, SourceFile.__init__
     monkeypatch.setattr(SourceFile, "__init__", lambda source, at: start(source, at) or source.release())
     if shared:

@@ -36,7 +36,9 @@ def test_a_file_of_that_name_is_no_flag(cli):
 
 
 def test_a_failed_verification_has_its_figures(digits, cli, tmp_path):
-    result = cli("quantize", digits, "-o", tmp_path / "m.mnn", "--bits", 4, "--verify", "--tolerance", 1e-4, "--json")
+    result = cli(
+        "quantize", digits, "-o", tmp_path / "m.mnn", "--bits", 4, "--plain", "--verify", "--tolerance", 1e-4, "--json"
+    )
     said = parsed(result.stdout)
     assert (result.exit_code, said["error"]["type"]) == (1, "VerificationError")
     assert said["verification"]["outputs"][0]["relative_l2"] > said["verification"]["tolerance"] == 1e-4

@@ -94,7 +94,7 @@ def test_the_model_is_not_written_without_its_recipe(recipe, digits, cli, tmp_pa
 
 
 def test_nor_the_recipe_without_its_model(digits, cli, tmp_path):
-    flags = ["--bits", 2, "--save-recipe", tmp_path / "recipe.toml", "--verify", "--tolerance", 0]
+    flags = ["--bits", 2, "--plain", "--save-recipe", tmp_path / "recipe.toml", "--verify", "--tolerance", 0]
     assert cli("quantize", digits, "-o", tmp_path / "out.mnn", *flags).exit_code == 1
     assert listing(tmp_path) == ["digits.mnn"]
 

@@ -53,7 +53,7 @@ def quantized(tmp_path_factory, run):
     for min_runtime, (number, settings) in itertools.product(("3.0.0", "3.5.0", "3.6.1"), enumerate(SETTINGS)):
         if min_runtime == "3.6.1" or not settings.get("fp16_scales"):
             model, path = graphopt.load(source), folder / f"{min_runtime}-{number}.mnn"
-            model.quantize(**settings, min_runtime=min_runtime)
+            model.quantize(**settings, plain=True, min_runtime=min_runtime)
             model.save(path, external=bool(number % 2))
             found.setdefault(min_runtime, []).append((settings, path, b.sample, run(path, b.sample)))
     return found

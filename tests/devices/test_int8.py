@@ -21,7 +21,9 @@ def quantized(tmp_path_factory, run):
     for number, (name, model) in enumerate(MODELS.items()):
         source, path, (sample,) = folder / f"{number}.mnn", folder / f"{number}-int8.mnn", samples(1, 1, (3, 8, 5, 7))
         graphopt.convert(model, source)
-        report = graphopt.quantize(source, path, int8=True, calibration=samples(6, 0), external=bool(number % 2))
+        report = graphopt.quantize(
+            source, path, int8=True, max_error="none", calibration=samples(6, 0), external=bool(number % 2)
+        )
         assert report.quantize.int8.convolutions == report.quantize.int8.all_convolutions, name
         found[name] = path, sample, run(source, sample)
     images = digit_images(held_out=False)[0]

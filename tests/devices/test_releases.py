@@ -87,7 +87,9 @@ def test_optimize_refuses_the_rest_and_quantize_encodes_them_anew(case, cli, tmp
     path, out = built(case, tmp_path), tmp_path / "out.mnn"
     result = cli("optimize", path, "-o", out, "--min-runtime", "3.0.0")
     assert result.exit_code == 2 and "Convolution op 'convolution1'" in result.stderr and not out.exists()
-    assert cli("quantize", path, "-o", out, "--bits", 8, "--block", 32, "--min-runtime", "3.0.0").exit_code == 0
+    assert (
+        cli("quantize", path, "-o", out, "--bits", 8, "--block", 32, "--plain", "--min-runtime", "3.0.0").exit_code == 0
+    )
     assert is_right_on("3.0.0", path, out)
 
 
@@ -105,7 +107,7 @@ def test_a_minimum_version_holds_for_later_steps():
 
 def test_an_option_or_a_node_that_needs_more_is_named(cli, tmp_path):
     path, out = two_convolutions().write(tmp_path / "two.mnn"), tmp_path / "out.mnn"
-    flags = "-o", out, "--bits", 8, "--min-runtime"
+    flags = "-o", out, "--bits", 8, "--plain", "--min-runtime"
     assert "--fp16-scales needs MNN 3.6.0" in cli("quantize", path, *flags, "3.5.0", "--fp16-scales").stderr
     assert "UnaryOp op 'unaryop1', needs MNN 3.0.1" in cli("quantize", built("silu", tmp_path), *flags, "3").stderr
     assert "supports MNN from 3.0.0" in cli("quantize", path, *flags, "2.9.6").stderr

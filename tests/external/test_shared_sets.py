@@ -62,7 +62,7 @@ def test_the_other_commands_know_a_member(folder, tmp_path):
 
 def test_rewriting_one_never_breaks_another(folder):
     before = (folder / "all.weight").read_bytes()
-    notes = graphopt.quantize(folder / "digits.mnn", folder / "digits.mnn", 8, verify=True).notes
+    notes = graphopt.quantize(folder / "digits.mnn", folder / "digits.mnn", 8, plain=True, verify=True).notes
     assert "all.weight, which was left as it is" in notes[0] and graphopt.check(folder / "digits.mnn").ok
     with pytest.raises(graphopt.FileError, match=r"transformer\.mnn needs it"):
         graphopt.externalize_together([folder / "fixed.mnn"], folder, "all.weight")

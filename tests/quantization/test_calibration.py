@@ -44,8 +44,8 @@ def measure(run, tmp_path):
 @pytest.mark.parametrize("options", [{}, {"block": 16, "fp16_scales": True}, {"symmetric": True}], ids=str)
 def test_calibration_cuts_the_error_at_the_same_size(options, measure, samples):
     (size, error, _), (calibrated_size, calibrated_error, report) = (
-        measure(3, **options),
-        measure(3, calibration=samples, **options),
+        measure(3, plain=True, **{"block": 0} | options),
+        measure(3, calibration=samples, max_error="none", **{"block": 0} | options),
     )
     assert calibrated_size == size and calibrated_error < 0.8 * error
     assert all(layer.calibrated for layer in report.layers if layer.encoding_after == "int3")
@@ -57,7 +57,7 @@ def test_working_in_groups_changes_nothing(measure, samples, monkeypatch, tmp_pa
     monkeypatch.setattr(calibration, "COVARIANCE_BYTES", 1)
     measure(4, calibration=samples, progress=lambda *step: steps.append(step))
     assert (tmp_path / "q.mnn").read_bytes() == whole
-    assert ("Calibrating, part 4 of 4", 12, 12) in steps
+    assert ("Calibrating, part 4 of 4", 8, 8) in steps
 
 
 @pytest.mark.parametrize(
@@ -94,16 +94,16 @@ def test_inputs_that_never_vary(run, tmp_path):
 
 @pytest.mark.parametrize("limit", [0.01, 0.05])
 def test_max_error_holds_on_unseen_samples_and_beats_one_bit_width(limit, measure, samples):
-    size, error, report = measure(max_error=limit, calibration=samples)
-    assert report.output_error <= limit and report.held_out_samples == 2 and error <= 1.3 * limit
-    singles = (measure(bits, calibration=samples) for bits in range(2, 9))
+    size, error, report = measure(max_error=limit, calibration=samples, widths=range(2, 9))
+    assert report.output_error <= limit and report.held_out_samples == 4 and error <= 1.3 * limit
+    singles = (measure(bits, calibration=samples, max_error="none") for bits in range(3, 9))
     assert size <= next(single_size for single_size, single_error, _ in singles if single_error <= limit)
 
 
 @pytest.mark.parametrize("external", [False, True])
 def test_max_size_fits_and_beats_one_bit_width(external, measure, samples):
-    single_size, single_error, _ = measure(4, calibration=samples, external=external)
-    size, error, _ = measure(max_size=single_size, calibration=samples, external=external)
+    single_size, single_error, _ = measure(4, calibration=samples, max_error="none", external=external)
+    size, error, _ = measure(max_size=single_size, calibration=samples, widths=range(2, 9), external=external)
     assert size <= single_size and error < single_error
 
 
@@ -119,12 +119,12 @@ def test_widths_limit_what_a_search_may_choose(measure, samples):
     def chosen(**options):
         return {layer.encoding_after for layer in measure(max_error=0.05, calibration=samples, **options)[2].layers}
 
-    assert chosen(widths=[4, 8]) <= {"int4", "int8", "float16"} and chosen() - {"int4", "int8", "float16"}
+    assert chosen() <= {"int4", "int8", "float16"} and chosen(widths=range(2, 9)) - {"int4", "int8", "float16"}
 
 
-def test_a_search_needs_samples_to_hold_out(samples):
-    with pytest.raises(graphopt.OptionError, match="at least 3"):
-        graphopt.load(DIGITS).quantize(max_error=0.1, calibration=samples[:2])
+def test_too_few_samples_to_hold_out_are_named_as_such(samples):
+    report = graphopt.load(DIGITS).quantize(max_error=0.1, calibration=samples[:2])
+    assert (report.held_out_samples, report.measured_on) == (0, "2 calibration samples")
 
 
 def test_a_search_over_a_tied_table_and_its_saved_recipe(cli, tmp_path):

@@ -64,7 +64,7 @@ def test_a_model_of_tokens(tmp_path):
 @pytest.mark.parametrize("position", range(6))
 def test_a_skipped_layer_stays_as_it_is(position, images, error, tmp_path):
     graphopt.optimize(DIGITS, source := tmp_path / "float.mnn")
-    name = graphopt.load(source).quantize(8).layers[position].name
+    name = graphopt.load(source).quantize(8, plain=True).layers[position].name
     graphopt.quantize(source, out := tmp_path / "m.mnn", int8=True, calibration=images[:4], skip=[name], external=True)
     assert len(in_int8(out)) == 5 and name not in in_int8(out) and error(out) < 0.02
     before, after = (graphopt.load(path).weights for path in (source, out))

@@ -16,11 +16,15 @@ DIGITS = FIXTURES / "digits.mnn"
         ({}, "give one of `bits`"),
         ({"bits": 0}, "`bits` must be from 2 to 8"),
         ({"bits": 4, "fp16": True}, "only one of `bits` and `fp16`"),
-        ({"bits": 4, "widths": [4]}, "`widths` needs `max_error`"),
+        ({"bits": 4, "widths": [4], "max_error": "none"}, "`widths` is for a search"),
         ({"fp32": True, "symmetric": True}, "`symmetric` is for integer weights"),
         ({"int8": True, "fp16": True}, "`int8` takes 8-bit weights"),
         ({"max_error": float("nan")}, "`max_error` must be a positive number"),
-        ({"max_size": 0}, "`max_size` needs `calibration`"),
+        ({"int8": True}, "`int8` needs `calibration`"),
+        ({"max_size": 10**6, "plain": True}, "`plain` runs nothing, so it cannot be used with `max_size`"),
+        ({"bits": 4, "plain": True, "calibration": [{}]}, "`plain` runs nothing"),
+        ({"fp16": True, "max_error": 0.1}, "only one of `fp16` and `max_error`"),
+        ({"max_error": "never"}, "a number, or none"),
     ],
 )
 def test_the_library_names_keywords(options, message):
@@ -29,9 +33,7 @@ def test_the_library_names_keywords(options, message):
 
 
 def test_the_command_names_flags(cli, tmp_path):
-    assert (
-        "--max-error needs --calibration" in cli("quantize", DIGITS, "-o", tmp_path / "q.mnn", "--max-error", 1).stderr
-    )
+    assert "--int8 needs --calibration" in cli("quantize", DIGITS, "-o", tmp_path / "q.mnn", "--int8").stderr
 
 
 def test_a_block_of_zero_asks_for_nothing():

@@ -20,7 +20,7 @@ TRANSFORMER = FIXTURES / "transformer.mnn"
 
 def quantized(path, target, *arguments, external=None, **options):
     model = graphopt.load(path)
-    report = model.quantize(*arguments, **options)
+    report = model.quantize(*arguments, plain=not options.get("calibration"), max_error="none", **options)
     model.save(target, external=external)
     assert faults(target) == []
     return report
@@ -117,7 +117,7 @@ def test_a_layer_gets_what_every_core_can_run_and_the_report_says_so(inputs, blo
     ("bits", "words"), [(3, "2 and 3 bits fail"), (6, "save only disk"), (16, "storage only, not arithmetic")]
 )
 def test_the_report_says_what_a_bit_width_is_good_for(bits, words, digits):
-    assert any(words in note for note in graphopt.load(digits).quantize(bits).notes)
+    assert any(words in note for note in graphopt.load(digits).quantize(bits, plain=True).notes)
 
 
 def test_more_than_65535_outputs(run, tmp_path):
@@ -152,12 +152,12 @@ def test_values_that_overflow_float16(tmp_path):
     report = with_one_weight(1e6, tmp_path).quantize(16)
     assert [(layer.name, "overflows float16" in layer.reason) for layer in report.left_alone] == [("second", True)]
     model = with_one_weight(1e8, tmp_path)
-    assert "overflows" in model.quantize(4, fp16_scales=True).layers[1].note
+    assert "overflows" in model.quantize(4, plain=True, fp16_scales=True).layers[1].note
     assert [op.main.quanParameter.scaleStorage.name for op in model.net.oplists[1:]] == ["FP16", "FP32"]
 
 
 def test_a_weight_as_large_as_a_mask_is_left_alone(tmp_path):
-    assert "too large" in with_one_weight(-3.4e38, tmp_path).quantize(8).left_alone[0].reason
+    assert "too large" in with_one_weight(-3.4e38, tmp_path).quantize(8, plain=True).left_alone[0].reason
 
 
 @pytest.mark.parametrize(("value", "word"), [(np.nan, "NaN"), (-np.inf, "infinity")])
@@ -165,7 +165,7 @@ def test_a_weight_as_large_as_a_mask_is_left_alone(tmp_path):
 def test_nan_is_refused_by_name_and_nothing_changes(value, word, bits, tmp_path):
     model = with_one_weight(value, tmp_path)
     with pytest.raises(graphopt.UnsupportedError, match=f"'second'.*{word}"):
-        model.quantize(bits)
+        model.quantize(bits, plain=True)
     assert model.net.oplists[1].main.quanParameter is None
 
 
@@ -173,7 +173,7 @@ def test_nan_is_refused_by_name_and_nothing_changes(value, word, bits, tmp_path)
 def test_int8_convolutions_are_left_alone(case, tmp_path):
     b = Builder()
     MOVABLE[case](b)
-    report = graphopt.load(b.write(tmp_path / "m.mnn")).quantize(4)
+    report = graphopt.load(b.write(tmp_path / "m.mnn")).quantize(4, plain=True)
     assert report.layers == [] and len(report.left_alone) == 1
 
 
@@ -230,7 +230,7 @@ def test_a_table_that_is_not_only_looked_up_stays_float(tmp_path):
     b = Builder()
     table, rows = lookup(b, np.array([1]))
     b.binary("ADD", table, rows)
-    (layer,) = graphopt.load(b.write(tmp_path / "m.mnn")).quantize(8).left_alone
+    (layer,) = graphopt.load(b.write(tmp_path / "m.mnn")).quantize(8, plain=True).left_alone
     assert layer.name == "table" and "not an embedding table" in layer.reason
 
 
@@ -245,7 +245,7 @@ def test_a_table_that_is_not_only_looked_up_stays_float(tmp_path):
 )
 def test_tied_weights_share_one_record(bits, options, shared, run, tmp_path):
     model = graphopt.load(TRANSFORMER)
-    model.quantize(bits, **options)
+    model.quantize(bits, plain=True, **options)
     assert model.save(tmp_path / "q.mnn", external=True, min_elements=200).shared_bytes == shared
     sample = sample_for(TRANSFORMER)
     for low_memory in (False, True):
@@ -313,7 +313,7 @@ def test_awkward_names_survive_a_recipe(tmp_path):
 def test_a_bad_recipe(text, words, tmp_path):
     (tmp_path / "r.toml").write_text(text, "utf-8")
     with pytest.raises(graphopt.GraphoptError, match=words):
-        graphopt.load(two_convolutions().write(tmp_path / "m.mnn")).quantize(8, recipe=tmp_path / "r.toml")
+        graphopt.load(two_convolutions().write(tmp_path / "m.mnn")).quantize(8, plain=True, recipe=tmp_path / "r.toml")
 
 
 @pytest.mark.parametrize(
@@ -323,7 +323,7 @@ def test_a_bad_recipe(text, words, tmp_path):
         ["--bits", 1],
         ["--bits", 4, "--fp16"],
         ["--fp16", "--block", 8],
-        ["--max-error", 0.1],
+        ["--max-error", 0.1, "--plain"],
         ["--bits", 8, "--skip", "nothing"],
         ["--max-size", "1,5MB"],
     ],
@@ -339,7 +339,7 @@ def test_the_command(digits, cli, tmp_path):
     )
     assert result["quantize"]["bytes_after"]["int8"] < result["quantize"]["bytes_before"]["float32"] / 3
     assert result["verification"]["ok"] and result["after"]["weights"]
-    assert cli("quantize", digits, "-o", tmp_path / "coarse.mnn", "--bits", 2, "--verify").exit_code == 1
+    assert cli("quantize", digits, "-o", tmp_path / "coarse.mnn", "--bits", 2, "--plain", "--verify").exit_code == 1
     assert not (tmp_path / "coarse.mnn").exists()
     assert "float16" in cli("quantize", tmp_path / "q.mnn", "-o", tmp_path / "half.mnn", "--fp16").stdout
 
@@ -402,7 +402,7 @@ def test_a_table_of_bytes_is_kept_off_the_gpu_and_the_older_form_still_opens(run
 def test_a_layer_answers_to_the_tensor_that_it_writes(int8, tmp_path):
     def changed(**options):
         model = graphopt.from_onnx(MODELS["arithmetic"])
-        report = model.quantize(8, int8=int8, calibration=samples(2, 0) if int8 else None, **options)
+        report = model.quantize(8, int8=int8, plain=not int8, calibration=samples(2, 0) if int8 else None, **options)
         return {layer.name for layer in report.layers}
 
     (recipe := tmp_path / "r.toml").write_text('[[rule]]\nlayers = "b"\nskip = true\n')

@@ -46,7 +46,7 @@ def test_a_blank_image_can_be_run(tmp_path):
 
 def test_a_failed_run_does_not_bring_in_another_model(digits):
     with graphopt.Runner(digits) as runner:
-        graphopt.quantize(digits, digits, 2)
+        graphopt.quantize(digits, digits, 2, plain=True)
         with pytest.raises(graphopt.RunError):
             runner.run(np.ones((1, 1, 30, 30)))
         with pytest.raises(graphopt.RunError, match="has changed since"):
@@ -55,7 +55,7 @@ def test_a_failed_run_does_not_bring_in_another_model(digits):
 
 def test_weights_that_change_under_a_runner_are_refused(external_digits):
     with graphopt.Runner(external_digits) as runner:
-        graphopt.quantize(external_digits, external_digits, 2)
+        graphopt.quantize(external_digits, external_digits, 2, plain=True)
         with pytest.raises(graphopt.RunError, match=r"\.weight has changed"):
             runner.run(np.ones((1, 1, 8, 8)))
 

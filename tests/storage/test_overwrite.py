@@ -46,7 +46,7 @@ WRITERS = {
     "cut": ("m.mnn", ["cut", A, "-o"]),
     "quantize": ("m.mnn", ["quantize", A, "--fp16", "-o"]),
     "import": ("m.mnn", ["weights", "import", A, A, "-o"]),
-    "recipe": ("pyproject.toml", ["quantize", A, "--fp16", "-o", "m.mnn", "--save-recipe"]),
+    "recipe": ("pyproject.toml", ["quantize", A, "--fp16", "-o", "m.mnn", "--plain", "--save-recipe"]),
     "shared": ("all.weight", ["externalize", A, B, "-o", ".", "--shared"]),
     "safetensors": ("model.safetensors", ["weights", "export", A, "-o"]),
     "npz": ("m.npz", ["weights", "export", A, "-o"]),
@@ -269,7 +269,7 @@ def test_a_model_and_its_recipe_change_together(how, recipe, tmp_path):
 
     for folder, bits in ((tmp_path / "old", 32), (tmp_path / "new", 16)):
         (folder / "recipes").mkdir(parents=True)
-        graphopt.quantize(A, folder / "m.mnn", bits, save_recipe=folder / recipe)
+        graphopt.quantize(A, folder / "m.mnn", bits, plain=True, save_recipe=folder / recipe)
     outcomes = []
     for step in itertools.count(6, 3):
         folder = shutil.copytree(tmp_path / "old", tmp_path / f"step{step}")
@@ -277,7 +277,7 @@ def test_a_model_and_its_recipe_change_together(how, recipe, tmp_path):
         if interrupted(how, step, *arguments).returncode == 99:
             break
         if how == "kill":
-            graphopt.load(A).quantize(recipe=folder / recipe)  # the next command that reads it
+            graphopt.load(A).quantize(recipe=folder / recipe, plain=True)  # the next command that reads it
             graphopt.inspect(folder / "m.mnn")
         assert state(folder) in (state(tmp_path / "old"), state(tmp_path / "new")), step
         outcomes.append(state(folder) == state(tmp_path / "new"))

@@ -1,7 +1,12 @@
 """Spend bytes where they remove the most error."""
 
-from collections.abc import Sequence
+import math
+from bisect import bisect_left
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
+
+# A search ends once it is within this share of the smallest size.
+_CLOSE_ENOUGH = 0.01
 
 
 class Option(NamedTuple):
@@ -34,6 +39,50 @@ def frontier(layers: Sequence[Sequence[Option]]) -> list[Allocation]:
 
 def size_of(layers: Sequence[Sequence[Option]], allocation: Allocation) -> int:
     return sum(options[choice].nbytes for options, choice in zip(layers, allocation, strict=True))
+
+
+def damage_of(layers: Sequence[Sequence[Option]], allocation: Allocation) -> float:
+    return sum(options[choice].damage for options, choice in zip(layers, allocation, strict=True))
+
+
+def first_within(
+    layers: Sequence[Sequence[Option]],
+    allocations: Sequence[Allocation],
+    measure: Callable[[Allocation], float],
+    limit: float,
+) -> Allocation | None:
+    """About the first of a frontier whose measured error is within `limit`. None if not even the last one's is.
+
+    Measuring is slow, so each try aims where the errors so far say that the limit lies.
+    """
+    errors = {0: measure(allocations[0])}
+    if errors[0] <= limit:
+        return allocations[0]
+
+    def size(at: int) -> int:
+        return size_of(layers, allocations[at])
+
+    def damage(at: int) -> float:
+        return damage_of(layers, allocations[at])
+
+    def aimed(low: int, high: int) -> int:
+        wanted = damage(low) * (limit / errors[low]) ** 2
+        if high in errors:  # the squared error is taken as linear in the damage
+            share = (limit**2 - errors[high] ** 2) / (errors[low] ** 2 - errors[high] ** 2)
+            wanted = damage(high) + share * (damage(low) - damage(high))
+        return bisect_left(range(high), True, low, key=lambda at: damage(at) <= wanted)
+
+    low, high, misses = 0, len(allocations), 0  # `low` fails, and `high` passes unless it is past the end
+    while high - low > 1 and (high not in errors or size(high) - size(low) > _CLOSE_ENOUGH * size(high)):
+        # Where the aim keeps falling on one side, halving is quicker.
+        at = aimed(low, high) if abs(misses) < 3 and math.isfinite(errors[low]) else (low + high) // 2
+        at = min(max(at, low + 1), high - 1)
+        errors[at] = measure(allocations[at])
+        if errors[at] <= limit:
+            high, misses = at, min(misses, 0) - 1
+        else:
+            low, misses = at, max(misses, 0) + 1
+    return allocations[high] if high in errors else None
 
 
 def filled(layers: Sequence[Sequence[Option]], allocations: Sequence[Allocation], budget: int) -> Allocation | None:

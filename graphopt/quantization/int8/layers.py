@@ -2,20 +2,20 @@
 
 from bisect import bisect_left
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 
 from graphopt.errors import UnsupportedError, option
 from graphopt.graph.program import Program
 from graphopt.mnn.weights import CONVOLUTIONS, Weights
 from graphopt.quantization.apply import put_weights
 from graphopt.quantization.int8.calibration import Calibration
+from graphopt.quantization.probes import Probe, damages
 from graphopt.quantization.reports import Int8Report
 from graphopt.quantization.statistics import Outlier
-from graphopt.quantization.trials import PROBE_SAMPLES, Results, SearchErrors, errors_alone
+from graphopt.quantization.trials import Gate, Results
 from graphopt.quantization.weights.layers import Layer
+from graphopt.runtime.judge import Score
 from graphopt.runtime.multiply_adds import multiply_adds
-from graphopt.runtime.process import Arrays
-from graphopt.runtime.reference import Reference, loaded
 from graphopt.runtime.runnable import Runnable, snapshot
 from graphopt.runtime.samples import SampleSet
 from graphopt.storage.stream import Progress
@@ -44,7 +44,7 @@ class Int8Layers:
 
     def calibrate(self, model: Runnable) -> None:
         """`model` is a snapshot of the program."""
-        self._model = model
+        self.model = model
         self._calibration.count(model)
         self._work = multiply_adds(self._program.graphs[0], model, next(iter(self._samples)))
 
@@ -64,48 +64,38 @@ class Int8Layers:
         with snapshot(program.document) as model:
             yield model
 
-    def reference(self, samples: Sequence[Arrays]) -> Reference:
-        return Reference.of(self._model, samples)
+    def alone(self, results: Results) -> AbstractContextManager[Runnable]:
+        """With just these layers changed, to int8."""
+        return self.version(results, results)
 
-    def error(self, results: Results, chosen: Collection[Layer], references: Sequence[Reference]) -> float:
-        with self.version(results, chosen) as model, loaded(model.giving(references[0].judge.outputs)) as runtime:
-            return max(reference.error(runtime) for reference in references)
-
-    def errors_alone(self, results: Results, reference: Reference, at_most: int | None = None) -> dict[Layer, float]:
-        """How far each layer moves the outputs, if it alone computes in int8."""
-        changes = {layer: {layer: results[layer]} for layer in self._layers if layer in results}
-        return errors_alone(changes, lambda own: self.version(own, own), reference, self._progress, at_most)
-
-    def within(
-        self, limit: float, results: Results, samples: Sequence[Arrays], unseen: Sequence[Arrays]
-    ) -> tuple[list[Layer], SearchErrors]:
-        """The layers that put the most multiply-adds in int8 and meet `limit` on `samples`."""
-        # Each half must meet it, which leaves a margin for the samples to come.
-        halves = [self.reference(part) for part in (samples[::2], samples[1::2]) if part]
-        errors: dict[frozenset[Layer], float] = {}
+    def within(self, gate: Gate, results: Results) -> tuple[list[Layer], Score]:
+        """The layers that put the most multiply-adds in int8 and pass the gate."""
+        scores: dict[frozenset[Layer], Score] = {}
 
         def passes(chosen: Collection[Layer]) -> bool:
-            if (key := frozenset(chosen)) not in errors:
-                self._progress("Trying combinations", min(len(errors), 15), 16)
-                errors[key] = self.error(results, key, halves)
-            return errors[key] <= limit
+            if (key := frozenset(chosen)) not in scores:
+                self._progress("Measuring the error", min(len(scores), 15), 16)
+                with self.version(results, key) as model:
+                    scores[key] = gate.score(model, gate.limit)
+            return scores[key].error <= gate.limit
 
         best = [layer for layer in self._layers if layer in results]
         if not passes(best):
-            best = self._fewer(self.errors_alone(results, halves[0], PROBE_SAMPLES), passes)
+            probes = {layer: Probe({layer: results[layer]}, self._work.get(layer.op, 0)) for layer in best}
+            best = self._fewer(damages(probes, self.alone, gate.references[0], self._progress), passes)
         if not best:
             raise UnsupportedError(
-                f"{self._model.name}: an error of {limit:g} cannot be met with any layer in int8: "
-                f"the least was {min(errors.values()):.3g}; try it without {option('int8')}"
+                f"{self.model.name}: an error of {gate.limit:g} cannot be met with any layer in int8: the least was "
+                f"{min(scores.values()).error:.3g}; raise {option('max_error')}, or try it without {option('int8')}"
             )
-        return best, SearchErrors(errors[frozenset(best)], self.error(results, best, [self.reference(unseen)]))
+        return best, scores[frozenset(best)]
 
-    def _fewer(self, alone: Mapping[Layer, float], passes: Callable[[list[Layer]], bool]) -> list[Layer]:
+    def _fewer(self, damage: Mapping[Layer, float], passes: Callable[[list[Layer]], bool]) -> list[Layer]:
         def work(layer: Layer) -> int:
             return self._work.get(layer.op, 0)
 
         # Squared errors about add up, so first come the layers that give the most work for theirs.
-        ranked = sorted(alone, key=lambda layer: alone[layer] ** 2 / max(1, work(layer)))
+        ranked = sorted(damage, key=lambda layer: damage[layer] / max(1, work(layer)))
         count = bisect_left(range(1, len(ranked) + 1), True, key=lambda count: not passes(ranked[:count]))
         best = ranked[:count]
         for layer in ranked[count + 1 :][:_SECOND_CHANCES]:  # a smaller one may still fit where that one did not

@@ -6,13 +6,15 @@ from typing import NamedTuple
 from graphopt.compat.low_memory import Grouping, block_unit, breaks_dot_product_cores
 from graphopt.compat.releases import BLOCKS_ON_A_KERNEL, ODD_CHANNELS
 from graphopt.mnn.encodings import FLOAT16, FLOATS, BitPacked, Writable
+from graphopt.mnn.padding import is_pointwise
 from graphopt.mnn.tables import OpType
 from graphopt.mnn.version import Release
+from graphopt.mnn.weights import Weights
 from graphopt.quantization.recipe import Setting
 from graphopt.quantization.weights.layers import Layer
 
-# A 4-bit row of an embedding table needs blocks to be of any use.
-_TABLE_BLOCK = 64
+# Up to 4 bits, a row needs blocks to be of any use. Smaller ones gain less for their bytes than wider layers do.
+_USUAL_BLOCK = 64
 # The 4-bit kernels step by this many weights, and their code for a shorter run is where the known faults lie.
 _NARROWEST = 32
 
@@ -39,7 +41,7 @@ def choose(layer: Layer, setting: Setting, min_runtime: Release) -> Choice:
         return Choice(FLOAT16, "a grouped convolution with integer weights gives wrong results in low-memory mode")
     if layer.op.type == OpType.Deconvolution and layer.values.size % layer.rows:
         return Choice(FLOAT16, "its weights do not divide among its output channels")
-    note, block = None, setting.block
+    note, block = None, _default_block(layer, bits) if setting.block is None else setting.block
     if layer.is_a_table or layer.is_decoded_by_ops:
         what = "an embedding table" if layer.is_a_table else "a recurrent layer's matrix"
         if bits != 8 and (bits > 4 or layer.shape[1] % 2):
@@ -47,7 +49,7 @@ def choose(layer: Layer, setting: Setting, min_runtime: Release) -> Choice:
         elif bits < 4:
             bits, note = 4, f"{what} can have only 4 or 8 bits"
         if layer.is_decoded_by_ops:
-            block = 0 if bits == 8 else block or _TABLE_BLOCK
+            block = 0 if bits == 8 else block or _USUAL_BLOCK
     group = layer.row_length
     if layer.op.type == OpType.Convolution or layer.is_decoded_by_ops:
         inputs, area = layer.shape[1], math.prod(layer.shape[2:])
@@ -70,6 +72,12 @@ def choose(layer: Layer, setting: Setting, min_runtime: Release) -> Choice:
     if encoding.size(layer.rows, layer.values.size) >= 2 * layer.values.size and not layer.feeds_the_llm_engine:
         return Choice(FLOAT16, "float16 was used, because integers and their scales would be no smaller")
     return Choice(encoding, note)
+
+
+def _default_block(layer: Layer, bits: int) -> int:
+    """Only a pointwise convolution reads blocks rightly on every GPU and release."""
+    is_portable = (weights := Weights.of(layer.op)) is None or is_pointwise(weights.common)
+    return _USUAL_BLOCK if bits <= 4 and is_portable else 0
 
 
 def _block_for(channels: int, wanted: int, unit: int) -> int:

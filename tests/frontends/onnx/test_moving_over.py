@@ -76,7 +76,7 @@ def test_bits_reach_recurrent_weights_and_can_be_undone(op, gates, bits, share, 
         parsed(graph, w=normal(2, gates * 128, 128) / 16, r=normal(2, gates * 128, 128) / 16),
         {"x": normal(6, 1, 128)},
     )
-    assert written(model, tmp_path, bits=bits) < share
+    assert written(model, tmp_path, bits=bits, plain=True) < share
     small = run(tmp_path / "m.mnn", sample)["y"]
     assert relative_error(reference(model, sample)["y"], small) < limit
     graphopt.optimize(tmp_path / "m.mnn", tmp_path / "again.mnn")
@@ -111,7 +111,7 @@ def test_the_layers_of_a_dynamo_export_are_named_after_their_modules(tmp_path):
     )
     for node, module in zip(model.graph.node, ("encoder.fc", "head"), strict=True):
         node.metadata_props.add(key="pkg.torch.onnx.name_scopes", value=str(["", module, node.output[0]]))
-    report = graphopt.convert(model, tmp_path / "m.mnn", optimize=False, bits=8, skip=["head"]).quantize
+    report = graphopt.convert(model, tmp_path / "m.mnn", optimize=False, bits=8, plain=True, skip=["head"]).quantize
     assert [layer.name for layer in report.layers] == ["encoder.fc"]
 
 

@@ -94,7 +94,7 @@ def test_a_dynamic_lstm(tmp_path):
 def test_verification_still_fails_a_wrong_model(tmp_path):
     source, inputs = source_and_samples("digits")
     STATIC["pairs"](source, tmp_path / "q.onnx", inputs)
-    graphopt.quantize(FIXTURES / "digits.mnn", tmp_path / "coarse.mnn", 3)
+    graphopt.quantize(FIXTURES / "digits.mnn", tmp_path / "coarse.mnn", 3, plain=True)
     assert not graphopt.verify(tmp_path / "q.onnx", tmp_path / "coarse.mnn", graphopt.Verify(inputs=inputs[:1])).ok
 
 

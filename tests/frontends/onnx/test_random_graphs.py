@@ -46,7 +46,7 @@ def faults_of(runtime, seed, folder):
     names = [output.name for output in model.graph.output]
     graphopt.convert(model, path["plain"], optimize=False)
     graphopt.convert(model, path["convert"])
-    graphopt.quantize(path["plain"], path["quantize"], [8, 4, 16][seed % 3])
+    graphopt.quantize(path["plain"], path["quantize"], [8, 4, 16][seed % 3], plain=True)
     graphopt.optimize(path["quantize"], path["quantize"].with_suffix(".new"))
     written = {"plain": path["plain"], "convert": path["convert"], "quantize": path["quantize"].with_suffix(".new")}
     (source := folder / f"{seed}.onnx").write_bytes(model.SerializeToString())

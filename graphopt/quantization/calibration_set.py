@@ -1,0 +1,66 @@
+"""The samples that `quantize` works with, split by their use. All enter here, whether they are real or made up."""
+
+from dataclasses import dataclass, field
+from typing import NamedTuple, Self
+
+from graphopt.graph.program import Program
+from graphopt.mnn.interface import interface_of
+from graphopt.options import Shapes
+from graphopt.quantization.statistics import Outlier
+from graphopt.runtime.preprocessing import Preprocessing
+from graphopt.runtime.process import Arrays
+from graphopt.runtime.runnable import Runnable
+from graphopt.runtime.samples import Samples, SampleSet
+from graphopt.runtime.synthetic import make_samples
+
+# A third of the real samples is held out, up to this many.
+_MAX_HELD_OUT = 24
+_FEWEST_TO_SPLIT = 3
+_MADE_UP, _MADE_UP_HELD_OUT = 32, 8  # the second is of each other kind
+
+
+class InputHints(NamedTuple):
+    """What the user has said of the inputs, for samples that must be made up."""
+
+    preprocessing: Preprocessing
+    shapes: Shapes
+
+
+@dataclass
+class CalibrationSet:
+    samples: SampleSet  # that the weights are rounded for
+    # Each part must meet a budget by itself, which leaves a margin for the inputs to come.
+    measuring: list[list[Arrays]]
+    is_held_out: bool = True  # too few samples must both calibrate and measure
+    made_up: str | None = None  # what they are, in words
+    outliers: dict[int, Outlier] = field(default_factory=dict)  # among `samples`; calibration finds them
+
+    @classmethod
+    def given(cls, given: Samples, program: Program, *, holds_out: bool = True) -> Self:
+        samples = SampleSet(given, interface_of(program.document.net).inputs)
+        for _ in samples:  # a bad sample should not show only after minutes of work
+            pass
+        samples.refuse_one_value()
+        count = len(samples)
+        if count < _FEWEST_TO_SPLIT or not holds_out:
+            return cls(samples, [list(samples[:_MAX_HELD_OUT])], is_held_out=False)
+        kept = count - min(count // 3, _MAX_HELD_OUT)
+        # Neighboring samples tend to be alike, so both parts draw on all that are held out.
+        parts = list(samples[kept::2]), list(samples[kept + 1 :: 2])
+        return cls(samples[:kept], [part for part in parts if part])
+
+    @classmethod
+    def make_up(cls, program: Program, model: Runnable, hints: InputHints) -> Self:
+        """Those that measure are of other kinds than those that calibrate, as real inputs will be."""
+        source = make_samples(program.graphs[0], model, *hints)
+        samples = SampleSet(source.of_kind(0, _MADE_UP), model.inputs)
+        return cls(samples, [source.of_kind(kind, _MADE_UP_HELD_OUT) for kind in (1, 2)], made_up=source.description)
+
+    @property
+    def notes(self) -> list[str]:
+        return self.samples.notes + [
+            f"{self.samples.names[number]} is far larger than the other samples, reaching {outlier.peak:.3g} in "
+            f"'{outlier.tensor}'; it was scaled down to count as one of them"
+            for number, outlier in self.outliers.items()
+            if not self.made_up
+        ]
