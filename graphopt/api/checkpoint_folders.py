@@ -1,9 +1,10 @@
-"""Find the checkpoint and the adapter that `convert` is given, here or on the Hugging Face hub."""
+"""Find the checkpoint and the adapter that a command is given, here or on the Hugging Face hub."""
 
 import os
 from pathlib import Path
 from typing import NamedTuple
 
+from graphopt.api.state import ModelSource
 from graphopt.errors import FileError, OptionError, option, path_of
 from graphopt.frontends.huggingface.repository_name import repository_of
 from graphopt.options import PathLike
@@ -42,6 +43,15 @@ def folders_of(model: PathLike, lora: PathLike | None, output: PathLike, progres
     if adapter:
         config_of_adapter(adapter)
     return Folders(folder_of(model, "model"), adapter, notes)
+
+
+def reference_for(a: ModelSource, b: ModelSource | None, progress: Progress | None) -> ModelSource:
+    """For `verify`: `a` itself, or its folder if it is on the hub. Only a comparison with a folder looks there."""
+    if isinstance(b, str | os.PathLike) and os.path.isdir(b) and (name := repository_of(a)):
+        from graphopt.frontends.huggingface.hub import download_checkpoint
+
+        return download_checkpoint(name, progress)
+    return a
 
 
 def refuse_adapters(model: object, lora: PathLike | None) -> None:

@@ -13,6 +13,7 @@ from graphopt.analysis.verify.page import verify_page
 from graphopt.analysis.verify.pair import Pair
 from graphopt.analysis.verify.report import VerifyReport
 from graphopt.analysis.verify.text import compare_on_text
+from graphopt.api.checkpoint_folders import reference_for
 from graphopt.api.options import PageOptions
 from graphopt.api.run import runnable_of
 from graphopt.api.signature import public
@@ -61,6 +62,7 @@ def verify(
     if b is None and settings.target.is_here and not settings.low_memory:
         places = f"{option('python')}, {option('precision')} or {option('backend')}"
         raise OptionError(f"give a second model, or say where to run this one with {places}")
+    a = reference_for(a, b, progress)
     with page_at(page.html, page.force) as write, ExitStack() as stack:
         on_text = _are_compared_on_text([a] if b is None else [a, b], settings)
         opened = _llm_folder if on_text else runnable_of

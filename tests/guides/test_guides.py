@@ -69,16 +69,16 @@ def test_from_pytorch_to_a_phone(reader):
 
 
 def test_a_language_model(reader):
-    _download, *steps = blocks_of("docs/guides/language-model.md")
-    checkpoint = make_checkpoint(reader.folder / "checkpoint")
+    (reader.folder / "HuggingFaceTB").mkdir()  # a path that exists wins over the hub
+    checkpoint = make_checkpoint(reader.folder / "HuggingFaceTB" / "SmolLM2-135M-Instruct")
     # Its weights are random. Keep it to tokens of letters, or it would end early, or write bytes that are not UTF-8.
     tokenizer = Tokenizer.from_file(str(checkpoint / "tokenizer.json"))
     others = [token for token in range(VOCABULARY) if not re.fullmatch(" ?[a-z]+", tokenizer.decode([token]))]
     (checkpoint / "generation_config.json").write_text(json.dumps({"suppress_tokens": others}))
 
-    _, comparison, reply, _ = (reader.run(block) for block in steps)
-    assert "KL" in comparison
-    assert re.fullmatch("[a-z ]{40,}\n", reply)
+    report, reply, comparison, in_the_app, _ = map(reader.run, blocks_of("docs/guides/language-model.md"))
+    assert "KL" in report and "it replies" in report and "KL" in comparison
+    assert re.fullmatch("[a-z ]{40,}\n", reply) and reply == in_the_app
 
 
 def test_in_a_build_script(reader):

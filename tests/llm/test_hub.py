@@ -101,6 +101,10 @@ def test_only_what_is_needed_comes_and_all_of_one_revision(hub, is_mirror):
     assert ("Downloading part-model.safetensors", size, size) in steps and any(FIRST in note for note in report.notes)
     graphopt.convert(source, "local", fp16=True)
     assert contents("out") == contents("local")
+    if is_mirror:
+        hub.moves = False
+        Path("text.txt").write_text("The ferry leaves at noon.")
+        assert graphopt.verify("acme/tiny-0.5B", "out", graphopt.Verify(inputs="text.txt")).ok
 
 
 def test_the_command_takes_an_adapter_too_and_then_needs_no_network(hub, monkeypatch):

@@ -13,7 +13,8 @@ COMMAND = Command(
     a dimension dynamic.
 
     If MODEL is a Hugging Face checkpoint, OUT becomes a folder for MNN's LLM engine, by default with --bits 4
-    --block 64 --fp16-scales. OWNER/NAME is downloaded from the hub, unless it is a path here or looks like one.""",
+    --block 64 --fp16-scales, calibrated on built-in text. OWNER/NAME is downloaded from the hub, unless it is a
+    path here or looks like one.""",
     ["model.onnx -o model.mnn --verify", "model.onnx -o model.mnn --bits 8", "Qwen/Qwen3-0.6B -o qwen3/"],
     [MODEL._replace(help="An .onnx file, or a Hugging Face checkpoint: a folder, or OWNER/NAME."), OUTPUT],
 )
