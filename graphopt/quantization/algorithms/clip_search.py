@@ -24,7 +24,7 @@ def best_params(groups: Array, encoding: BitPacked, importance: Array) -> Affine
     whole, top = spanning_params(groups, encoding), encoding.top
     if encoding.bits == 8 and encoding.group >= 32:  # so fine a scale leaves next to nothing to gain
         return whole
-    shares = (importance / importance.sum(1, keepdims=True))[:, None]
+    shares = (importance / importance.sum(1, np.float64, keepdims=True)).astype(np.float32)[:, None]
     # From here on the unit is the scale of the whole range, so all groups can try the same ranges at once.
     positions = groups - whole.lowest[:, None]
     positions *= reciprocal(whole.scale)[:, None]

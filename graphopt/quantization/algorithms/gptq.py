@@ -118,7 +118,8 @@ class Compensation:
             batch = _Batch(self.mean.size, own, encodings)
             chunks = self._tiles(own.stop - own.start, CHUNK_VALUES // size)
             prepared = compute_each(partial(self._prepare, batch, values), chunks)
-            self._round_columns(batch)
+            with np.errstate(over="ignore"):  # a target far outside a tiny range, whose index is clipped anyway
+                self._round_columns(batch)
             done += compute_each(partial(self._pack, batch), prepared)
         results = []
         for number, encoding in enumerate(encodings):
@@ -197,11 +198,13 @@ def _damped_variance(statistics: InputStatistics, damping: float, is_damped: boo
     """The diagonal that the covariance is given, as [segments, values]."""
     mean, covariance, rows = statistics
     variance = np.maximum(np.diagonal(covariance, axis1=1, axis2=2), 0)
-    # Leave no input with no weight at all: one that never varied here may do so on other data.
-    floor = (0.03 + damping) * variance.mean(1, keepdims=True)
+    # Leave no input with no weight at all: one that never varied here may do so on other data. A few huge inputs, as
+    # transformers have, must not raise that floor above all the others.
+    usual = np.minimum(variance, np.quantile(variance, 0.98, axis=1, keepdims=True, method="higher"))
+    floor = 0.03 * usual.mean(1, keepdims=True) + (1e-5 + damping) * variance.mean(1, keepdims=True)
     floor += 1e-4 * np.square(mean).reshape(variance.shape).mean(1, keepdims=True)
     if is_damped:
-        floor += 0.5 * np.median(variance, 1, keepdims=True)
+        floor += 0.35 * np.median(variance, 1, keepdims=True)
     # Trust the correlations less when they rest on few rows.
     doubt = 0.03 + damping + 0.2 * min(2, variance.shape[1] / rows)
     return np.asarray(variance * (1 + doubt) + np.where(floor > 1e-30, floor, 1), np.float32)

@@ -20,6 +20,7 @@ _MAX_WINDOWS = 4096
 _ROWS_PER_PRODUCT = 1024
 # All samples together need give no more rows than this, and this many more for each value of a row.
 _ENOUGH_ROWS, _ROWS_PER_VALUE = 4096, 16
+_ENOUGH_DEPTHWISE_ROWS = 1536
 # A covariance of this length takes 100 MB, and its factor as much.
 _LONGEST_SEGMENT = 5120
 _TILE = 768
@@ -80,7 +81,7 @@ def segment_length(values: int) -> int:
 
 
 class Moments:
-    def __init__(self, window: ReceptiveField, *, is_centered: bool = True, samples: int = 1) -> None:
+    def __init__(self, window: ReceptiveField, *, is_centered: bool = True, samples: int | None = None) -> None:
         """Unless `is_centered`, the mean is taken for zero, as it must be for a layer that gets no bias.
 
         The more `samples` will be added, the fewer windows are needed of each.
@@ -103,12 +104,16 @@ class Moments:
         """Each row of `x` counts as `weight` of one."""
         if weight != 1:
             self._flush()
-        values = math.prod(self._window.kernel) * (1 if self._window.depthwise else x.shape[1])
-        enough = (_ENOUGH_ROWS + _ROWS_PER_VALUE * values) // self._samples + 1
-        most = _MAX_WINDOWS if self._samples == 1 else min(_MAX_WINDOWS, enough)
-        self._waiting.append(self._window.rows(x, self._random, most))
+        self._waiting.append(self._window.rows(x, self._random, self._most_windows(x.shape[1])))
         if weight != 1 or sum(rows.shape[1] for rows in self._waiting) >= _ROWS_PER_PRODUCT:
             self._flush(weight)
+
+    def _most_windows(self, channels: int) -> int:
+        if self._samples is None:
+            return _MAX_WINDOWS
+        area = math.prod(self._window.kernel)
+        enough = _ENOUGH_DEPTHWISE_ROWS if self._window.depthwise else _ENOUGH_ROWS + _ROWS_PER_VALUE * area * channels
+        return min(_MAX_WINDOWS, math.ceil(enough / self._samples))
 
     def _flush(self, weight: float = 1) -> None:
         self._wait()

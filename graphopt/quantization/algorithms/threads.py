@@ -29,27 +29,33 @@ def _blas() -> Any:
     return ThreadpoolController().select(user_api="blas")
 
 
+@cache
+def _pool(process: int, threads: int, name: str) -> ThreadPoolExecutor:
+    """One for each process, since a fork inherits no threads."""
+    return ThreadPoolExecutor(threads, name)
+
+
 @contextmanager
 def one_blas_thread() -> Iterator[None]:
-    """The limit is the whole process's, so it lasts until the last thread has left."""
+    """Any threads may be inside at once.
+
+    OpenBLAS has one limit for the whole process, which lasts until the last thread has left. threadpoolctl lets only
+    the thread that set it lift it, so a thread is kept for that. Other libraries have a limit for each thread.
+    """
     global _holders
+    keeper = _pool(os.getpid(), 1, "graphopt-blas")
     with _lock:
         if not _holders:
-            _limit.enter_context(_blas().limit(limits=1))
+            keeper.submit(lambda: _limit.enter_context(_blas().limit(limits=1))).result()
         _holders += 1
     try:
-        yield
+        with _blas().limit(limits=1):
+            yield
     finally:
         with _lock:
             _holders -= 1
             if not _holders:
-                _limit.close()
-
-
-@cache
-def _pool(process: int) -> ThreadPoolExecutor:
-    """One for each process, since a fork inherits no threads."""
-    return ThreadPoolExecutor(WORKERS)
+                keeper.submit(_limit.close).result()
 
 
 def _compute(work: Callable[[T], R], item: T) -> R:
@@ -59,7 +65,7 @@ def _compute(work: Callable[[T], R], item: T) -> R:
 
 def start_each(work: Callable[[T], R], items: Sequence[T]) -> list[Future[R]]:
     """`work` must not start more work, or all the threads could end up waiting."""
-    return [_pool(os.getpid()).submit(_compute, work, item) for item in items]
+    return [_pool(os.getpid(), WORKERS, "graphopt").submit(_compute, work, item) for item in items]
 
 
 def compute_each(work: Callable[[T], R], items: Sequence[T]) -> list[R]:
