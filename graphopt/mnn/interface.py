@@ -10,7 +10,10 @@ from graphopt.mnn.tables import Blob, DataType, Input, Net, Op, OpType, UnaryOp
 # The runtime has no wider types, and holds these as 32 bits.
 _NARROWED = {DataType.DT_INT64: "int32", DataType.DT_BOOL: "int32", DataType.DT_DOUBLE: "float32"}
 # Converters wrap negative indexes round with a BinaryOp or two, which keep the others as they are.
-_KEEP_INDEXES = {"BinaryOp", "Reshape", "Cast", "Unsqueeze", "Squeeze", "Flatten", "Identity"}
+_KEEP_INDEXES = {
+    *("BinaryOp", "Reshape", "Cast", "Unsqueeze", "Squeeze", "Flatten", "Identity", "ConvertTensor"),
+    *("Transpose", "Permute", "Slice", "SliceTf", "StridedSlice"),
+}
 # By ONNX's names and by MNN's. Each value of the first output is one of the first input's.
 _KEEP_VALUES = {
     *("Reshape", "Unsqueeze", "Squeeze", "Flatten", "Identity", "Transpose", "Permute", "ConvertTensor", "Cast"),
@@ -26,6 +29,7 @@ class Port(NamedTuple):
     dtype: str
     layout: str = "NCHW"
     table_rows: int | None = None  # if it picks rows from constant tables, the length of the shortest
+    lookup: str | None = None  # the tensor that holds the rows which it picks from the first
 
     @property
     def is_open(self) -> bool:
@@ -44,6 +48,7 @@ class Interface(NamedTuple):
     inputs: list[Port]
     outputs: list[str]
     operands: dict[str, Sequence[str]]  # each computed tensor of the main graph, in order, and what it is made from
+    op_types: dict[str, str]  # for each of those, the type of the op that computes it
     has_loop: bool
     sources: dict[str, str]  # for each output and ranking, the op that computed its values, before they were only moved
     rankings: list[str]  # the scores that each TopK gives, in order
@@ -62,8 +67,10 @@ def describe(
         elif kind in ("Gather", "GatherV2") and len(operands) > 1 and operands[1] in origin:
             port, length = ports[origin[operands[1]]], rows.get(operands[0], 0)
             if length > 0:
-                ports[port.name] = port._replace(table_rows=min(length, port.table_rows or length))
+                shortest = min(length, port.table_rows or length)
+                ports[port.name] = port._replace(table_rows=shortest, lookup=port.lookup or results[0])
     computed = {name: node.inputs for node in nodes for name in node.outputs}
+    op_types = {name: node.type for node in nodes for name in node.outputs}
     sources: dict[str, str] = {}
     for kind, operands, results in nodes:
         sources.update(dict.fromkeys(results, kind))
@@ -72,7 +79,7 @@ def describe(
     rankings = [node.outputs[0] for node in nodes if node.type in ("TopK", "TopKV2") and node.outputs]
     outputs = list(dict.fromkeys(outputs))
     sources = {name: sources.get(name, "") for name in (*outputs, *rankings)}
-    return Interface(list(ports.values()), outputs, computed, has_loop, sources, rankings)
+    return Interface(list(ports.values()), outputs, computed, op_types, has_loop, sources, rankings)
 
 
 def interface_of(net: Net) -> Interface:

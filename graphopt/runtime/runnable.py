@@ -28,6 +28,7 @@ class Runnable:
     inputs: list[Port]
     outputs: list[str]  # any of its tensors
     operands: Mapping[str, Sequence[str]]  # each computed tensor, in order, and what it is made from
+    op_types: Mapping[str, str]  # for each of those, the type of the op that computes it
     has_loop: bool
     sources: Mapping[str, str]  # these three as in `Interface`
     rankings: Sequence[str]

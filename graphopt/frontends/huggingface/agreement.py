@@ -108,6 +108,7 @@ def engine_for(original: Original, data: bytes, jinja: dict[str, str] | None, ta
             inputs=[],
             outputs=[],
             operands={},
+            op_types={},
             has_loop=True,  # a template may have one that never ends
             sources={},
             rankings=(),

@@ -50,7 +50,7 @@ def _clouds(random: Generator, height: int, width: int, slope: float) -> Array:
     frequency[0, 0] = np.inf
     phases = random.standard_normal((*frequency.shape, 2)).view(complex)[..., 0]
     field = np.fft.irfft2(phases / frequency**slope, (height, width))
-    return np.asarray(field / field.std(), np.float32)
+    return np.asarray(field / (field.std() or 1), np.float32)
 
 
 def _dead_leaves(random: Generator, height: int, width: int) -> Array:

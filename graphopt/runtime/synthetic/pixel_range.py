@@ -1,39 +1,40 @@
 """The range of pixels that a model was trained on. Its first layers show it."""
 
+from collections.abc import Sequence
+
 import numpy as np
 
-from graphopt.graph.op_graph import Graph
-from graphopt.mnn.tables import OpType
 from graphopt.runtime.preprocessing import Preprocessing
-from graphopt.runtime.process import Outputs
+from graphopt.runtime.process import Arrays, Outputs, Runtime
+from graphopt.runtime.runnable import Runnable
+from graphopt.runtime.synthetic.layers import layers_of
 
 CENTERED = Preprocessing((127.5,), (127.5,))
 RAW = Preprocessing()
 
-_LAYERS = OpType.Convolution, OpType.ConvolutionDepthwise, OpType.ConvInt8, OpType.MatMul, OpType.InnerProduct
-# Training leaves a first layer's deviation near 1. With pixels 127 times too small, it is far below this.
-_LEAST_DEVIATION = 0.04
+# Training leaves the first layer's deviation between 0.04 and 11. With pixels 127 times too small it is below this.
+_LEAST_DEVIATION = 0.1
+# On two pictures, the early layers differ by 0.8 to 1.4 of their size. With pixels that small, by less than 0.4.
+_LEAST_DIFFERENCE = 0.5
 
 
-def first_layers(graph: Graph, name: str) -> list[str]:
-    """The outputs of the layers that an input reaches before any other."""
-    reached, found = {name}, []
-    for op in graph.ops_in_order():
-        if any(x.name in reached for x in graph.inputs(op)):
-            outputs = [y.name for y in graph.outputs(op) if y.is_data]
-            if op.type in _LAYERS:
-                found += outputs
-            else:
-                reached.update(outputs)
-    return found[:1]
+def pixel_range(model: Runnable, runtime: Runtime, name: str, centered: Sequence[Arrays]) -> Preprocessing:
+    """A model wants 0 to 255 if it hardly sees two pictures from -1 to 1."""
+    layers = layers_of(model, name)
+    if not layers:
+        return CENTERED
+    early = layers[len(layers) // 8], layers[len(layers) // 4]
+    runtime.load(model.giving(list(dict.fromkeys([layers[0], *early]))))
+    one, other = map(runtime.run, centered)
+    is_faint = 0 < np.mean([_deviation(outputs, layers[0]) for outputs in (one, other)]) < _LEAST_DEVIATION
+    norm = np.linalg.norm
+    is_blind = all(norm(one[layer] - other[layer]) < _LEAST_DIFFERENCE * norm(one[layer]) for layer in early)
+    # Without biases, a model's layers differ just as much on faint pictures. Then it takes a far smaller deviation.
+    return RAW if is_faint and (is_blind or _deviation(one, layers[0]) < _LEAST_DEVIATION / 8) else CENTERED
 
 
-def pixel_range(seen: list[Outputs]) -> Preprocessing:
-    """From the first layers' outputs on centered pictures."""
-    deviations = []
-    for outputs in seen:
-        for name, values in outputs.items():
-            axis = 1 if values.ndim == 4 and outputs.layouts[name] != "NHWC" else -1
-            by_channel = np.moveaxis(values, axis, 0).reshape(values.shape[axis], -1)
-            deviations.append(np.sqrt(by_channel.var(1).mean()))
-    return RAW if 0 < np.mean(deviations) < _LEAST_DEVIATION else CENTERED
+def _deviation(outputs: Outputs, layer: str) -> float:
+    """Within each channel, since a bias or a built-in normalization moves the channels apart."""
+    values = outputs[layer]
+    axis = 1 if values.ndim == 4 and outputs.layouts[layer] != "NHWC" else -1
+    return float(np.sqrt(np.moveaxis(values, axis, 0).reshape(values.shape[axis], -1).var(1).mean()))

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 import numpy as np
 from numpy.random import Generator
@@ -33,6 +33,7 @@ class SyntheticSamples:
     scales: Mapping[str, Preprocessing]  # for each picture of floats
     vocabularies: Mapping[str, Vocabulary]  # for each input of token ids
     adjustment: Adjustment = field(default_factory=Adjustment)
+    short_shapes: Shapes | None = None  # for every other sample, since texts differ in length
 
     @property
     def description(self) -> str:
@@ -44,11 +45,20 @@ class SyntheticSamples:
         return [self.sample(kind, number) for number in range(count)]
 
     def sample(self, kind: int, number: int) -> Arrays:
+        if self.short_shapes and number % 2:
+            return replace(self, shapes=self.short_shapes, short_shapes=None).sample(kind, number)
         sample = {}
         for place, port in enumerate(self.ports):
             values = self._values(port, np.random.default_rng([kind, number, place]), kind, number)
             sample[port.name] = np.array(np.broadcast_to(values, self._shape(port)), port.dtype, order="C")
         return self.adjustment.of(sample)
+
+    def at(self, shapes: Shapes) -> Arrays:
+        """A sample to try these shapes with. The first has a state of zeros, which would show less."""
+        return replace(self, shapes=shapes, short_shapes=None).sample(0, 1)
+
+    def shortest(self) -> Arrays:
+        return self.at(self.short_shapes or self.shapes)
 
     def _shape(self, port: Port) -> tuple[int, ...]:
         return shape_to_fill(port, self.shapes)
@@ -80,6 +90,8 @@ class SyntheticSamples:
                 return self._length()
             case Role.STATE:  # every stream starts with zeros
                 return signals.features(random, kind, shape) * _STATE_DEVIATION * (number % 4 > 0)
+            case Role.SETTINGS:
+                return random.uniform(0.5, 1.5, shape)
             case Role.SAMPLE_RATE:
                 return signals.SAMPLE_RATE
             case Role.MASK if port.dtype == "float32" and len(shape) == 4:  # it is added to the attention's scores

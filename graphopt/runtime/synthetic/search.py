@@ -1,61 +1,76 @@
 """Find out what a model's inputs take, by running it."""
 
+from contextlib import suppress
 from dataclasses import replace
 
 import numpy as np
 
 from graphopt.errors import RunError, option
-from graphopt.graph.op_graph import Graph
 from graphopt.options import Shapes
 from graphopt.runtime.input_arrays import refuse_unknown_inputs
 from graphopt.runtime.preprocessing import ImageInput, Preprocessing
 from graphopt.runtime.process import Runtime
 from graphopt.runtime.runnable import Runnable
-from graphopt.runtime.synthetic.pixel_range import CENTERED, first_layers, pixel_range
+from graphopt.runtime.synthetic.pixel_range import CENTERED, pixel_range
 from graphopt.runtime.synthetic.roles import Role, roles_of
 from graphopt.runtime.synthetic.samples import SyntheticSamples
-from graphopt.runtime.synthetic.sizes import likely_shapes
+from graphopt.runtime.synthetic.sizes import likely_shapes, shortened
 from graphopt.runtime.synthetic.tokens import Vocabulary
 from graphopt.runtime.synthetic.trial import Trial
+from graphopt.runtime.synthetic.vocabulary import vocabulary_of
 from graphopt.runtime.target import calibration_target
+from graphopt.text import some_names
 
 
 class NoSamplesError(RunError):
-    """The model does not run on anything that we can make up."""
+    """Nothing that we can make up suits the model."""
 
 
-def make_samples(graph: Graph, model: Runnable, preprocessing: Preprocessing, input_shapes: Shapes) -> SyntheticSamples:
-    refuse_unknown_inputs(input_shapes, model.inputs)
-    model = model.on(calibration_target())
-    ports = [port._replace(dims=tuple(input_shapes.get(port.name, port.dims or ()))) for port in model.inputs]
-    roles = roles_of(ports)
-    pictures = [port for port in ports if roles[port.name] == Role.PICTURE and port.dtype == "float32"]
-    scale = preprocessing if preprocessing.is_scale_given else CENTERED
-    for port in pictures:
-        scale.order(ImageInput.of(port).channels)  # which refuses numbers for other channels
-    vocabularies = {
-        port.name: Vocabulary(np.arange(port.table_rows or 1)) for port in ports if roles[port.name] == Role.TOKENS
-    }
-    samples = SyntheticSamples(ports, roles, {}, {port.name: scale for port in pictures}, vocabularies)
+def make_samples(model: Runnable, preprocessing: Preprocessing, input_shapes: Shapes) -> SyntheticSamples:
+    model = model.on(calibration_target()._replace(timeout=model.target.timeout))
+    samples = _first_guess(model, preprocessing, input_shapes)
     with Runtime() as runtime:
         samples = _that_run(samples, model, runtime)
-        for port in () if preprocessing.is_scale_given else pictures:
-            if layers := first_layers(graph, port.name):
-                runtime.load(model.giving(layers))
-                found = pixel_range([runtime.run(sample) for sample in samples.of_kind(0, 2)])
-                samples = replace(samples, scales={**samples.scales, port.name: found})
-    return samples
+        scales, vocabularies = dict(samples.scales), dict(samples.vocabularies)
+        for port in samples.ports:
+            # These run only a part of the model, which MNN cannot do with every model. The first guess then stands.
+            with suppress(RunError):
+                if port.name in scales and not preprocessing.is_scale_given:
+                    found = pixel_range(model, runtime, port.name, samples.of_kind(0, 2))
+                    scales[port.name] = replace(found, bgr=preprocessing.bgr)
+                if port.name in vocabularies:
+                    vocabularies[port.name] = vocabulary_of(model, runtime, port, samples.shortest())
+    return replace(samples, scales=scales, vocabularies=vocabularies)
+
+
+def _first_guess(model: Runnable, preprocessing: Preprocessing, shapes: Shapes) -> SyntheticSamples:
+    refuse_unknown_inputs(shapes, model.inputs)
+    ports = [port._replace(dims=tuple(shapes.get(port.name, port.dims or ()))) for port in model.inputs]
+    roles, scales, vocabularies = roles_of(ports), {}, {}
+    if ports and not any(role.is_data for role in roles.values()):  # an error on one fixed input would say nothing
+        advice = f"{option('input_shapes')} or " * any(port.dims is None for port in model.inputs)
+        raise NoSamplesError(
+            f"{model.name} does not show what values {some_names(roles)} may hold; pass {advice}{option('calibration')}"
+        )
+    for port in ports:
+        if roles[port.name] == Role.PICTURE and port.dtype == "float32":
+            preprocessing.order(ImageInput.of(port).channels)  # which refuses numbers for other channels
+            scales[port.name] = preprocessing if preprocessing.is_scale_given else CENTERED
+        elif roles[port.name] == Role.TOKENS:
+            vocabularies[port.name] = Vocabulary([np.arange(port.table_rows or 1)])
+    return SyntheticSamples(ports, roles, {}, scales, vocabularies)
 
 
 def _that_run(samples: SyntheticSamples, model: Runnable, runtime: Runtime) -> SyntheticSamples:
     trial = Trial(model, runtime)
-    guesses = likely_shapes(samples.ports, samples.roles, {})
     try:
-        found = trial.search(guesses, lambda shapes: replace(samples, shapes=shapes).sample(0, 0))
+        found = trial.search(likely_shapes(samples.ports, samples.roles), samples.at)
+        if found:
+            samples = replace(samples, shapes=found[0], adjustment=found[1])
+            short = shortened(samples.ports, samples.roles, samples.shapes)
+            return replace(samples, short_shapes=short) if short and trial.suits(samples.at(short)) else samples
     except RunError as error:
         raise NoSamplesError(str(error)) from error
-    if found:
-        return replace(samples, shapes=found[0], adjustment=found[1])
     advice = option("calibration")
     if any(port.is_open or not port.dims for port in samples.ports):
         advice = f"{option('input_shapes')} or {advice}"

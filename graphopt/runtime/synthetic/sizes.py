@@ -14,21 +14,32 @@ _LENGTHS = (64, 256, 512, 224, 32, 16, 8, 1, 1024, 16000)
 _MOST_SHAPES, _MOST_ELEMENTS = 100, 1 << 22
 # Most networks halve a picture five times. A reader of text takes a strip of one height.
 _PICTURES = ((224, 224), (256, 256), (48, 320), (32, 320), (512, 512))
-_WAVEFORMS = (16000, 576, 512)  # a second, or one frame of a stream
-_TOKENS, _FRAMES, _CACHED = 64, 200, 1
+_WAVEFORMS, _STREAMED = (16000, 32000), (576, 512, 1024)  # whole seconds, or one frame
+_TOKENS, _FEW_TOKENS, _FRAMES, _CACHED = 96, 19, 200, 1
 _STRIP_HEIGHT, _STRIP_WIDTH = 64, 320
 
 _Sizes = tuple[int, ...]
 
 
-def likely_shapes(ports: Sequence[Port], roles: Mapping[str, Role], given: Shapes) -> Iterator[Shapes]:
-    """Sizes like those of real inputs first, and then any. Sizes that are declared or given stay as they are."""
-    unknown = _unknown(ports, given)
-    return _distinct(itertools.chain(_by_role(unknown, roles), _by_length(unknown)), unknown, given)
+def likely_shapes(ports: Sequence[Port], roles: Mapping[str, Role]) -> Iterator[Shapes]:
+    """Sizes like those of real inputs first, and then any."""
+    unknown = _unknown(ports, {})
+    return _distinct(itertools.chain(_by_role(unknown, roles), _by_length(unknown)), unknown, {})
+
+
+def shortened(ports: Sequence[Port], roles: Mapping[str, Role], shapes: Shapes) -> Shapes | None:
+    """The same for a short sentence, if the model takes text of any length."""
+    if not any(roles[name] == Role.TOKENS and shape[-1] == _TOKENS for name, shape in shapes.items()):
+        return None
+
+    def shorter(declared: int, size: int) -> int:
+        return size - _TOKENS + _FEW_TOKENS if declared <= 0 and size >= _TOKENS else size
+
+    return {port.name: tuple(map(shorter, port.dims or (), shapes[port.name])) for port in _unknown(ports, {})}
 
 
 def any_shapes(ports: Sequence[Port], given: Shapes) -> Iterator[Shapes]:
-    """Small ones first, whatever the inputs are for."""
+    """Small ones first, whatever the inputs are for. Sizes that are declared or given stay as they are."""
     unknown = _unknown(ports, given)
     return _distinct(_by_length(unknown), unknown, given)
 
@@ -53,16 +64,17 @@ def _filled(port: Port, length: int, first: int = 1, second: int | None = None) 
 
 
 def _by_role(unknown: Sequence[Port], roles: Mapping[str, Role]) -> Iterator[list[_Sizes]]:
-    for attempt in range(len(_PICTURES)):
-        for cached in (0, _CACHED) if Role.STATE in roles.values() else (0,):
-            yield [_typical(port, roles[port.name], attempt, cached) for port in unknown]
+    has_state = Role.STATE in roles.values()
+    for picture, sound in zip(_PICTURES, itertools.cycle(_STREAMED if has_state else _WAVEFORMS)):
+        for cached in (_CACHED, 0) if has_state else (0,):
+            yield [_typical(port, roles[port.name], picture, sound, cached) for port in unknown]
 
 
-def _typical(port: Port, role: Role, attempt: int, cached: int) -> _Sizes:
+def _typical(port: Port, role: Role, picture: tuple[int, int], sound: int, cached: int) -> _Sizes:
     """A mask may have to cover `cached` tokens, as well as the new ones."""
     dims = port.dims or ()
     if role == Role.PICTURE:
-        return _picture(ImageInput.of(port), *_PICTURES[attempt])
+        return _picture(ImageInput.of(port), *picture)
     if role in (Role.STATE, Role.LENGTH):
         return _filled(port, _CACHED)
     if role == Role.SPECTROGRAM:
@@ -70,7 +82,7 @@ def _typical(port: Port, role: Role, attempt: int, cached: int) -> _Sizes:
     if dims[-1] > 0:
         return _filled(port, _TOKENS)
     if role == Role.WAVEFORM:
-        return (*_filled(port, 1)[:-1], _WAVEFORMS[attempt % len(_WAVEFORMS)])
+        return (*_filled(port, 1)[:-1], sound)
     return (*_filled(port, _TOKENS)[:-1], _TOKENS + cached * (role == Role.MASK))
 
 

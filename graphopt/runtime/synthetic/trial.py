@@ -39,6 +39,9 @@ class Trial:
         # No size will do, so it may be the values that it refuses.
         return self._adjusted(*refused[0], None) if refused else None
 
+    def suits(self, sample: Arrays) -> bool:
+        return self._is_sound(sample, self.run(sample))
+
     def _samples(self, guesses: Iterable[Shapes], make: Callable[[Shapes], Arrays]) -> Iterator[tuple[Shapes, Arrays]]:
         for shapes in guesses:
             try:
@@ -50,11 +53,13 @@ class Trial:
         for adjustment in adjustments(sample, self._model.inputs):
             adjusted = adjustment.of(sample)
             first = self.run(adjusted) if adjustment.names else outputs
-            if first is not None and self._is_sound(adjusted, first):
+            if self._is_sound(adjusted, first):
                 return shapes, adjustment
         return None
 
-    def _is_sound(self, sample: Arrays, first: Outputs) -> bool:
+    def _is_sound(self, sample: Arrays, first: Outputs | None) -> bool:
+        if first is None:
+            return False
         if not all(np.isfinite(array).all() for array in first.values()):
             self._note(f"{self._model.name} gives NaN or infinity")
             return False
