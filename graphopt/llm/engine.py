@@ -133,6 +133,7 @@ def without_a_model(tokenizer_file: str, files: Mapping[str, Payload], name: str
             inputs=[],
             outputs=[],
             operands={},
+            op_types={},
             has_loop=True,  # a template may have one that never ends
             sources={},
             rankings=(),

@@ -52,7 +52,7 @@ class CalibrationSet:
     @classmethod
     def make_up(cls, program: Program, model: Runnable, hints: InputHints) -> Self:
         """Those that measure are of other kinds than those that calibrate, as real inputs will be."""
-        source = make_samples(program.graphs[0], model, *hints)
+        source = make_samples(model, *hints)
         samples = SampleSet(source.of_kind(0, _MADE_UP), model.inputs)
         return cls(samples, [source.of_kind(kind, _MADE_UP_HELD_OUT) for kind in (1, 2)], made_up=source.description)
 
