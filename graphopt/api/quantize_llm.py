@@ -28,7 +28,7 @@ def with_checkpoint_defaults(options: QuantizeOptions, release: Release) -> Quan
         return options
     return replace(
         options,
-        bits=_BITS if options.bits is None and not options.searches else options.bits,
+        bits=_BITS if options.bits is None and not options.has_target else options.bits,
         block=_BLOCK if options.block is None else options.block,
         fp16_scales=options.fp16_scales or release >= HALF_SCALES.first,
     )
@@ -44,7 +44,7 @@ def quantize_language_model(
     if options.max_size is not None and not is_external:
         raise OptionError(f"for a language model, {option('max_size')} needs {option('external', True)}")
     text = None if samples.calibration is None else str(samples.calibration)
-    options.refuse_incomplete(has_samples=text is not None or options.searches)
+    options.refuse_incomplete(has_samples=text is not None)
     if options.plain or (options.bit_width in (16, 32) and options.recipe is None):
         report = quantize_plainly(state.program, options, state.min_runtime, progress)
     else:

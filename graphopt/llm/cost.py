@@ -37,7 +37,7 @@ def _multiply_adds(stages: Stages, samples: Samples, plan: Plan, tokens: int, to
     for layer, encodings in plan.encodings.items():
         integers = sum(encoding.bits <= 8 for encoding in encodings)
         work += layer.values.size * integers * (_ROUNDING_A_WEIGHT + layer.row_length / 2)
-    trials = 2 if plan.searched else 1
+    trials = 5 if plan.searched and plan.options.max_size is None else 1
     work += trials * _RUNNING_A_WEIGHT * (in_blocks + 2 * in_head) * held_out
     if plan.searched:  # each stage's probe runs through the stages after it
         work += _RUNNING_A_WEIGHT * in_blocks * tokens_in(samples.probes) * (len(stages.stages) / 2 + 10)

@@ -50,7 +50,7 @@ class Predictions:
             engine = Engine(runtime, folder, Target(low_memory=True))
             results = (logits for ids in self._samples for logits in engine.logits(ids))
             upcoming = pool.submit(next, results)  # the engine runs while we compare
-            for expected in self._logits(other):
+            for expected in self.logits(other):
                 while len(expected):
                     found, upcoming = upcoming.result(), pool.submit(next, results, expected[:0])
                     wanted, expected = expected[: len(found)], expected[len(found) :]
@@ -62,7 +62,8 @@ class Predictions:
                     progress(label, int(done), tokens)
         return Divergence(max(kl / tokens, 0) if np.isfinite(kl) else np.inf, agreeing / tokens)
 
-    def _logits(self, runtime: Runtime) -> Iterator[Array]:
+    def logits(self, runtime: Runtime) -> Iterator[Array]:
+        """Of each sample, or of each part of a long one."""
         stages, vocabulary = self._stages, self._head.common.outputCount
         name = stages.graph.output(stages.head).name
         for hidden in self._hidden:

@@ -27,7 +27,7 @@ def plan_widths(
 ) -> WidthPlan:
     """A layer is searched if the widths give it different encodings. A recipe or `skip` may settle it."""
     plans = [_plan_for(program, options, min_runtime, bits, is_a_search=len(widths) > 1) for bits in widths]
-    plan, may_stay = replace(plans[0], fixed={}, searched={}), set[Layer]()
+    plan, may_stay = replace(plans[0], options=options, fixed={}, searched={}), set[Layer]()
     for number, layer in enumerate(plan.layers):
         own_plans = plans if layer.role == "convolution" else plans[:1]  # constants, such as RoPE's, are too small
         choices = dict.fromkeys(each.fixed.get(each.layers[number]) for each in own_plans)

@@ -20,7 +20,7 @@ from graphopt.mnn.encodings import Integers, Writable
 from graphopt.mnn.version import Release
 from graphopt.mnn.weights import Weights
 from graphopt.quantization.algorithms.threads import one_blas_thread
-from graphopt.quantization.options import QuantizeOptions
+from graphopt.quantization.options import PORTABLE_BIT_WIDTHS, QuantizeOptions
 from graphopt.quantization.report_builder import report_on
 from graphopt.quantization.reports import LanguageReport, QuantizeReport
 from graphopt.quantization.rounding import Rounding, round_layers
@@ -29,7 +29,6 @@ from graphopt.runtime.process import Runtime
 from graphopt.runtime.target import calibration_target
 from graphopt.storage.stream import Progress, announce
 
-_WIDTHS = (4, 8, 16)
 _OWN_TOKENS, _OWN_LENGTH = 1 << 13, 320
 _QUESTION, _REPLY_TOKENS = "What is the capital of France?", 24
 _ROOM_FOR_SETTINGS = 1024  # bytes, for those that are kept from a folder that is replaced
@@ -52,8 +51,8 @@ def quantize_on_text(
     """`text` is a path, or SELF, or None for the default text."""
     widths = _widths(options)
     # Most models meet the default limit as they are, so the wider encodings are not made until one does not.
-    first = plan_widths(program, options, min_runtime, widths if options.searches else [options.bits])
-    if not first.plan.encodings and not options.searches:
+    first = plan_widths(program, options, min_runtime, widths if options.has_target else [options.bits])
+    if not first.plan.encodings and not options.has_target:
         return quantize_plainly(program, options, min_runtime, progress)
     if options.max_size is not None:
         _refuse_too_small(first, options.max_size)
@@ -61,10 +60,10 @@ def quantize_on_text(
         quantizer = _Quantizer(program, text, first, progress)
         rounding = quantizer.round(first)
     except (RunError, NotForText) as error:
-        if text is not None or options.searches:
+        if text is not None or options.has_target:
             raise
         return _unmeasured(first, options, min_runtime, error, progress)
-    if options.searches:
+    if options.has_target:
         return quantizer.finish(first, rounding, quantizer.search(first, rounding, options))
     kl = quantizer.divergence(rounding.results).kl
     if kl <= INTEGER_KL or options.max_error == math.inf or options.recipe is not None:
@@ -77,7 +76,7 @@ def quantize_on_text(
 
 def _widths(options: QuantizeOptions) -> list[int | None]:
     """With `bits`, layers are only widened."""
-    allowed = sorted(set(options.widths or _WIDTHS))
+    allowed = sorted(set(options.widths or PORTABLE_BIT_WIDTHS))
     return [*allowed] if options.bits is None else [options.bits, *(bits for bits in allowed if bits > options.bits)]
 
 

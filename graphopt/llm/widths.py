@@ -7,16 +7,13 @@ from graphopt.errors import UnsupportedError, option
 from graphopt.llm.samples import Ids
 from graphopt.llm.sensitivity import kl_of_each
 from graphopt.llm.stages import Stages
-from graphopt.quantization.algorithms.allocation import Allocation, Option, filled, frontier, size_of
+from graphopt.quantization.algorithms.allocation import Allocation, Option, filled, first_within, frontier, size_of
 from graphopt.quantization.algorithms.gptq import Rounded
 from graphopt.quantization.weights.layers import Layer
 from graphopt.storage.stream import Progress
 
 # Coarse enough to stand out from float noise, and fine enough that the KL still follows the squared error.
 _PROBE_BITS = 4
-# A trial aims this far under the limit, and one that comes as close as the second share ends the search.
-_AIM, _CLOSE_ENOUGH = 0.95, 0.85
-_GUESSES = 3  # after which the search settles for any result that passes
 
 Choice = dict[Layer, Rounded]
 """A layer that is absent stays as it is."""
@@ -57,28 +54,16 @@ class Widths:
             budget = min(budget, size_of(self._options, best)) - excess
 
     def smallest_within(self, limit: float, kl_of: Callable[[Choice], float]) -> Choice:
-        """Each trial is a run of the whole model. So it is aimed by the expected KL, scaled to fit the last trial."""
-        expected = [self._damage(allocation) for allocation in self._ranked]
-        failing, passing, scale, trials = -1, len(expected), 1.0, 0
-        while passing - failing > 1:
-            untried = range(failing + 1, passing)
-            at = next((at for at in untried if scale * expected[at] <= _AIM * limit), untried[-1])
-            if trials >= _GUESSES:
-                at = max(at, (failing + passing) // 2)
-            kl, trials = kl_of(self._choice(self._ranked[at])), trials + 1
-            failing, passing = (failing, at) if kl <= limit else (at, passing)
-            if passing < len(expected) and (_CLOSE_ENOUGH * limit <= kl <= limit or trials >= _GUESSES):
-                break
-            scale = kl / expected[at] if expected[at] else math.inf
-        if passing == len(expected):
+        def error_of(allocation: Allocation) -> float:
+            return math.sqrt(kl_of(self._choice(allocation)))  # a KL grows as a squared error does
+
+        if (best := first_within(self._options, self._ranked, error_of, math.sqrt(limit))) is None:
+            least = kl_of(self._choice(self._ranked[-1]))
             raise UnsupportedError(
-                f"{self._name}: a KL of {limit:g} cannot be met: the most accurate choice has {kl:.3g}; "
+                f"{self._name}: a KL of {limit:g} cannot be met: the most accurate choice has {least:.3g}; "
                 f"raise {option('max_error')}, or allow wider {option('widths')}"
             )
-        return self._choice(self._ranked[passing])
-
-    def _damage(self, allocation: Allocation) -> float:
-        return sum(options[chosen].damage for options, chosen in zip(self._options, allocation, strict=True))
+        return self._choice(best)
 
     def _choice(self, allocation: Allocation) -> Choice:
         versions = zip(self._candidates.items(), allocation, strict=True)

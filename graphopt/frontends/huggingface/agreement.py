@@ -3,24 +3,21 @@
 `--verify` cannot find such a fault, because both of its sides have our tokenizer.
 """
 
-import json
 import random
 import re
 import unicodedata
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import AbstractContextManager
 
-from graphopt.errors import UnsupportedError, file_errors
+from graphopt.errors import UnsupportedError
 from graphopt.frontends.huggingface.probes import CHATS, TEXTS
 from graphopt.frontends.huggingface.reference import ChatTemplate, Original
 from graphopt.frontends.huggingface.tokenization.pipeline import COMPOSING, Pipeline
 from graphopt.frontends.huggingface.tokenizer import FILE, Tokenizer
-from graphopt.llm.engine import Engine
-from graphopt.llm.folder import CONFIG, LLM_CONFIG, MODEL
-from graphopt.runtime.process import Runtime
-from graphopt.runtime.runnable import Runnable
+from graphopt.llm.engine import Engine, without_a_model
+from graphopt.llm.folder import LLM_CONFIG, json_payload
 from graphopt.runtime.target import Target
-from graphopt.storage.scratch import scratch_folder
+from graphopt.storage.payload import Memory
 
 _RANDOM_TEXTS, _TOKENS_IN_EACH = 200, 24
 # The engine's patterns put these in the wrong class, whatever the tokenizer. docs/reference/llm.md states the limit.
@@ -90,32 +87,8 @@ def probe_texts(pipeline: Pipeline) -> Iterator[str]:
         yield unicodedata.normalize("NFC", known) if composes else known
 
 
-@contextmanager
-def engine_for(original: Original, data: bytes, jinja: dict[str, str] | None, target: Target) -> Iterator[Engine]:
-    """With no model. The engine reads its tokenizer and template first, and keeps them when the model fails to load."""
-    files = {
-        FILE: data,
-        CONFIG: json.dumps({"tokenizer_file": FILE}).encode(),
-        LLM_CONFIG: json.dumps({"jinja": jinja} if jinja else {}).encode(),
-    }
-    with scratch_folder() as folder, Runtime() as runtime:
-        with file_errors("write to", "the temporary folder"):
-            for name, content in (files | {MODEL: b""}).items():
-                (folder / name).write_bytes(content)
-        empty = Runnable(
-            name=f"the tokenizer of {original.path.parent}",
-            path=folder / MODEL,
-            inputs=[],
-            outputs=[],
-            operands={},
-            op_types={},
-            has_loop=True,  # a template may have one that never ends
-            sources={},
-            rankings=(),
-            computes_in_float16=False,
-            engine="llm",
-            weights=folder / MODEL,
-            external_paths=list(files),
-            settings=CONFIG,
-        )
-        yield Engine(runtime, empty, target)
+def engine_for(
+    original: Original, data: bytes, jinja: dict[str, str] | None, target: Target
+) -> AbstractContextManager[Engine]:
+    files = {FILE: Memory(data), LLM_CONFIG: json_payload({"jinja": jinja} if jinja else {})}
+    return without_a_model(FILE, files, f"the tokenizer of {original.path.parent}", target)
