@@ -18,6 +18,8 @@ if TYPE_CHECKING:
     from graphopt.api.convert import convert as convert
     from graphopt.api.convert import from_onnx as from_onnx
     from graphopt.api.cut import cut as cut
+    from graphopt.api.embed import Embedder as Embedder
+    from graphopt.api.embed import embed as embed
     from graphopt.api.externalize import externalize as externalize
     from graphopt.api.externalize import externalize_together as externalize_together
     from graphopt.api.externalize import inline as inline
@@ -63,6 +65,7 @@ _EXPORTS = {
     "api.chat": "ChatReport chat",
     "api.convert": "convert from_onnx",
     "api.cut": "cut",
+    "api.embed": "Embedder embed",
     "api.externalize": "externalize externalize_together inline",
     "api.inspect": "check diff inspect",
     "api.model": "Model load",

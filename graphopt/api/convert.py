@@ -22,7 +22,7 @@ from graphopt.api.state import ModelState, fixed_shapes, state_of
 from graphopt.errors import OptionError, naming, option, path_of
 from graphopt.files.load import LoadOptions
 from graphopt.frontends.huggingface.repository_name import repository_of
-from graphopt.llm.folder import is_checkpoint
+from graphopt.llm.folder import MODULES, is_checkpoint
 from graphopt.mnn.metadata import label
 from graphopt.mnn.version import DEFAULT_MIN_RUNTIME, NEWEST
 from graphopt.options import FLAG, PATH, TENSORS, TEXT, Options, PathLike, PathOrBytes, declare, option_group, pairs
@@ -175,12 +175,24 @@ def _listed(keywords: list[str]) -> str:
     return ", ".join(map(option, keywords))
 
 
+def _from_embedding_model(folder: Path, adapter: Path | None, target: ModelOptions) -> ModelState:
+    from graphopt.frontends.huggingface.embeddings.importer import import_embedding_model
+
+    if adapter:
+        raise OptionError(f"{option('lora')} cannot be used with an embedding model; merge the adapter with PEFT first")
+    state = ModelState(import_embedding_model(folder, target.min_runtime, is_for_use=True))
+    state.require_runtime(target.min_runtime)
+    return state
+
+
 def _from_checkpoint(
     folder: Path, adapter: Path | None, options: QuantizeOptions, target: ModelOptions
 ) -> tuple[ModelState, QuantizeOptions]:
     """Also returns the options, with the defaults for a language model filled in."""
     from graphopt.frontends.huggingface.importer import import_checkpoint
 
+    if (folder / MODULES).exists():
+        return _from_embedding_model(folder, adapter, target), options
     release = target.min_runtime or NEWEST
     options = with_checkpoint_defaults(options, release)
     may_tie = not options.fp32 and options.embedding_bits not in (32, "keep")

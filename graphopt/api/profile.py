@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import replace
+from pathlib import Path
 
 from graphopt.analysis.html.writer import page_at
 from graphopt.analysis.profile import profiler
@@ -12,11 +13,15 @@ from graphopt.api.options import PageOptions
 from graphopt.api.signature import public
 from graphopt.api.state import ModelSource, state_of
 from graphopt.files.load import LoadOptions
+from graphopt.llm.embedding import arrays_for, is_embedding_folder
 from graphopt.llm.inputs import arrays_of
+from graphopt.llm.sentences import sentences_in
 from graphopt.llm.texts import is_text
 from graphopt.quantization.options import QuantizeOptions
 from graphopt.runtime.options import Verify
 from graphopt.storage.stream import Progress
+
+_SENTENCES = 4  # few, since the model is run on them once for each layer
 
 
 @public(
@@ -52,7 +57,10 @@ def profile(
     """
     with page_at(page.html, page.force) as write:
         program, given = state_of(model, loading).program, settings.given()
-        if program.document.companions and is_text(settings.inputs):
+        if is_embedding_folder(program.document) and is_text(settings.inputs):
+            sentences = sentences_in(Path(str(settings.inputs)))[:_SENTENCES]
+            settings = replace(settings, inputs=arrays_for(program.document, sentences))
+        elif program.document.companions and is_text(settings.inputs):
             settings = replace(settings, inputs=arrays_of(program.document, str(settings.inputs)))
         report = profiler.profile(program, trial, settings, progress)
         if write:

@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from graphopt.api.options import CalibrationOptions, ModelOptions, SaveOptions
-from graphopt.api.quantize_llm import quantize_language_model
+from graphopt.api.quantize_llm import quantize_embedding_folder, quantize_language_model
 from graphopt.api.reports import SaveReport
 from graphopt.api.save import refuse_early, save
 from graphopt.api.signature import public
@@ -122,6 +122,7 @@ def quantize_state(
 ) -> QuantizeReport:
     """`external` says how the model will be saved, which a search for a size must know."""
     from graphopt.compat.devices import ENCODING_HAZARDS, warnings_of
+    from graphopt.llm.embedding import is_embedding_folder
     from graphopt.llm.texts import is_text
     from graphopt.quantization.calibration_set import InputHints
     from graphopt.quantization.pipeline import no_progress, quantize
@@ -133,7 +134,10 @@ def quantize_state(
     if options.plain and calibration is not None:
         raise OptionError(f"{option('plain')} runs nothing, so it cannot be used with {option('calibration')}")
     progress = progress or no_progress
-    if state.document.companions and (calibration is None or is_text(samples.calibration)):
+    is_on_text = state.document.companions and (calibration is None or is_text(samples.calibration))
+    if is_on_text and is_embedding_folder(state.document):
+        outcome = quantize_embedding_folder(state, options, samples, state.is_external(external), progress)
+    elif is_on_text:
         outcome = quantize_language_model(state, options, samples, state.is_external(external), progress)
     else:
         outcome = quantize(

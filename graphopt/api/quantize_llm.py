@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import replace
+from pathlib import Path
 from typing import TYPE_CHECKING
 
 from graphopt.api.options import CalibrationOptions
@@ -56,6 +57,19 @@ def quantize_language_model(
     measured = report.language.kl_divergence if report.language else 0
     state.expected_kl = max(state.expected_kl, INTEGER_KL, _MARGIN * measured)
     return Outcome(state.program, report, INTEGER_ERROR)
+
+
+def quantize_embedding_folder(
+    state: ModelState, options: QuantizeOptions, samples: CalibrationOptions, is_external: bool, progress: Progress
+) -> Outcome:
+    from graphopt.llm.quantize_embeddings import quantize_embedding_model
+
+    if options.max_size is not None and not is_external:
+        raise OptionError(f"for an embedding model, {option('max_size')} needs {option('external', True)}")
+    if samples.calibration == "self":
+        raise OptionError(f"an embedding model writes no text; give {option('calibration')} a file, or leave it out")
+    text = None if samples.calibration is None else Path(str(samples.calibration))
+    return quantize_embedding_model(state.program, options, text, state.min_runtime, progress)
 
 
 def _refuse_what_does_not_apply(options: QuantizeOptions) -> None:

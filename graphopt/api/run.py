@@ -37,7 +37,7 @@ def runnable_of(model: ModelSource, loading: LoadOptions) -> AbstractContextMana
         return as_stored(OnnxModel(model, allow_outside_paths=loading.allow_outside_paths).as_source())
 
 
-def _release(resources: ExitStack, process_id: int) -> None:
+def release_in_process(resources: ExitStack, process_id: int) -> None:
     if os.getpid() == process_id:  # a forked copy must not end its parent's runtime
         resources.close()
 
@@ -81,7 +81,7 @@ class Runner:
             self._runtime.load(self._model)
             self._is_loaded = True
             # This also runs when the Runner is collected, and when Python exits.
-            self._release = weakref.finalize(self, _release, stack.pop_all(), self._process_id)
+            self._release = weakref.finalize(self, release_in_process, stack.pop_all(), self._process_id)
         self.inputs = [port.name for port in self._model.inputs]
         self.outputs = list(self._model.outputs)
 

@@ -13,6 +13,7 @@ from graphopt.analysis.verify.page import verify_page
 from graphopt.analysis.verify.pair import Pair
 from graphopt.analysis.verify.report import VerifyReport
 from graphopt.analysis.verify.text import compare_on_text
+from graphopt.analysis.verify.vectors import compare_vectors
 from graphopt.api.checkpoint_folders import reference_for
 from graphopt.api.options import PageOptions
 from graphopt.api.run import runnable_of
@@ -21,7 +22,8 @@ from graphopt.api.state import HasState, ModelSource, document_of
 from graphopt.errors import OptionError, RunError, option
 from graphopt.files.load import LoadOptions
 from graphopt.llm import engine
-from graphopt.llm.folder import is_checkpoint, llm_folder_around
+from graphopt.llm.embedding import VECTOR
+from graphopt.llm.folder import MODULES, is_checkpoint, llm_folder_around
 from graphopt.llm.texts import is_text
 from graphopt.mnn.model_file import is_onnx
 from graphopt.runtime.options import Verify
@@ -74,7 +76,9 @@ def verify(
             with suppress(RunError):  # the page then shows only the outputs
                 errors.extend(errors_along(pair, sample))
 
-        if on_text:
+        if on_text and VECTOR in (*reference.outputs, *candidate.outputs):
+            report = compare_vectors(reference, candidate, settings, progress)
+        elif on_text:
             report = compare_on_text(reference, candidate, settings, progress)
         else:
             on_worst_sample = measure_tensors if write else None
@@ -99,9 +103,10 @@ def _are_compared_on_text(models: list[ModelSource], settings: Verify) -> bool:
 
 def _llm_folder(model: ModelSource, loading: LoadOptions) -> AbstractContextManager[Runnable]:
     if isinstance(model, str | os.PathLike) and is_checkpoint(model):
+        from graphopt.frontends.huggingface.embeddings.importer import float_embedding_folder
         from graphopt.frontends.huggingface.importer import float_folder
 
-        return float_folder(Path(model))
+        return (float_embedding_folder if Path(model, MODULES).exists() else float_folder)(Path(model))
     document = document_of(model, loading)
     if document.companions is None:
         raise OptionError(f"{document.name} is not in an LLM folder, so it cannot be compared with one")

@@ -7,8 +7,10 @@ from pathlib import Path
 from graphopt.analysis.verify.compare import compare
 from graphopt.analysis.verify.report import VerifyReport
 from graphopt.analysis.verify.text import compare_on_text
+from graphopt.analysis.verify.vectors import compare_vectors
 from graphopt.api.state import ModelState, fixed_shapes
 from graphopt.errors import VerificationError, option
+from graphopt.llm.embedding import is_embedding_folder
 from graphopt.llm.engine import runnable_of, written_out
 from graphopt.llm.folder import llm_folder_of
 from graphopt.llm.texts import is_text
@@ -29,7 +31,10 @@ def verify_result(
         # Only the files that change are staged, and the engine needs them all.
         before = as_stored(document.source) if is_converted else nullcontext(runnable_of(llm.model_path))
         with before as original, written_out(document) as result:
-            report = compare_on_text(original, result, options, progress, state.expected_kl)
+            if is_embedding_folder(document):
+                report = compare_vectors(original, result, options, progress, state.expected_error)
+            else:
+                report = compare_on_text(original, result, options, progress, state.expected_kl)
     else:
         report = _compare(document, state, Runnable.of(staged, f"the new {path}"), options, progress)
     if not report.ok:

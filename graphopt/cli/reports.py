@@ -19,7 +19,7 @@ if TYPE_CHECKING:
     from graphopt.analysis.inspect import InspectReport
     from graphopt.analysis.verify.report import VerifyReport
     from graphopt.passes.reports import OptimizeReport
-    from graphopt.quantization.reports import QuantizeReport
+    from graphopt.quantization.reports import EmbeddingReport, QuantizeReport
 
 _WORTH_A_LINE = 0.01  # of the model's bytes, for weights that were not moved or not quantized
 _MAX_OUTPUTS = 10
@@ -52,8 +52,17 @@ def show_saved(report: SaveReport, call: Call) -> None:
     say_notes((note for step in steps if step for note in step.notes), call.verbose)
     if report.quantize and report.quantize.language:
         say_language(report.quantize.language)
+    if report.quantize and report.quantize.embedding:
+        _say_cosines(report.quantize.embedding)
     if advice := _next_step(report):
         say(f"Next: {advice}")
+
+
+def _say_cosines(report: EmbeddingReport) -> None:
+    mean, worst = report.mean_cosine, report.worst_cosine
+    say(f"The cosine with the original's vector is {mean:.5f} on average, and {worst:.5f} at worst.")
+    if (low := report.worst_cosine_in_low_memory) is not None:
+        say(f'With "memory": "low" in config.json it needs less memory, and the worst cosine is {low:.5f}.')
 
 
 def _total(files: Files) -> int:

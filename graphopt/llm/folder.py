@@ -275,9 +275,10 @@ def model_in(path: Path) -> Path:
 
 def is_checkpoint(model: object) -> bool:
     """Whether it is a folder that has a configuration, but not the engine's."""
-    if not isinstance(model, str | os.PathLike) or not os.path.isfile(os.path.join(model, CONFIG)):
+    if not isinstance(model, str | os.PathLike):
         return False
-    return model_in(Path(model)) == Path(model)
+    has_config = any(os.path.isfile(os.path.join(model, name)) for name in (CONFIG, MODULES))
+    return has_config and model_in(Path(model)) == Path(model)
 
 
 def open_llm_folder(model: Path, net: Net) -> LlmFolder | None:

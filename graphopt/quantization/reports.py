@@ -53,6 +53,16 @@ class LanguageReport:
 
 
 @dataclass(frozen=True)
+class EmbeddingReport:
+    """The cosines of an embedding model's vectors with those of the input, on the engine, on held-out sentences."""
+
+    worst_cosine: float
+    mean_cosine: float
+    worst_cosine_in_low_memory: float | None  # with `memory: low`, where that was tried and not chosen
+    measured_on: str  # "default" for graphopt's own sentences, or "given" for the caller's
+
+
+@dataclass(frozen=True)
 class QuantizeReport:
     """Weights that an embedding table shares with a layer are counted for both."""
 
@@ -71,3 +81,4 @@ class QuantizeReport:
     made_up_samples: bool = False
     max_error: float | None = None  # the limit that it was held to
     unmeasured: str | None = None  # why the model could not be run
+    embedding: EmbeddingReport | None = None

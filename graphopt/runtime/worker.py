@@ -187,7 +187,7 @@ class LlmEngine:
         }
         self._llm = MNN.llm.create(os.path.join(".", job["settings"]), self.IS_EMBEDDING)
         self._llm.set_config({**settings, **changes})
-        self._llm.load()
+        self._has_failed = self._llm._c_obj.load() is False  # its tokenizer may still serve
         self.layouts: dict[str, str] = {}
 
     def run(self, inputs: dict[str, Any]) -> dict[str, Any]:

@@ -5,23 +5,23 @@ from pathlib import Path
 
 from graphopt.errors import FileError, FormatError, naming
 from graphopt.frontends.huggingface.checkpoint import GENERATION, OLD_TOKENIZER_FILES, TOKENIZER_FILES
+from graphopt.frontends.huggingface.embeddings.families import architecture_in
+from graphopt.frontends.huggingface.embeddings.modules import TRANSFORMER_FILES, modules_of
 from graphopt.frontends.huggingface.families import architecture_of
 from graphopt.frontends.huggingface.hub_client import Repository
 from graphopt.frontends.huggingface.lora import ADAPTER_CONFIG, ADAPTER_WEIGHTS, adapter_alone
 from graphopt.frontends.huggingface.lora_config import LoraConfig
 from graphopt.frontends.huggingface.model_folder import INDEX, WHOLE, shards_of
-from graphopt.llm.folder import CONFIG, read_json
+from graphopt.llm.folder import CONFIG, MODULES, read_json
 from graphopt.storage.journal import is_plain_name
 from graphopt.storage.stream import Progress
 from graphopt.weights.tensors import parse_json
-
-_MODULES = "modules.json"  # of sentence-transformers
 
 
 def download_checkpoint(name: str, progress: Progress | None) -> Path:
     """Returns its folder, in the cache."""
     repository = Repository(name, progress)
-    has_config, has_modules, has_adapter = map(repository.fetch, (CONFIG, _MODULES, ADAPTER_CONFIG))
+    has_config, has_modules, has_adapter = map(repository.fetch, (CONFIG, MODULES, ADAPTER_CONFIG))
     if has_modules:
         _fetch_sentence_model(repository)
     elif has_config:
@@ -79,19 +79,21 @@ def _no_weights(name: str) -> FormatError:
 
 def _fetch_sentence_model(repository: Repository) -> None:
     repository.fetch("config_sentence_transformers.json")
-    modules = parse_json((repository.folder / _MODULES).read_bytes(), f"{_MODULES} of {repository.name}")
+    modules = parse_json((repository.folder / MODULES).read_bytes(), f"{MODULES} of {repository.name}")
     with_weights = []
     for module in modules if isinstance(modules, list) else [modules]:
         match module:
             case {"path": str(path), "type": str(kind)} if not path or is_plain_name(path):
                 prefix = f"{path}/" if path else ""
             case _:
-                raise FormatError(f"{_MODULES} of {repository.name} must list modules in its own subfolders")
+                raise FormatError(f"{MODULES} of {repository.name} must list modules in its own subfolders")
         repository.fetch(prefix + CONFIG)
         if kind.endswith(".Transformer"):
-            _fetch_each(repository, [*TOKENIZER_FILES, "vocab.txt", "sentence_bert_config.json"], prefix)
+            _fetch_each(repository, [*TOKENIZER_FILES, "vocab.txt", "added_tokens.json", *TRANSFORMER_FILES], prefix)
         if kind.endswith((".Transformer", ".Dense")):
             with_weights.append(prefix)
+    with naming(repository.name):
+        architecture_in(modules_of(repository.folder))
     for prefix in with_weights:
         if not _fetch_weights(repository, prefix, lambda name: False):
             raise _no_weights(f"{repository.name}/{prefix}".rstrip("/"))

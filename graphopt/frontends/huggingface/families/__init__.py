@@ -75,6 +75,8 @@ def _unknown(config: Settings) -> UnsupportedError:
     known = ", ".join(dict.fromkeys(family.class_names[0] for family in FAMILIES.values()))
     is_for_images = any(key in config for key in _OF_IMAGES)
     vision = "it is a vision model: " if is_for_images else ""
+    if "bert" in str(kind) or kind == "mpnet":
+        known += "; an encoder needs the modules.json that sentence-transformers saves, which says how to pool"
     return UnsupportedError(
         f"{vision}its architecture is {names!s:.80} of the type {kind!r:.80}, and graphopt converts {known}"
     )
