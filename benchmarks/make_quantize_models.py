@@ -1,6 +1,6 @@
 """Build the models that quantize.py measures, each with real inputs, in CORPUS/quantize/NAME/.
 
-    ENV/bin/pip install matplotlib
+    ENV/bin/pip install . matplotlib
     ENV/bin/python make_quantize_models.py CORPUS [NAME ...]
 
 Run it after make_corpus.py, in the same environment, on Debian. It downloads four wheels and Debian's opencv-doc for
@@ -18,6 +18,8 @@ from typing import NamedTuple
 
 import numpy as np
 from real_inputs import Sources, paragraphs
+
+import graphopt
 
 # Other people's published .mnn files, which are left out where they are absent.
 OTHERS = Path(__file__).resolve().parents[2] / "shared" / "data" / "mnn"
@@ -93,8 +95,10 @@ def vision(model, corpus, sources, target):
     origin, _, name = model.source.partition("/")
     if origin == "timm":
         from_timm(name, target)
-    elif origin in ("others", "corpus"):
-        target.symlink_to((OTHERS if origin == "others" else corpus) / name)
+    elif origin == "others":  # MNNConvert does not quantize weights that are stored as float16
+        graphopt.quantize(OTHERS / name, target, fp32=True)
+    elif origin == "corpus":
+        target.symlink_to(corpus / name)
     else:
         convert(sources.path(model.source), target)
     for image in getattr(sources, model.subject)(model.size):

@@ -1,4 +1,4 @@
-"""The range of pixels that a model was trained on. Its first layers show it."""
+"""The ranges of pixels that a model may have been trained on. Its first layers show their size, but seldom more."""
 
 from collections.abc import Sequence
 
@@ -10,27 +10,35 @@ from graphopt.runtime.runnable import Runnable
 from graphopt.runtime.synthetic.layers import layers_of
 
 CENTERED = Preprocessing((127.5,), (127.5,))
-RAW = Preprocessing()
+# The usual ranges of each size. The first has no negative values. Samples take them in turn, since calibrating in
+# only one of them can multiply the error in another.
+SMALL = Preprocessing((0,), (255,)), CENTERED, Preprocessing((114.5,), (57.6,))
+LARGE = Preprocessing((0,), (1,)), Preprocessing((114.5,), (1,))
 
 # Training leaves the first layer's deviation between 0.04 and 11. With pixels 127 times too small it is below this.
 _LEAST_DEVIATION = 0.1
 # On two pictures, the early layers differ by 0.8 to 1.4 of their size. With pixels that small, by less than 0.4.
 _LEAST_DIFFERENCE = 0.5
+_LEAST_SHIFT = 0.5  # in deviations
 
 
-def pixel_range(model: Runnable, runtime: Runtime, name: str, centered: Sequence[Arrays]) -> Preprocessing:
-    """A model wants 0 to 255 if it hardly sees two pictures from -1 to 1."""
+def pixel_ranges(model: Runnable, runtime: Runtime, name: str, centered: Sequence[Arrays]) -> Sequence[Preprocessing]:
+    """A model wants large pixels if it hardly sees the two pictures, which are from -1 to 1."""
     layers = layers_of(model, name)
     if not layers:
-        return CENTERED
-    early = layers[len(layers) // 8], layers[len(layers) // 4]
-    runtime.load(model.giving(list(dict.fromkeys([layers[0], *early]))))
+        return SMALL
+    first, early = layers[0], (layers[len(layers) // 8], layers[len(layers) // 4])
+    entry = model.operands[first][0]
+    runtime.load(model.giving([each for each in dict.fromkeys([entry, first, *early]) if each != name]))
     one, other = map(runtime.run, centered)
-    is_faint = 0 < np.mean([_deviation(outputs, layers[0]) for outputs in (one, other)]) < _LEAST_DEVIATION
-    norm = np.linalg.norm
+    deviation, norm = _deviation(one, first), np.linalg.norm
     is_blind = all(norm(one[layer] - other[layer]) < _LEAST_DIFFERENCE * norm(one[layer]) for layer in early)
     # Without biases, a model's layers differ just as much on faint pictures. Then it takes a far smaller deviation.
-    return RAW if is_faint and (is_blind or _deviation(one, layers[0]) < _LEAST_DEVIATION / 8) else CENTERED
+    ranges = LARGE if 0 < deviation < _LEAST_DEVIATION / (1 if is_blind else 8) else SMALL
+    # A model that subtracts a mean itself takes pixels as they are.
+    given, entered = centered[0][name], one.get(entry, centered[0][name])
+    subtracts = entered.mean() < (given.mean() / given.std() - _LEAST_SHIFT) * entered.std()
+    return ranges[:1] if subtracts else ranges
 
 
 def _deviation(outputs: Outputs, layer: str) -> float:

@@ -30,7 +30,7 @@ class SyntheticSamples:
     ports: Sequence[Port]
     roles: Mapping[str, Role]
     shapes: Shapes  # of the inputs that do not declare theirs
-    scales: Mapping[str, Preprocessing]  # for each picture of floats
+    scales: Mapping[str, Sequence[Preprocessing]]  # for each picture of floats, those to take in turn
     vocabularies: Mapping[str, Vocabulary]  # for each input of token ids
     adjustment: Adjustment = field(default_factory=Adjustment)
     short_shapes: Shapes | None = None  # for every other sample, since texts differ in length
@@ -110,7 +110,9 @@ class SyntheticSamples:
         elif image.channels == 4:
             pixels = np.concatenate([pixels, np.full_like(pixels[..., :1], 255)], -1)
         signed = Preprocessing(mean=(128,) if port.dtype == "int8" else (0,))
-        return self.scales.get(port.name, signed).apply(pixels, image)
+        scales = self.scales.get(port.name, [signed])
+        # The fourth sample of every four is writing, which must not always get the same range.
+        return scales[(number + number // 4 * (len(scales) == 2)) % len(scales)].apply(pixels, image)
 
     def _length(self) -> int:
         """That of the sequence that the model works on."""
@@ -124,9 +126,10 @@ class SyntheticSamples:
         role, shape = self.roles[port.name], self._shape(port)
         if role != Role.PICTURE:
             return str(role.value)
-        image, scale = ImageInput.of(port, shape), self.scales.get(port.name)
+        image, scales = ImageInput.of(port, shape), self.scales.get(port.name)
         phrase = f"pictures of {image.width}x{image.height}"
-        if scale is None or self.adjustment.is_of_range:
+        if scales is None or self.adjustment.is_of_range:
             return phrase
-        low, high = ((np.array([[0], [255]]) - scale.mean) / scale.std).mean(1)
-        return f"{phrase} from {low:.3g} to {high:.3g}"
+        ends = [((np.array([[0], [255]]) - scale.mean) / scale.std).mean(1) for scale in scales]
+        low, high = (round(float(end), 1 if abs(end) < 10 else None) for end in (np.min(ends), np.max(ends)))
+        return f"{phrase} {'from' if len(scales) == 1 else 'in ranges within'} {low + 0:g} to {high:g}"

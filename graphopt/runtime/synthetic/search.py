@@ -11,7 +11,7 @@ from graphopt.runtime.input_arrays import refuse_unknown_inputs
 from graphopt.runtime.preprocessing import ImageInput, Preprocessing
 from graphopt.runtime.process import Runtime
 from graphopt.runtime.runnable import Runnable
-from graphopt.runtime.synthetic.pixel_range import CENTERED, pixel_range
+from graphopt.runtime.synthetic.pixel_range import CENTERED, pixel_ranges
 from graphopt.runtime.synthetic.roles import Role, roles_of
 from graphopt.runtime.synthetic.samples import SyntheticSamples
 from graphopt.runtime.synthetic.sizes import likely_shapes, shortened
@@ -35,9 +35,9 @@ def make_samples(model: Runnable, preprocessing: Preprocessing, input_shapes: Sh
         for port in samples.ports:
             # These run only a part of the model, which MNN cannot do with every model. The first guess then stands.
             with suppress(RunError):
-                if port.name in scales and not preprocessing.is_scale_given:
-                    found = pixel_range(model, runtime, port.name, samples.of_kind(0, 2))
-                    scales[port.name] = replace(found, bgr=preprocessing.bgr)
+                if port.name in scales and not (preprocessing.is_scale_given or samples.adjustment.is_of_range):
+                    found = pixel_ranges(model, runtime, port.name, samples.of_kind(0, 2))
+                    scales[port.name] = [replace(scale, bgr=preprocessing.bgr) for scale in found]
                 if port.name in vocabularies:
                     vocabularies[port.name] = vocabulary_of(model, runtime, port, samples.shortest())
     return replace(samples, scales=scales, vocabularies=vocabularies)
@@ -55,7 +55,7 @@ def _first_guess(model: Runnable, preprocessing: Preprocessing, shapes: Shapes) 
     for port in ports:
         if roles[port.name] == Role.PICTURE and port.dtype == "float32":
             preprocessing.order(ImageInput.of(port).channels)  # which refuses numbers for other channels
-            scales[port.name] = preprocessing if preprocessing.is_scale_given else CENTERED
+            scales[port.name] = [preprocessing if preprocessing.is_scale_given else CENTERED]
         elif roles[port.name] == Role.TOKENS:
             vocabularies[port.name] = Vocabulary([np.arange(port.table_rows or 1)])
     return SyntheticSamples(ports, roles, {}, scales, vocabularies)
