@@ -13,7 +13,7 @@ from graphopt.graph.program import Program
 from graphopt.mnn.document import Document
 from graphopt.mnn.version import Release
 from graphopt.options import PathOrBytes, Shapes
-from graphopt.runtime.options import EXACT_ERROR, EXACT_KL
+from graphopt.runtime.options import EXACT_ERROR, EXACT_KL, Metric
 
 if TYPE_CHECKING:
     from graphopt.api.options import CalibrationOptions
@@ -32,6 +32,8 @@ class ModelState:
         self.expected_error = EXACT_ERROR
         self.expected_kl = EXACT_KL  # of a language model, on text
         self.is_pooled = False  # that error is of all samples together, as a search measures it
+        self.metric: Metric | None = None  # that it was quantized by
+        self.error_by_metric = 0.0  # to allow in that metric, if it was held to a budget
         self.old_names: Mapping[str, str] | None = None  # set once it is cut: the whole model's names for its tensors
 
     @property

@@ -67,6 +67,8 @@ def verify(
     a = reference_for(a, b, progress)
     with page_at(page.html, page.force) as write, ExitStack() as stack:
         on_text = _are_compared_on_text([a] if b is None else [a, b], settings)
+        if on_text:
+            settings.refuse_metric_for_text()
         opened = _llm_folder if on_text else runnable_of
         reference = stack.enter_context(opened(a, loading))
         candidate = reference if b is None else stack.enter_context(opened(b, loading))

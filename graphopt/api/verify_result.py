@@ -1,10 +1,12 @@
 """The `verify` option: judge a finished model against what it was made from, by what was done to it."""
 
+import math
 from contextlib import nullcontext
 from dataclasses import replace
 from pathlib import Path
 
 from graphopt.analysis.verify.compare import compare
+from graphopt.analysis.verify.expectation import Expectation
 from graphopt.analysis.verify.report import VerifyReport
 from graphopt.analysis.verify.text import compare_on_text
 from graphopt.analysis.verify.vectors import compare_vectors
@@ -28,6 +30,7 @@ def verify_result(
         options = replace(options, inputs=state.calibration)
     llm, is_converted = llm_folder_of(document), isinstance(document.source, ConvertedSource)
     if llm and (is_converted or is_text(options.inputs) or (llm.is_named_as_a_folder and options.inputs is None)):
+        options.refuse_metric_for_text()
         # Only the files that change are staged, and the engine needs them all.
         before = as_stored(document.source) if is_converted else nullcontext(runnable_of(llm.model_path))
         with before as original, written_out(document) as result:
@@ -56,16 +59,15 @@ def _compare(
             result,
             replace(options, input_shapes={**state.input_shapes, **shapes}),
             progress,
-            expected_error=state.expected_error,
-            pooled=state.is_pooled,
+            expected=Expectation(state.expected_error, state.is_pooled, state.metric, state.error_by_metric),
             old_names=state.old_names,
         )
 
 
 def _failure(report: VerifyReport, original: str) -> str:
     output = next(output for output in report.outputs if not output.ok)
-    measure = "KL" if report.perplexity else "relative L2 error"
-    how = output.problem or f"{measure} {report.judged_error(output):.3g}, tolerance {report.tolerance:g}"
+    measure, error = "KL" if report.perplexity else report.judged_by, report.judged_error(output)
+    how = output.problem or f"{measure} {math.inf if error is None else error:.3g}, tolerance {report.tolerance:g}"
     parts = [f"its output '{output.name}' differs from {original}'s ({how})"]
     if report.culprit:
         parts.append(f"the difference starts at {report.culprit}")

@@ -11,13 +11,13 @@ from graphopt.api.reports import Files, SaveReport
 from graphopt.cli.command import Call
 from graphopt.cli.display import figure, say, say_some, say_table, shape
 from graphopt.cli.language_report import say_language
-from graphopt.runtime.options import EXACT_ERROR, FLOAT16_ERROR, INTEGER_ERROR
+from graphopt.runtime.options import EXACT_ERROR, FLOAT16_ERROR, INTEGER_ERROR, default_limit
 from graphopt.text import count, size, some, some_names
 
 if TYPE_CHECKING:
     from graphopt.analysis.check.report import CheckReport
     from graphopt.analysis.inspect import InspectReport
-    from graphopt.analysis.verify.report import VerifyReport
+    from graphopt.analysis.verify.report import OutputComparison, VerifyReport
     from graphopt.passes.reports import OptimizeReport
     from graphopt.quantization.reports import EmbeddingReport, QuantizeReport
 
@@ -178,12 +178,7 @@ def say_min_runtime(report: SaveReport | InspectReport | CheckReport) -> None:
 
 
 def _verdict(report: VerifyReport) -> str:
-    if report.perplexity:
-        measure, figures = "KL divergence", [output.kl_divergence for output in report.outputs]
-    elif report.pooled:
-        measure, figures = "relative L2 error over all samples", [output.relative_l2 for output in report.outputs]
-    else:
-        measure, figures = "relative L2 error", [output.worst_relative_l2 for output in report.outputs]
+    measure, figures = report.judged_by, map(report.judged_error, report.outputs)
     if not report.ok and any(output.problem for output in report.outputs):
         return "the outputs do not match"
     worst = figure(max((each for each in figures if each is not None), default=None))
@@ -198,6 +193,10 @@ def _say_verified(report: VerifyReport) -> None:
         say(f"Run on {report.runtime}, against float32 here.")
 
 
+def _is_unjudged(report: VerifyReport, output: OutputComparison) -> bool:
+    return report.metric == "top1" and output.error is None
+
+
 def say_comparison(report: VerifyReport, verbose: bool) -> None:
     say(f"{'Passed' if report.ok else 'Failed'}: {_verdict(report)}.")
     inputs = some((f"{name} {shape(dims)}" for name, dims in report.input_shapes.items()), 4)
@@ -206,7 +205,7 @@ def say_comparison(report: VerifyReport, verbose: bool) -> None:
         say(f"The inputs were made up, of {report.made_up_inputs}; --inputs takes real ones.")
     if report.runtime:
         say(f"Run on {report.runtime}, against float32 here.")
-    worst_first = sorted(report.outputs, key=lambda output: (output.ok, -(output.worst_relative_l2 or 0)))
+    worst_first = sorted(report.outputs, key=lambda output: (output.ok, -(report.judged_error(output) or 0)))
     shown = report.outputs if verbose or len(report.outputs) <= _MAX_OUTPUTS else worst_first[:_MAX_OUTPUTS]
     rows: list[tuple[str, ...]] = [("output", "relative L2", "worst sample", "max error", "cosine", "top-1", "KL", "")]
     rows += [
@@ -216,13 +215,15 @@ def say_comparison(report: VerifyReport, verbose: bool) -> None:
             figure(output.cosine, ".6f"),
             figure(output.top1_agreement, ".1%"),
             figure(output.kl_divergence),
-            output.problem or ("ok" if output.ok else "differs"),
+            output.problem or ("differs" if not output.ok else "no classes" if _is_unjudged(report, output) else "ok"),
         )
         for output in shown
     ]
     say_table(rows, "<>>>>>><")
     if len(shown) < len(report.outputs):
         say(f"  These are the worst of {len(report.outputs):,} outputs; --verbose shows all.")
+    if inner := [f"'{output.measured_at}' for {output.name}" for output in shown if output.measured_at]:
+        say(f"The figures are those of {some(inner, 3)}. What follows was checked by itself.")
     if report.perplexity:
         reference, other = (figure(each, ".4g") for each in report.perplexity)
         say(f"The perplexity is {reference} for the reference, and {other} for the other model.")
@@ -233,8 +234,9 @@ def say_comparison(report: VerifyReport, verbose: bool) -> None:
         say(f"The difference starts at {report.culprit}.")
     if (
         not report.ok
-        and report.tolerance == EXACT_ERROR
+        and report.tolerance == default_limit(report.metric, EXACT_ERROR)
         and not report.perplexity
         and not any(output.problem for output in report.outputs)
     ):
-        say(f"Next: if the model is quantized, some error is expected. Accept it with --tolerance {INTEGER_ERROR:g}.")
+        tolerance = default_limit(report.metric, INTEGER_ERROR)
+        say(f"Next: if the model is quantized, some error is expected. Accept it with --tolerance {tolerance:g}.")

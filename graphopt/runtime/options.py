@@ -41,7 +41,7 @@ FITS = "stretch", "crop", "letterbox"
 
 MetricFunction = Callable[[dict[str, Any], dict[str, Any]], float]  # of one sample's outputs; the original's first
 Metric = str | MetricFunction
-_METRIC_NAMES = {"l2": "relative L2", "cosine": "1 - cosine", "top1": "top-1 disagreement"}
+_METRIC_NAMES = {"l2": "relative L2", "cosine": "cosine distance", "top1": "top-1 disagreement"}
 
 
 def metric_name(metric: Metric | None) -> str:
@@ -62,6 +62,11 @@ def default_limit(metric: Metric | None, relative_l2: float) -> float:
     if metric == "top1":  # only rows with a narrow lead change, and their share grows in step with the error
         return relative_l2 / 2
     return relative_l2
+
+
+def relative_l2_at(metric: Metric | None, limit: float) -> float:
+    """The reverse of `default_limit`, for small errors."""
+    return math.sqrt(2 * limit) if metric == "cosine" else 2 * limit if metric == "top1" else limit
 
 
 def _metric(value: Any) -> Any:
@@ -150,7 +155,7 @@ class Verify(MetricOptions, ImageOptions, TargetOptions, ShapeOptions):
         SAMPLES, "Samples to run on: an .npz, .npy or image file, or a folder of them. By default they are made up."
     )
     tolerance: float | None = declare(
-        NUMBER, "The relative L2 error to accept. The default is 0.001, or more after a lossy step.", metavar="T"
+        NUMBER, "The error to accept. The default is a relative L2 of 0.001, or more after a lossy step.", metavar="T"
     )
 
     def validate(self) -> None:
@@ -158,3 +163,7 @@ class Verify(MetricOptions, ImageOptions, TargetOptions, ShapeOptions):
         TargetOptions.validate(self)
         if self.tolerance is not None and not 0 <= self.tolerance < float("inf"):
             raise OptionError(f"{option('tolerance')} must be 0 or more, not {self.tolerance}")
+
+    def refuse_metric_for_text(self) -> None:
+        if self.metric is not None:
+            raise OptionError(f"language models are compared by KL divergence; leave out {option('metric')}")

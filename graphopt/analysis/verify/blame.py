@@ -6,7 +6,9 @@ from collections.abc import Iterator
 from itertools import chain
 
 from graphopt.analysis.verify.pair import Pair
+from graphopt.mnn.contents import encoding_name
 from graphopt.mnn.model_file import read_net
+from graphopt.mnn.records import records
 from graphopt.mnn.scope import Scope
 from graphopt.mnn.tables import Blob, Convolution2D, DataType, Op
 from graphopt.mnn.weights import CONVOLUTIONS, DECONVOLUTIONS
@@ -79,6 +81,19 @@ def _rounded_layers(model: Runnable) -> set[str]:
         if (isinstance(op.main, Convolution2D) and op.main.quanParameter)
         or (isinstance(op.main, Blob) and op.main.dataType != DataType.DT_FLOAT)
     }
+
+
+def has_lossier_weights(model: Runnable, reference: Runnable) -> bool:
+    """Whether it stores weights in fewer than 32 bits, and otherwise than the reference does."""
+    return not _narrow_weights(model) <= _narrow_weights(reference)
+
+
+def _narrow_weights(model: Runnable) -> set[tuple[str, str]]:
+    """Each with its encoding."""
+    if model.is_onnx:
+        return set()
+    found = [record for record in records(read_net(SourceFile(model.path))) if _has_weights(record.op)]
+    return {(record.name, name) for record in found if (name := encoding_name(record)) != "float32"}
 
 
 def _has_weights(op: Op) -> bool:

@@ -6,18 +6,20 @@ from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
-from graphopt.analysis.verify.blame import layer_behind
+from graphopt.analysis.verify.blame import has_lossier_weights, layer_behind
 from graphopt.analysis.verify.branches import has_ifs, notes_on_branches
 from graphopt.analysis.verify.divergence import first_difference
+from graphopt.analysis.verify.expectation import EXACT, Expectation
 from graphopt.analysis.verify.inputs import matched, samples_for
-from graphopt.analysis.verify.measure import Measurement, measure, summary_of
+from graphopt.analysis.verify.measure import Measurement, Standard, measure
 from graphopt.analysis.verify.pair import Pair
 from graphopt.analysis.verify.report import VerifyReport
 from graphopt.analysis.verify.synthetic_inputs import measure_on_synthetic_inputs
+from graphopt.analysis.verify.tails import SharedTails
 from graphopt.errors import RunError, option
 from graphopt.runtime.capability import examine
 from graphopt.runtime.metrics import noise_floor
-from graphopt.runtime.options import EXACT_ERROR, FLOAT16_ARITHMETIC_ERROR, INTEGER_ERROR, Verify
+from graphopt.runtime.options import EXACT_ERROR, FLOAT16_ARITHMETIC_ERROR, INTEGER_ERROR, Verify, default_limit
 from graphopt.runtime.process import Arrays
 from graphopt.runtime.runnable import Runnable
 from graphopt.runtime.samples import SampleSet
@@ -35,14 +37,13 @@ def compare(
     options: Verify,
     progress: Progress | None = None,
     *,
-    expected_error: float = EXACT_ERROR,
-    pooled: bool = False,
+    expected: Expectation = EXACT,
     old_names: Mapping[str, str] | None = None,
     on_worst_sample: Callable[[Pair, Arrays], None] | None = None,
 ) -> VerifyReport:
     """The reference runs here in float32, and the candidate where `options` says.
 
-    With `pooled`, `expected_error` is that of all samples together.
+    If the candidate is lossy, they are compared before their tails.
     With `old_names`, the candidate is a part of the reference, which called its renamed tensors so.
     `on_worst_sample` is called last, while both models can still be run.
     """
@@ -51,9 +52,11 @@ def compare(
         candidate.refuse_mnn_settings(target)
     if old_names is None:
         reference, options = matched(reference, candidate, options)
+    # What onnxruntime's own rounding does to a quantized model is known only at the outputs.
+    is_lossy = not reference.unrounded and (expected.error > EXACT_ERROR or has_lossier_weights(candidate, reference))
     if reference.unrounded and options.tolerance is None and not candidate.is_onnx:
         reference, rounding = _without_rounding(reference, reference.unrounded, options, progress)
-        expected_error, pooled = max(expected_error, _LIKE_ROUNDING * rounding), False
+        expected = expected.at_least(_LIKE_ROUNDING * rounding)._replace(is_pooled=False)
         notes.append(
             f"{reference.name} is quantized, so the reference is its weights on unrounded activations; "
             f"onnxruntime errs by {rounding:.3g}"
@@ -62,10 +65,10 @@ def compare(
     rounds_alike = target.is_here and candidate is not reference
     here = Target(low_memory=options.low_memory and rounds_alike, timeout=options.timeout)
     if options.low_memory and not rounds_alike:
-        expected_error = max(expected_error, INTEGER_ERROR)
+        expected = expected.at_least(INTEGER_ERROR)
     samples = samples_for(reference.inputs, options)
     with Pair(reference.on(here), candidate.on(target), old_names) as pair:
-        report, measured = _judge(pair, samples, options, expected_error, pooled, progress)
+        report, measured = _judge(pair, samples, options, expected, is_lossy, progress)
         if on_worst_sample:
             on_worst_sample(pair, measured.worst_sample)
     if report.ok and (old_names is None or has_ifs(candidate)):  # a part may have left every If behind
@@ -74,38 +77,58 @@ def compare(
     return replace(report, notes=[*report.notes, *notes])
 
 
+def _standard(pair: Pair, options: Verify, expected: Expectation, is_lossy: bool) -> Standard:
+    metric, is_default = options.metric or expected.metric or "l2", options.tolerance is None
+    tolerance = default_limit(metric, expected.error)
+    if metric == expected.metric:
+        tolerance = max(tolerance, expected.by_metric)
+    # A tail that ranks or selects leaves no classes to count.
+    looks_before_tails = (is_lossy or metric == "top1") and not (callable(metric) or pair.candidate.is_onnx)
+    return Standard(
+        metric,
+        tolerance if options.tolerance is None else options.tolerance,
+        (expected.is_pooled and is_default) or metric == "top1",
+        {name: noise_floor(source) * is_default for name, source in pair.reference.sources.items()},
+        SharedTails(pair) if looks_before_tails else None,
+    )
+
+
 def _judge(
-    pair: Pair, samples: SampleSet, options: Verify, expected_error: float, pooled: bool, progress: Progress | None
+    pair: Pair, samples: SampleSet, options: Verify, expected: Expectation, is_lossy: bool, progress: Progress | None
 ) -> tuple[VerifyReport, Measurement]:
     reference, candidate = pair.reference, pair.candidate
     capability = None if options.target.is_here else examine(pair.candidate_runtime, options.target)
     if (capability and capability.is_float16) or reference.computes_in_float16 or candidate.computes_in_float16:
-        expected_error = max(expected_error, FLOAT16_ARITHMETIC_ERROR)
-    is_default = options.tolerance is None
-    tolerance, pooled = (expected_error, pooled) if options.tolerance is None else (options.tolerance, False)
-    noise_floors = {name: noise_floor(source) * is_default for name, source in reference.sources.items()}
+        expected = expected.at_least(FLOAT16_ARITHMETIC_ERROR)
+    standard = _standard(pair, options, expected, is_lossy)
+    tolerance, pooled = standard.tolerance, standard.pooled
 
-    measure_on = partial(measure, pair, tolerance, noise_floors, progress)
+    measure_on = partial(measure, pair, standard, progress)
     if options.inputs is None:
         measured, values = measure_on_synthetic_inputs(pair, measure_on, samples, options.input_shapes)
     else:
         measured, values = measure_on(samples), None
 
-    distances = measured.distances.values()
-    outputs = [summary_of(name, distance, tolerance, pooled) for name, distance in measured.distances.items()]
-    is_ok, notes, first = all(output.ok for output in outputs), list(measured.notes), None
+    distances, outputs = measured.distances.values(), measured.outputs
+    is_ok, notes, first = measured.is_within, list(measured.notes), None
     if not is_ok:
         has_new_non_finite = any(distance.lost_finite_values for distance in distances)
-        first = first_difference(pair, measured.worst_sample, tolerance, has_new_non_finite)
+        has_new_non_finite |= any(output.measured_at and output.problem for output in outputs)
+        first = first_difference(pair, measured.worst_sample, standard.relative_l2, has_new_non_finite)
     elif not any(distance.values for distance in distances):
-        notes.append(f"every output is empty, so only shapes were compared; try other {option('Verify.inputs')}")
+        compared = "what the tails select was not compared" if measured.judge.tails else "only shapes were compared"
+        notes.append(f"every output is empty, so {compared}; try other {option('Verify.inputs')}")
     elif not any(distance.finite_values for distance in distances):
         raise RunError(f"{reference.name} gives no finite output to compare; pass other {option('Verify.inputs')}")
     notes += [
         f"'{output.name}' is near zero, and differs by no more than the rounding error of its "
         f"{reference.sources[output.name]}"
         for output in outputs
-        if output.ok and not pooled and measured.distances[output.name].worst_relative_l2 > tolerance
+        if output.ok
+        and standard.metric == "l2"
+        and not pooled
+        and not output.measured_at
+        and measured.distances[output.name].worst_relative_l2 > tolerance
     ]
     report = VerifyReport(
         ok=is_ok,
@@ -120,6 +143,8 @@ def _judge(
         first_layer=first and layer_behind(pair, first),
         worst_sample=measured.worst_name,
         made_up_inputs=values,
+        metric="function" if callable(standard.metric) else standard.metric,
+        measure=measured.judge.description,
     )
     return report, measured
 
@@ -129,7 +154,8 @@ def _without_rounding(
 ) -> tuple[Runnable, float]:
     """A quantized ONNX model that does not round its activations, and how far onnxruntime's result is from that."""
     exact = replace(quantized, path=unrounded, unrounded=None)
-    settings = replace(options, tolerance=1, low_memory=False, python=None, precision="high", backend="cpu")
+    here = replace(options, low_memory=False, python=None, precision="high", backend="cpu")
+    settings = replace(here, tolerance=1, metric=None)
     errors = [output.worst_relative_l2 for output in compare(exact, quantized, settings, progress).outputs]
     worst = max(math.inf if error is None else error for error in errors)
     if worst > _MOST_ROUNDING:

@@ -3,58 +3,155 @@
 import math
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
+from dataclasses import replace
 from typing import NamedTuple
 
 from graphopt.analysis.verify.pair import Pair
 from graphopt.analysis.verify.report import OutputComparison
+from graphopt.analysis.verify.tails import Run, SharedTails
 from graphopt.analysis.verify.ties import in_the_references_order
-from graphopt.errors import RunError
+from graphopt.errors import RunError, TimeLimitError
+from graphopt.runtime.judge import Judge
 from graphopt.runtime.metrics import Distance
+from graphopt.runtime.options import EXACT_ERROR, Metric, relative_l2_at
 from graphopt.runtime.process import Arrays
 from graphopt.runtime.samples import SampleSet
+from graphopt.runtime.tails import Reading, in_words
 from graphopt.storage.stream import Progress
 
 _ONLY_THE_ORDER = "only the order of near-equal scores differs; the figures are for the rows in the reference's order"
 
 
+class Standard(NamedTuple):
+    """What the candidate is held to."""
+
+    metric: Metric
+    tolerance: float
+    pooled: bool  # the tolerance is for all samples together
+    noise_floors: Mapping[str, float]
+    tails: SharedTails | None  # if it is to be measured before them
+
+    @property
+    def relative_l2(self) -> float:
+        """The tolerance for what the metric does not apply to, such as inner tensors."""
+        return relative_l2_at(self.metric, self.tolerance)
+
+
 class Measurement(NamedTuple):
     samples: SampleSet
-    distances: dict[str, Distance]  # by output
-    is_within: bool  # on each sample
+    judge: Judge
+    outputs: list[OutputComparison]
+    distances: dict[str, Distance]  # at the outputs; of one with a tail, that is the error of the tail alone
     worst_name: str
     worst_sample: Arrays
     notes: Sequence[str]
 
+    @property
+    def is_within(self) -> bool:
+        return all(output.ok for output in self.outputs)
 
-def measure(
-    pair: Pair, tolerance: float, noise_floors: Mapping[str, float], progress: Progress | None, samples: SampleSet
-) -> Measurement:
+
+def measure(pair: Pair, standard: Standard, progress: Progress | None, samples: SampleSet) -> Measurement:
+    """Before the tails if that is asked for, unless they do not agree. The outputs then show what is wrong."""
+    shared, notes = standard.tails, []
+    if shared and shared.tails:
+        try:
+            measured = _measure_with_ties(pair, standard, progress, samples)
+            if _tails_agree(measured, standard):
+                return _noting_unshared(measured, shared)
+            notes.append(f"the two differ in {in_words(shared.tails.values())}, so they were compared at the outputs")
+        except TimeLimitError:
+            raise
+        except RunError as error:  # if a whole model cannot be run either, that is told below
+            notes.append(f"they were compared at the outputs, not before {in_words(shared.tails.values())}: {error}")
+    measured = _measure_with_ties(pair, standard._replace(tails=None), progress, samples)
+    return _noting_unshared(measured._replace(notes=[*measured.notes, *notes]), shared)
+
+
+def _noting_unshared(measured: Measurement, shared: SharedTails | None) -> Measurement:
+    if not (shared and shared.unshared):
+        return measured
+    note = f"what goes into {in_words(shared.unshared.values())} has no name in both models, so it was compared after"
+    return measured._replace(notes=[*measured.notes, note])
+
+
+def _tails_agree(measured: Measurement, standard: Standard) -> bool:
+    limit = max(standard.relative_l2, EXACT_ERROR)
+    return all(measured.distances[name].is_within(limit) for name in measured.judge.tails)
+
+
+def _measure_with_ties(pair: Pair, standard: Standard, progress: Progress | None, samples: SampleSet) -> Measurement:
     """If the outputs differ, they are measured again with the ties of each TopK in the reference's order."""
 
-    def ordered_by(rankings: Sequence[str]) -> Measurement:
-        sources = pair.reference.sources
-        distances = {name: Distance(name, sources.get(name, ""), noise_floors.get(name, 0)) for name in pair.outputs}
-        worst_errors, worst_name, worst_sample = (-1.0, -1.0), "", Arrays()
-        pair.load(pair.outputs, rankings)
-        for number, (sample_name, sample) in enumerate(zip(samples.names, samples, strict=True), 1):
-            expected, found = pair.run(sample)
-            for name in reversed(rankings):
-                found = in_the_references_order(expected, found, expected[name], tolerance, noise_floors[name])
-            for name, distance in distances.items():
-                distance.add(expected[name], found[name])
-                if distance.last_errors > worst_errors:
-                    worst_errors, worst_name, worst_sample = distance.last_errors, sample_name, sample
-            if progress:
-                progress("Comparing outputs", number, len(samples))
-        is_within = all(distance.is_within(tolerance) for distance in distances.values())
-        return Measurement(samples, distances, is_within, worst_name, worst_sample, samples.notes)
+    def passes(measured: Measurement) -> bool:
+        after_tails = [output for output in measured.outputs if output.name not in measured.judge.tails]
+        return _tails_agree(measured, standard) and all(output.ok for output in after_tails)
 
-    measured = ordered_by(())
-    if not measured.is_within and pair.reference.rankings and tolerance:
+    measured = _measure(pair, standard, (), progress, samples)
+    if not passes(measured) and pair.reference.rankings and standard.tolerance and not callable(standard.metric):
         with suppress(RunError):  # the verdict stands
-            if (reordered := ordered_by(pair.reference.rankings)).is_within:
+            if passes(reordered := _measure(pair, standard, pair.reference.rankings, progress, samples)):
                 return reordered._replace(notes=[*reordered.notes, _ONLY_THE_ORDER])
     return measured
+
+
+def _measure(
+    pair: Pair, standard: Standard, rankings: Sequence[str], progress: Progress | None, samples: SampleSet
+) -> Measurement:
+    shared, floors, function = standard.tails, standard.noise_floors, standard.metric
+    judge = Judge.at_outputs(pair.reference.giving(pair.outputs), standard.metric)
+    judge = replace(judge, tails=shared.tails if shared else {})
+    metric = "l2" if callable(standard.metric) else standard.metric
+    at_outputs = {
+        name: Distance(name, source, floors.get(name, 0), metric="l2" if name in judge.tails else metric)
+        for name, source in judge.sources.items()
+    }
+    inner = {each: Distance.of(each, metric=metric) for tail in judge.tails.values() for each in tail.readings}
+    distances = {Reading(name): each for name, each in at_outputs.items() if name not in judge.tails} | inner
+    worst_errors, worst_name, worst_sample, called = (-1.0, -1.0), "", Arrays(), []
+    if shared:
+        shared.load(rankings)
+    else:
+        pair.load(pair.outputs, rankings)
+    for number, (sample_name, sample) in enumerate(zip(samples.names, samples, strict=True), 1):
+        run = shared.run(sample) if shared else Run(*pair.run(sample), {}, {})
+        expected, found = run.expected, {name: run.found[name] for name in pair.outputs}
+        for name in reversed(rankings):
+            found = in_the_references_order(expected, found, expected[name], standard.relative_l2, floors[name])
+        for name, distance in at_outputs.items():
+            distance.add(expected[name], found[name])
+        for reading, distance in inner.items():
+            distance.add(run.expected_readings[reading.tensor], run.found_readings[reading.tensor])
+        errors = max((distance.last_errors for distance in distances.values()), default=(0.0, 0.0))
+        if callable(function):
+            called.append(judge.call(function, expected, found))
+            errors = called[-1], errors[1]
+        if errors > worst_errors:
+            worst_errors, worst_name, worst_sample = errors, sample_name, sample
+        if progress:
+            progress("Comparing outputs", number, len(samples))
+    outputs = _summaries(judge, distances, standard)
+    if called:  # the function has one verdict for all the outputs
+        error = sum(called) / len(called) if standard.pooled else max(called)
+        figure = error if math.isfinite(error) else None
+        outputs = [replace(output, ok=error <= standard.tolerance, error=figure, problem=None) for output in outputs]
+    return Measurement(samples, judge, outputs, at_outputs, worst_name, worst_sample, samples.notes)
+
+
+def _summaries(judge: Judge, distances: Mapping[Reading, Distance], standard: Standard) -> list[OutputComparison]:
+    """An output with a tail has the figures of the worst tensor that goes into it."""
+    counted, summaries = set(judge.counted(distances)), []
+
+    def rank(reading: Reading) -> tuple[bool, float, float]:
+        return reading in counted, distances[reading].error(pooled=standard.pooled), distances[reading].relative_l2
+
+    for name in judge.sources:
+        worst = max(judge.readings_of(name), key=rank)
+        summary = summary_of(name, distances[worst], standard.tolerance, standard.pooled)
+        if worst not in counted:
+            summary = replace(summary, ok=True, error=None)
+        summaries.append(replace(summary, measured_at=worst.tensor) if name in judge.tails else summary)
+    return summaries
 
 
 def summary_of(name: str, distance: Distance, tolerance: float, pooled: bool) -> OutputComparison:
@@ -71,4 +168,5 @@ def summary_of(name: str, distance: Distance, tolerance: float, pooled: bool) ->
         top1_agreement=figure(distance.top1_agreement),
         kl_divergence=figure(distance.kl_divergence),
         problem=distance.problem or ("the reference is all zeros" if math.isinf(distance.worst_relative_l2) else None),
+        error=figure(distance.error(pooled=pooled)),
     )

@@ -7,6 +7,7 @@ from dataclasses import asdict
 from graphopt.analysis.html.parts import FLOAT16_LIMITS, Page, Row, base_name, chart, note_sentences, shapes_text
 from graphopt.analysis.verify.divergence import TensorError
 from graphopt.analysis.verify.report import VerifyReport
+from graphopt.runtime.options import relative_l2_at
 
 
 def verify_page(report: VerifyReport, a: str, b: str, errors: Sequence[TensorError]) -> Page:
@@ -16,6 +17,7 @@ def verify_page(report: VerifyReport, a: str, b: str, errors: Sequence[TensorErr
     notes = [f"Compared on {shapes_text(report.input_shapes)}."]
     notes += [f"The inputs were made up: {report.made_up_inputs}."] * bool(report.made_up_inputs)
     notes += [f"{base_name(b)} ran on {report.runtime}."] * bool(report.runtime)
+    notes += [f"The error is {report.measure}."] * (report.measure != "relative L2" and not report.perplexity)
     notes += ["The tolerance is for all samples together."] * report.pooled
     notes += ["The last table has the outputs as judged, and other tensors on the worst sample."] * bool(errors)
     perplexity = report.perplexity or [None, None]
@@ -41,6 +43,8 @@ def verify_page(report: VerifyReport, a: str, b: str, errors: Sequence[TensorErr
                 ["cosine", "Cosine", "cosine"],
                 ["top1_agreement", "Top-1", "percent"],
                 ["kl_divergence", "KL", "number"],
+                *[["error", "By the metric", "number"]] * (report.metric != "l2"),
+                *[["measured_at", "Measured at", "text"]] * any(output.measured_at for output in outputs),
                 ["verdict", "Tolerance", "text"],
                 ["problem", "Problem", "text"],
             ],
@@ -48,7 +52,7 @@ def verify_page(report: VerifyReport, a: str, b: str, errors: Sequence[TensorErr
         },
         "colors": {"within": "green", "outside": "red", "not judged": "gray"},
         "charts": [
-            chart("series", "Error, along the depth", "error", limits=[[report.tolerance, "tolerance"]], flags=True),
+            chart("series", "Error, along the depth", "error", limits=[[_limit(report), "tolerance"]], flags=True),
             chart(
                 "series", "Largest value of each tensor in the reference", "peak", limits=FLOAT16_LIMITS, color="gray"
             ),
@@ -67,6 +71,11 @@ def verify_page(report: VerifyReport, a: str, b: str, errors: Sequence[TensorErr
     }
 
 
+def _limit(report: VerifyReport) -> float:
+    """For the chart and the last table, which show the relative L2 error whatever the metric."""
+    return relative_l2_at(report.metric, report.tolerance)
+
+
 def _verdict(is_within: bool) -> str:
     return "within" if is_within else "outside"
 
@@ -78,11 +87,12 @@ def _or_infinity(error: float | None) -> float:
 def _tensor_rows(report: VerifyReport, errors: Sequence[TensorError]) -> list[Row]:
     rows: dict[str, Row] = {}
     for tensor in errors:
-        is_within = _or_infinity(tensor.error) <= report.tolerance
+        is_within = _or_infinity(tensor.error) <= _limit(report)
         # Only outputs decide the verdict. Inner tensors may differ in a model that passes, as when a scale has moved.
         group = "not judged" if report.ok and not is_within else _verdict(is_within)
         rows[tensor.name] = tensor._asdict() | {"group": group}
     for output in report.outputs:
-        judged = {"error": report.judged_error(output), "problem": output.problem, "group": _verdict(output.ok)}
+        error = report.judged_error(output) if report.metric == "l2" else output.relative_l2
+        judged = {"error": error, "problem": output.problem, "group": _verdict(output.ok)}
         rows[output.name] = rows.get(output.name, {"name": output.name}) | judged
     return [row | {"is_flagged": row["group"] == "outside"} for row in rows.values()]

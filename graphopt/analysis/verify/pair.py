@@ -4,7 +4,7 @@ from collections.abc import Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
 
-from graphopt.runtime.process import Arrays, Runtime
+from graphopt.runtime.process import Arrays, Outputs, Runtime
 from graphopt.runtime.runnable import Runnable
 
 
@@ -27,24 +27,35 @@ class Pair(ExitStack):
     def old_name(self, name: str) -> str:
         return self._old_names.get(name, name)
 
-    def load(self, tensors: Sequence[str], of_the_reference: Sequence[str] = ()) -> None:
+    def new_name(self, name: str) -> str:
+        return self._new_names.get(name, name)
+
+    def load(
+        self, tensors: Sequence[str], of_the_reference: Sequence[str] = (), of_the_candidate: Sequence[str] = ()
+    ) -> None:
         wanted = self.reference.giving(list(dict.fromkeys([*tensors, *of_the_reference, *self._inner_inputs])))
+        own = dict.fromkeys([*map(self.new_name, tensors), *of_the_candidate])
         loading = self._threads.submit(self.reference_runtime.load, wanted)
         try:
-            self.candidate_runtime.load(self.candidate.giving([self._new_names.get(name, name) for name in tensors]))
+            self.candidate_runtime.load(self.candidate.giving(list(own)))
         except Exception:
             loading.result()  # if both fail, the reference's fault is the one to tell
             raise
         loading.result()
 
-    def run(self, sample: Arrays) -> tuple[Arrays, Arrays]:
+    def feed(self, known: Arrays) -> Arrays:
+        """The candidate's inputs, from the reference's tensors."""
+        return {port.name: known[self.old_name(port.name)].astype(port.dtype) for port in self.candidate.inputs}
+
+    def run(self, sample: Arrays) -> tuple[Arrays, Outputs]:
         self.has_run = True
         running = self._threads.submit(self.reference_runtime.run, sample)
-        known = sample | running.result() if self._inner_inputs else sample
-        feed = {port.name: known[self.old_name(port.name)].astype(port.dtype) for port in self.candidate.inputs}
+        feed = self.feed(sample | running.result() if self._inner_inputs else sample)
         try:
             found = self.candidate_runtime.run(feed)
         except Exception:
             running.result()
             raise
-        return running.result(), {self.old_name(name): array for name, array in found.items()}
+        renamed = Outputs({self.old_name(name): array for name, array in found.items()})
+        renamed.layouts = {self.old_name(name): layout for name, layout in found.layouts.items()}
+        return running.result(), renamed
