@@ -151,6 +151,7 @@ def quantize_state(
         )
     state.program, report, expected_error = outcome
     state.expect_error(expected_error, is_pooled=report.output_error is not None)
+    state.expect_by_metric(options.metric, report.max_error or report.output_error)
     if not state.is_cut:
         state.input_shapes = {**state.input_shapes, **target.input_shapes}
     state.refuse_newer_features()

@@ -13,7 +13,7 @@ from graphopt.graph.program import Program
 from graphopt.mnn.document import Document
 from graphopt.mnn.version import Release
 from graphopt.options import PathOrBytes, Shapes
-from graphopt.runtime.options import EXACT_ERROR, EXACT_KL, Metric
+from graphopt.runtime.options import EXACT_ERROR, EXACT_KL, TARGET_MARGIN, Metric
 
 if TYPE_CHECKING:
     from graphopt.api.options import CalibrationOptions
@@ -60,6 +60,10 @@ class ModelState:
     def expect_error(self, error: float, is_pooled: bool = False) -> None:
         if error > self.expected_error:
             self.expected_error, self.is_pooled = error, is_pooled
+
+    def expect_by_metric(self, metric: Metric | None, error: float | None) -> None:
+        """`error` is the budget that it was held to, or else what was measured."""
+        self.metric, self.error_by_metric = metric, (error or 0) * TARGET_MARGIN
 
     def is_external(self, asked: bool | None) -> bool:
         return any(self.document.external.values()) if asked is None else asked

@@ -29,7 +29,7 @@ from graphopt.quantization.search import Search
 from graphopt.quantization.trials import Gate, Trials
 from graphopt.quantization.weights.layers import Layer
 from graphopt.runtime.judge import Score
-from graphopt.runtime.options import FLOAT16_ERROR, INTEGER_ERROR
+from graphopt.runtime.options import FLOAT16_ERROR, INTEGER_ERROR, TARGET_MARGIN
 from graphopt.runtime.preprocessing import Preprocessing
 from graphopt.runtime.process import Runtime
 from graphopt.runtime.runnable import snapshot
@@ -37,8 +37,6 @@ from graphopt.runtime.samples import Samples
 from graphopt.storage.stream import Progress
 from graphopt.text import count
 
-# Samples vary, so a model that meets its target on some may be this much worse on others.
-_TARGET_MARGIN = 1.3
 # Below this, plain rounding ruins most models, so it is not done unmeasured unless it is asked for.
 _SAFE_BITS = 8
 
@@ -184,7 +182,7 @@ def _with_score(
 
 def _expected_error(gate: Gate, score: Score, unchecked: float) -> float:
     if gate.options.max_size is not None:
-        return _TARGET_MARGIN * score.l2
+        return TARGET_MARGIN * score.l2
     if gate.limit == math.inf:
         return unchecked
-    return _TARGET_MARGIN * (gate.limit if gate.judge.metric == "l2" else max(score.l2, INTEGER_ERROR))
+    return TARGET_MARGIN * (gate.limit if gate.judge.metric == "l2" else max(score.l2, INTEGER_ERROR))

@@ -8,11 +8,12 @@ from numpy.typing import NDArray
 Floats = NDArray[np.float64]
 
 LOWEST = -1e30  # stands for minus infinity, with which one cannot reckon
-# A logit this far behind has no chance, so it is a mask or as good as one. Scores have no unit, and their masks are
-# known only by their size, which is commonly 10,000 or more.
+# In a Softmax, a logit this far behind has no chance, so it is a mask or as good as one. Other masks are known only by
+# their size, which is commonly 10,000 or more.
 MASKED_LOGIT, MASKED_SCORE = 64.0, 5000.0
 # Where a Sigmoid is undecided, an error counts against this size at most, however large the other logits are.
 _DECIDED = 8.0
+_LEAST_PROBABILITY = 1e-5  # a Sigmoid's own rounding hides the logits beyond it
 
 
 class Comparable(NamedTuple):
@@ -48,13 +49,28 @@ def centered(a: Floats, b: Floats, masked: float) -> Comparable:
 
 def log_odds(a: Floats, b: Floats) -> Comparable:
     """What goes into a Sigmoid. Near 0 it is not small: one half is as much of an answer as any other."""
-    a, b = a.clip(-MASKED_LOGIT, MASKED_LOGIT), b.clip(-MASKED_LOGIT, MASKED_LOGIT)
-    is_live = (np.abs(a) != MASKED_LOGIT) | (a != b)
-    a, b = a * is_live, b * is_live
-    # A detector's few objects would be lost among the large logits of its background. So the change of the answers
-    # counts too, against how many of them are open. Near 0 it is the change of the logits.
-    answer_a, answer_b = np.tanh(a[is_live] / 2), np.tanh(b[is_live] / 2)  # from -1 to 1
-    change = 2 * (answer_a - answer_b)
-    openness = np.maximum(1 - np.minimum(answer_a**2, answer_b**2), np.abs(change) / 4)
-    undecided = float(np.vdot(change, change)), _DECIDED**2 * max(float(openness.sum()), 1)
-    return Comparable(a, b, float(is_live.sum()), undecided)
+    a, b = a.clip(-MASKED_SCORE, MASKED_SCORE), b.clip(-MASKED_SCORE, MASKED_SCORE)
+    is_live = (np.abs(a) != MASKED_SCORE) | (a != b)
+    return Comparable(a * is_live, b * is_live, float(is_live.sum()), _change_of_answers(a[is_live], b[is_live]))
+
+
+def _change_of_answers(a: Floats, b: Floats) -> tuple[float, float]:
+    """A detector's few objects would be lost among the large logits of its background.
+
+    So the change of the probabilities counts too, against the answers that tell something: those of the rarer kind, and
+    those that are open. Scores near zero, which can double and mean the same, have no weight in this.
+    """
+    p, q = (1 + np.tanh(a / 2)) / 2, (1 + np.tanh(b / 2)) / 2
+    change = p - q
+    rarer = min(np.vdot(p, p), np.vdot(1 - p, 1 - p))
+    openness = 4 * np.maximum(p * (1 - p), q * (1 - q)).sum()
+    # Near one half, a logit moves four times as far as its probability.
+    return float(np.vdot(change, change)), float(rarer + (_DECIDED / 4) ** 2 * max(openness, 1))
+
+
+def from_probabilities(a: Floats, b: Floats) -> Comparable:
+    """What has come out of a Sigmoid, unless it has been scaled since."""
+    if not all(((x >= 0) & (x <= 1)).all() for x in (a, b)):
+        return Comparable(a, b)
+    a, b = (x.clip(_LEAST_PROBABILITY, 1 - _LEAST_PROBABILITY) for x in (a, b))
+    return log_odds(np.log(a / (1 - a)), np.log(b / (1 - b)))

@@ -15,6 +15,7 @@ from graphopt.runtime.logits import (
     Comparable,
     Floats,
     centered,
+    from_probabilities,
     log_odds,
     rows_of,
     unmasked,
@@ -109,7 +110,7 @@ class Distance:
             self.problem = f"the shapes differ: {list(reference.shape)} and {list(candidate.shape)}"
             return
         self.values += reference.size
-        with np.errstate(invalid="ignore"):
+        with np.errstate(invalid="ignore", divide="ignore"):
             pair, rows = self._comparable(reference.astype(np.float64), candidate.astype(np.float64))
         a, b = pair.a, pair.b
         finite = np.isfinite(a) & np.isfinite(b)
@@ -142,6 +143,10 @@ class Distance:
     def _comparable(self, a: Floats, b: Floats) -> tuple[Comparable, tuple[Floats, Floats] | None]:
         """Also the rows of class scores, if the reading says that there are some."""
         _, meaning, axis = self._reading
+        if meaning == "probabilities":
+            return from_probabilities(a, b), None
+        if meaning == "exponentials":
+            a, b, meaning = np.log(a), np.log(b), "logits"
         if meaning == "log-odds":
             return log_odds(a, b), None
         if meaning == "values":

@@ -34,6 +34,8 @@ EXACT_ERROR = 1e-3
 FLOAT16_ERROR = 2e-2  # weights are stored in float16
 FLOAT16_ARITHMETIC_ERROR = 5e-2
 INTEGER_ERROR = 1e-1
+# Samples vary, so a model that meets its target on some may be this much worse on others.
+TARGET_MARGIN = 1.3
 # The same for the mean KL of a language model. docs/reference/llm-quality.md gives the reasons.
 EXACT_KL, FLOAT16_KL, INTEGER_KL = 1e-3, 0.05, 0.2
 

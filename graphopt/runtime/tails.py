@@ -6,7 +6,7 @@ a change of weights does can get past them.
 """
 
 import math
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Literal, NamedTuple
 
 from graphopt.inference import constant_fact
@@ -14,11 +14,18 @@ from graphopt.inference.data_flow import ops_on_data
 from graphopt.inference.elementwise import COMPARISONS
 from graphopt.inference.reshape import PERMUTES, RESHAPES
 from graphopt.mnn import tables as t
-from graphopt.mnn.scope import READ_ONLY_SHAPES, Scope
+from graphopt.mnn.scope import READ_ONLY_SHAPES, Scope, scopes
 from graphopt.mnn.tables import Op, OpType
 
-# What goes into a Sigmoid; into a Softmax; into an ArgMax or a TopK; into another op of a tail; and into none.
-Meaning = Literal["log-odds", "logits", "scores", "values", "output"]
+Meaning = Literal[
+    "log-odds",  # it goes into a Sigmoid
+    "probabilities",  # it comes from one in a subgraph, whose tensors cannot be asked for
+    "logits",  # it goes into a Softmax
+    "exponentials",  # of logits, in a Softmax that is spelled out
+    "scores",  # it goes into an ArgMax or a TopK
+    "values",  # it goes into another op of a tail
+    "output",  # it has no tail
+]
 
 
 class Reading(NamedTuple):
@@ -68,13 +75,10 @@ class _Trace(NamedTuple):
 def tails_of(net: t.Net) -> dict[str, Tail]:
     """For each output of the main graph that has one."""
     scope = Scope(net)
-    if not scope.is_rewritable():  # a name may then stand for several values
+    written = [scope.tensor_names[tensor] for op in scope.ops for tensor in op.outputs]
+    if len(set(written)) < len(written):  # tensors are asked for by name, and a name stands for several values
         return {}
-    traces, indexes = _Tracer(scope).traces(), scope.tensor_indexes()
-    if len(indexes) < len(scope.tensor_names):
-        written = [scope.tensor_names[tensor] for op in scope.ops for tensor in op.outputs]
-        if len(set(written)) < len(written):
-            return {}
+    traces = _Tracer(scope, {each.name: each for each in scopes(net)[1:]}).traces()
     found = {scope.tensor_names[output]: traces.get(output) for output in scope.outputs()}
     return {name: Tail(trace.ops, trace.readings) for name, trace in found.items() if trace and trace.ops}
 
@@ -82,7 +86,8 @@ def tails_of(net: t.Net) -> dict[str, Tail]:
 def in_words(tails: Iterable[Tail]) -> str:
     """Such as "the final Softmax and NMS"."""
     names = list(dict.fromkeys(name for tail in tails for name in tail.ops))
-    *others, last = [name for name in names if name != _THRESHOLD] or names
+    parts_of_others = {_THRESHOLD, "TopK"} if "NMS" in names else {_THRESHOLD}
+    *others, last = [name for name in names if name not in parts_of_others] or names
     return f"the final {', '.join(others)} and {last}" if others else f"the final {last}"
 
 
@@ -113,7 +118,8 @@ def _joined(traces: Sequence[_Trace], *ops: str) -> _Trace:
 class _Tracer:
     """Goes through the ops in order. A trace starts at an op such as a Softmax, and ends at the next weights."""
 
-    def __init__(self, scope: Scope) -> None:
+    def __init__(self, scope: Scope, subgraphs: Mapping[str | None, Scope]) -> None:
+        self._subgraphs = subgraphs
         self._ops, self._names, self._indexes = scope.ops, scope.tensor_names, scope.tensor_indexes()
         self._producers = {tensor: op for op in scope.ops for tensor in op.outputs}
         self._data = {tensor for op in ops_on_data(scope.ops) for tensor in op.outputs}
@@ -124,6 +130,8 @@ class _Tracer:
 
     def traces(self) -> dict[int, _Trace]:
         for op in self._ops:
+            if isinstance(op.main, t.IfParam):
+                self._trace_branches(op, op.main)
             if op.type not in WITHOUT_WEIGHTS or not (op.inputs and op.outputs) or self._reads_a_table(op):
                 continue
             if op.type in _MOVERS:
@@ -135,6 +143,19 @@ class _Tracer:
                 if op.type == OpType.TopKV2:
                     self._traces.update(dict.fromkeys(op.outputs[1:], trace._replace(is_discrete=True)))
         return self._traces
+
+    def _trace_branches(self, op: Op, main: t.IfParam) -> None:
+        """A result that ends in a Sigmoid in both branches gives its log-odds away."""
+        names = [main.then_graph, main.else_graph]
+        if not all(name in self._subgraphs for name in names):
+            return
+        deeper = {name: scope for name, scope in self._subgraphs.items() if name not in names}
+        branches = [_Tracer(self._subgraphs[name], deeper) for name in names]
+        traces = [{branch._names[x]: trace.ops for x, trace in branch.traces().items()} for branch in branches]
+        for y, aliases in zip(op.outputs, main.aliases_outputs or (), strict=False):
+            ends = [ops.get(name) for ops, name in zip(traces, aliases.data or (), strict=False)]
+            if ends == [("Sigmoid",)] * 2:
+                self._traces[y] = _joined([self._reading(y, "probabilities")], "Sigmoid")
 
     def _start(self, op: Op) -> _Trace | None:
         x, function = op.inputs[0], _function(op)
@@ -203,21 +224,27 @@ class _Tracer:
         """exp(x) / sum(exp(x)), or x - log(sum(exp(x))), with whatever keeps those from overflowing."""
         if len(op.inputs) != 2 or (function := _function(op)) not in ("SUB", "DIV", "REALDIV"):
             return None
-        x, exp = op.inputs[0], self._producers.get(op.inputs[0])
-        if function != "SUB":
-            if exp is None or _function(exp) != "EXP" or not exp.inputs:
-                return None
-            x = exp.inputs[0]
+        x = op.inputs[0]
         ops = self._ops_between(x, op.inputs[1])
         sums = [each for each in ops if _function(each) == "REDUCE_SUM"]
         functions = set(map(_function, ops))
-        if "EXP" not in functions or (function == "SUB" and functions.isdisjoint({"LOG", "LOG1P"})):
+        is_log = function == "SUB" and "EXP" in functions and not functions.isdisjoint({"LOG", "LOG1P"})
+        if not (is_log or (function != "SUB" and self._is_exponential(x))):
             return None
         # After a reshape, an axis is no longer that of x.
-        axes = {None if each.inputs[0] in self._origins else self._reduced_axis(each) for each in sums}
+        axes = {
+            None if each.inputs[0] != x and each.inputs[0] in self._origins else self._reduced_axis(each)
+            for each in sums
+        }
         if len(axes) != 1 or (axis := axes.pop()) is None or x in self._fixed:
             return None
-        return self._squashed("LogSoftmax" if function == "SUB" else "Softmax", x, "logits", axis)
+        return self._squashed("LogSoftmax" if is_log else "Softmax", x, "logits" if is_log else "exponentials", axis)
+
+    def _is_exponential(self, x: int) -> bool:
+        op = self._producers.get(self._origin(x))
+        if op and op.inputs and _function(op) == "SQUARE":  # of exp(x / 2), as the converter writes it
+            op = self._producers.get(self._origin(op.inputs[0]))
+        return op is not None and _function(op) == "EXP"
 
     def _ops_between(self, x: int, y: int) -> list[Op]:
         """Those that compute y, if they are few and need nothing but x."""

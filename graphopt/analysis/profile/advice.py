@@ -44,6 +44,7 @@ def commands(report: ProfileReport, samples: str) -> list[tuple[str, str]]:
         found.append(("To keep its values within float16", command))
     if blamed := worst(report, lambda layer: layer.output_error):
         flags = f"--int8 --calibration {samples}" if report.quantization == "--int8" else report.quantization
+        flags = f"{flags} --metric {report.metric}" if report.metric in ("cosine", "top1") else flags
         # Some layer must be left to quantize.
         count = min(len(blamed), sum(layer.output_error is not None for layer in report.layers) // 2)
         skips = "".join(f" --skip {shlex.quote(layer.name)}" for layer in blamed[:count])

@@ -50,6 +50,7 @@ def profile_page(report: ProfileReport, options: Mapping[str, Any]) -> Page:
     ranges = f"Ranges are from {count(report.samples, 'sample')}."
     if not report.samples:
         ranges = f"Pass {option('inputs')} to see ranges."
+    measure = f" Errors are {report.measure}." if report.measure else ""
     name, inputs = base_name(report.model), options.get("inputs")
     samples = sample_arguments(base_name(inputs) if isinstance(inputs, str | os.PathLike) else None, options)
     return {
@@ -64,7 +65,7 @@ def profile_page(report: ProfileReport, options: Mapping[str, Any]) -> Page:
         ],
         "warning": overflow_warning(report),
         "commands": commands(replace(report, model=name), samples),
-        "notes": [f"{ran} {ranges}", *note_sentences(report.notes, report.model)],
+        "notes": [f"{ran} {ranges}{measure}", *note_sentences(report.notes, report.model)],
         "colors": {family: color for family, (color, _) in _FAMILIES.items()},
         "charts": [
             chart("treemap", "Bytes", "bytes"),

@@ -18,6 +18,7 @@ from graphopt.quantization.options import QuantizeOptions
 from graphopt.quantization.sensitivity import layer_errors
 from graphopt.quantization.weights.layers import find_layers
 from graphopt.runtime.capability import examine
+from graphopt.runtime.judge import Judge
 from graphopt.runtime.multiply_adds import multiply_adds
 from graphopt.runtime.options import Verify
 from graphopt.runtime.process import Arrays, Runtime
@@ -36,12 +37,15 @@ _MOST_ERROR = 1e3  # stands for NaN, which JSON lacks
 def profile(program: Program, trial: QuantizeOptions, options: Verify, progress: Progress | None) -> ProfileReport:
     if trial.int8 and options.inputs is None:
         raise OptionError(f"{option('int8')} needs {option('inputs')}, to find the range of each tensor")
+    if options.metric and not trial.given():
+        raise OptionError(f"{option('metric')} is for each layer's error; add {option('bits')} or {option('int8')}")
     samples = samples_for(interface_of(program.document.net).inputs, options)
     first, notes, has_samples = next(iter(samples)), list(samples.notes), options.inputs is not None
     errors = {}
     if trial.given():
         few = list(samples[:: math.ceil(len(samples) / _SAMPLES_FOR_ERRORS)])
-        errors = {name: min(error, _MOST_ERROR) for name, error in layer_errors(program, trial, few, progress).items()}
+        found = layer_errors(program, replace(trial, metric=options.metric), few, progress)
+        errors = {name: min(error, _MOST_ERROR) for name, error in found.items()}
         if not has_samples:
             notes.append(f"the errors are on noise; pass {option('inputs')} for those on real data")
     runtime, times = _times(program, first, options.target, notes)
@@ -49,6 +53,7 @@ def profile(program: Program, trial: QuantizeOptions, options: Verify, progress:
     with snapshot(program.document) as model:
         ranges = ranges_of(model, computed_tensors(graph), samples, progress)
         work = multiply_adds(graph, model, first)
+        measure = Judge.of(model, options.metric).description if trial.given() else None
     layers = list(_layers(program, ranges, has_samples, work, times, errors))
     notes += [f"'{name}' holds NaN or infinity in float32" for name, own in ranges.items() if not own.is_finite][:1]
     is_tight = any(layer.float16_headroom and layer.float16_headroom < _THIN_HEADROOM for layer in layers)
@@ -65,6 +70,8 @@ def profile(program: Program, trial: QuantizeOptions, options: Verify, progress:
         layers=layers,
         notes=notes,
         fp16_safe_helps=fp16_safe_helps,
+        metric="function" if callable(options.metric) else options.metric or "l2",
+        measure=measure,
     )
 
 

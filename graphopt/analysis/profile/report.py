@@ -16,7 +16,7 @@ class LayerProfile:
     low: float | None
     high: float | None
     float16_headroom: float | None  # how many times larger its values could be, those inside it too
-    output_error: float | None  # relative L2, if it alone is quantized
+    output_error: float | None  # by the metric, if it alone is quantized
 
     @property
     def overflows(self) -> bool:
@@ -37,3 +37,5 @@ class ProfileReport:
     layers: list[LayerProfile]  # in the order in which they run
     notes: list[str]
     fp16_safe_helps: bool = False  # a layer is short of headroom, and `--fp16-safe` accepts the model on these samples
+    metric: str = "l2"  # of the errors; or cosine, top1 or function
+    measure: str | None = None  # in words, with where they were measured

@@ -10,7 +10,7 @@ from graphopt.mnn.contents import encoding_name
 from graphopt.mnn.model_file import read_net
 from graphopt.mnn.records import records
 from graphopt.mnn.scope import Scope
-from graphopt.mnn.tables import Blob, Convolution2D, DataType, Op
+from graphopt.mnn.tables import Blob, Convolution2D, DataType, Op, OpType
 from graphopt.mnn.weights import CONVOLUTIONS, DECONVOLUTIONS
 from graphopt.runtime.runnable import Runnable
 from graphopt.storage.source import SourceFile
@@ -92,8 +92,10 @@ def _narrow_weights(model: Runnable) -> set[tuple[str, str]]:
     """Each with its encoding."""
     if model.is_onnx:
         return set()
-    found = [record for record in records(read_net(SourceFile(model.path))) if _has_weights(record.op)]
-    return {(record.name, name) for record in found if (name := encoding_name(record)) != "float32"}
+    net = read_net(SourceFile(model.path))
+    stored = {(record.name, encoding_name(record)) for record in records(net) if _has_weights(record.op)}
+    of_old_tools = {(op.name or "", "int8") for op in Scope(net).ops if op.type == OpType.ConvInt8}
+    return {(name, encoding) for name, encoding in stored if encoding != "float32"} | of_old_tools
 
 
 def _has_weights(op: Op) -> bool:

@@ -80,7 +80,7 @@ def compare(
 def _standard(pair: Pair, options: Verify, expected: Expectation, is_lossy: bool) -> Standard:
     metric, is_default = options.metric or expected.metric or "l2", options.tolerance is None
     tolerance = default_limit(metric, expected.error)
-    if metric == expected.metric:
+    if metric == expected.metric != "l2":
         tolerance = max(tolerance, expected.by_metric)
     # A tail that ranks or selects leaves no classes to count.
     looks_before_tails = (is_lossy or metric == "top1") and not (callable(metric) or pair.candidate.is_onnx)

@@ -56,23 +56,18 @@ def measure(pair: Pair, standard: Standard, progress: Progress | None, samples: 
     shared, notes = standard.tails, []
     if shared and shared.tails:
         try:
+            shared.match(next(iter(samples)))
             measured = _measure_with_ties(pair, standard, progress, samples)
             if _tails_agree(measured, standard):
-                return _noting_unshared(measured, shared)
-            notes.append(f"the two differ in {in_words(shared.tails.values())}, so they were compared at the outputs")
+                return measured
+            why = "it gives other results in the two, even from the same values"
         except TimeLimitError:
             raise
         except RunError as error:  # if a whole model cannot be run either, that is told below
-            notes.append(f"they were compared at the outputs, not before {in_words(shared.tails.values())}: {error}")
+            why = str(error)
+        notes.append(f"the error is that of the outputs, and not before {in_words(shared.tails.values())}: {why}")
     measured = _measure_with_ties(pair, standard._replace(tails=None), progress, samples)
-    return _noting_unshared(measured._replace(notes=[*measured.notes, *notes]), shared)
-
-
-def _noting_unshared(measured: Measurement, shared: SharedTails | None) -> Measurement:
-    if not (shared and shared.unshared):
-        return measured
-    note = f"what goes into {in_words(shared.unshared.values())} has no name in both models, so it was compared after"
-    return measured._replace(notes=[*measured.notes, note])
+    return measured._replace(notes=[*measured.notes, *notes])
 
 
 def _tails_agree(measured: Measurement, standard: Standard) -> bool:

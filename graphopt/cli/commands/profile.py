@@ -44,6 +44,7 @@ def _say_worst_layers(report: ProfileReport) -> None:
         lambda layer: f"{figure(layer.float16_headroom)}x, {figure(layer.low)} to {figure(layer.high)}",
     )
     title = f"Most error at the outputs, alone with {report.quantization}"
+    title += f" ({report.measure})" * (report.measure != "relative L2")
     section(title, lambda layer: layer.output_error, lambda layer: figure(layer.output_error))
 
 
