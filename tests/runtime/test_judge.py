@@ -169,7 +169,7 @@ def test_cosine_and_top1():
 
 
 def test_top1_needs_classes():
-    with pytest.raises(graphopt.OptionError, match="top1 needs scores for classes.*'y'"):
+    with pytest.raises(graphopt.OptionError, match=r"top1 needs scores for classes.*'y'"):
         error("output", np.ones((1, 3, 8, 8)), np.ones((1, 3, 8, 8)), "top1")
 
 
