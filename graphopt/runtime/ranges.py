@@ -20,6 +20,7 @@ from graphopt.runtime.target import calibration_target
 from graphopt.storage.stream import Progress
 
 _VALUES_PER_RUN = 1 << 24
+_GATE_GAINS = {UnaryOpOperation.HARDSWISH: 6, UnaryOpOperation.GELU: 2, UnaryOpOperation.GELU_STANDARD: 2}
 
 
 @dataclass
@@ -59,8 +60,8 @@ class _RangeRuntime(Runtime):
 
 
 def gate_gain(op: Op) -> int:
-    """A hard-swish multiplies a positive input by up to 6, and only then divides. For other ops it is 1."""
-    return 6 if isinstance(op.main, UnaryOp) and op.main.opType == UnaryOpOperation.HARDSWISH else 1
+    """A hard-swish multiplies a positive input by up to 6, and only then divides; MNN's GELU by 2. Otherwise 1."""
+    return _GATE_GAINS.get(op.main.opType, 1) if isinstance(op.main, UnaryOp) else 1
 
 
 def inner_peak(op: Op, given: Range) -> float:

@@ -126,6 +126,14 @@ def test_check_finds_values_that_float16_cannot_hold(build, words, tmp_path):
     assert report.ok and ([words in message for message in found] == [True] if words else not found)
 
 
+def test_nothing_overflows_inside_gelu(there, tmp_path):
+    graphopt.convert(parsed("(float[128] x) => (y) { y = Gelu(x) }"), tmp_path / "m.mnn")
+    sample = {"x": np.resize(np.float32([-6e4, -300, 300, 13000, 6e4]), 128)}
+    assert not any(layer.overflows for layer in graphopt.profile(tmp_path / "m.mnn", inputs=sample).layers)
+    found = there("a76")(tmp_path / "m.mnn", sample, precision="low")["y"]
+    np.testing.assert_allclose(found, sample["x"].clip(0), rtol=4e-3, atol=1e-3)
+
+
 def test_cubic_weights_do_not_cancel(there, tmp_path):
     """Each pixel is 1, and so is each result. The positions are exact in float16, so only the weights can be off."""
     model = parsed('(float[1,1,4,8] x, float[1,1,128,2] grid) => (y) { y = GridSample<mode="cubic">(x, grid) }')

@@ -205,6 +205,30 @@ def test_random_graphs_that_are_called_safe_are(there, tmp_path):
     assert sum(verdicts) >= 2
 
 
+@pytest.mark.parametrize(
+    ("seed", "is_fixed"),
+    [
+        pytest.param(15, True, id="a factor between an epsilon and its root"),
+        pytest.param(156, True, id="the inside of MNN's GELU"),
+        pytest.param(169, False, id="a product that cancels in a divisor"),
+        pytest.param(206, False, id="a convolution that cancels in a divisor"),
+        pytest.param(215, False, id="a long sum of subnormals"),
+    ],
+)
+def test_random_graphs_that_go_wrong_inside_an_op(seed, is_fixed, there, tmp_path):
+    assert is_called_safe(seed, there("a76"), tmp_path / "m.mnn") == is_fixed
+
+
+def test_the_simulation_keeps_nan_where_x86_drops_it(run, tmp_path):
+    nodes = (
+        "q = Mul(x, x) d = Sub(q, q) m = Max(d, one) c = Clip(d, zero, one) s = Sigmoid(d) y = Concat<axis=0>(m, c, s)"
+    )
+    model = graphopt.from_onnx(parsed(f"(float[8] x) => (y) {{ {nodes} }}", zero=np.float32(0), one=np.float32(1)))
+    model._state.program = in_float16(model._state.program, Arithmetic(clips=True, loses_digits=True))
+    model.save(tmp_path / "m.mnn")
+    assert np.isnan(run(tmp_path / "m.mnn", {"x": np.full(8, 300, "float32")})["y"]).all()
+
+
 if __name__ == "__main__":
     with Runtime() as runtime, tempfile.TemporaryDirectory() as folder:
         a76 = functools.partial(run_on, runtime, python=launcher("a76"))

@@ -108,7 +108,7 @@ CASES = {
     "fuse-relu-into-binary": (with_input(lambda b, x: relu(b, b.binary("ADD", x, x))), "BinaryOp"),
     "speed-up-gelu": (
         lambda b: b.unary("GELU_STANDARD", b.plain_input(3, 50, value=b.normal(3, 50) * 3)),
-        "UnaryOp" + " BinaryOp" * 7,
+        "ReLU6 UnaryOp" + " BinaryOp" * 7,
     ),
     "make-portable": (lambda b: b.op(OpType.ReLU6, [plain(b)], t.Relu6(minValue=-math.inf, maxValue=1)), "ReLU6"),
 }

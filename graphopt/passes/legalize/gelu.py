@@ -1,6 +1,7 @@
 """MNN computes the exact GELU one element at a time, twenty times as slowly as its other activations."""
 
 from graphopt.graph.op_graph import Graph, Tensor
+from graphopt.graph.ops.activations import clipped
 from graphopt.graph.ops.builder import binary
 from graphopt.graph.ops.compute import unary
 from graphopt.inference.sizes import product
@@ -10,8 +11,9 @@ from graphopt.passes.fuse.algebra import unary_of
 from graphopt.passes.rules import rule
 
 # Fitted by least squares: x * sigmoid(x * (K + (M / (x^2 + A) - D)^2)) is within 6e-6 of GELU everywhere. Each op is a
-# pass over memory, and this takes eight, where a polynomial as good takes eleven and must be clipped.
+# pass over memory, and this takes nine with its clip, where a polynomial as good takes eleven.
 _K, _M, _A, _D = 1.0572918, 37.016058, 27.295800, 2.0898415
+_SATURATED = 64.0  # the sigmoid is 0 or 1 long before, and float16 holds the square with room to spare
 _FEW_ELEMENTS = 128  # on fewer, the exact op takes less time than starting several others does
 
 
@@ -33,7 +35,8 @@ def speed_up_gelu(graph: Graph, op: Op) -> bool:
     if graph.program.approximate:
         graph.replace(op, unary("GELU", x))
     else:
-        fraction = binary("REALDIV", _M, x * x + _A)  # SQUARE takes three times as long as the product
+        near = clipped(x, -_SATURATED, _SATURATED)
+        fraction = binary("REALDIV", _M, near * near + _A)  # SQUARE takes three times as long as the product
         factor = binary("SquaredDifference", fraction, _D) + _K
-        graph.replace(op, x * unary("SIGMOID", x * factor))
+        graph.replace(op, x * unary("SIGMOID", near * factor))
     return True

@@ -1,5 +1,6 @@
 """The small constants that keep a divisor or a logarithm's argument away from zero."""
 
+import math
 from collections.abc import Iterator
 from typing import NamedTuple
 
@@ -31,13 +32,8 @@ class Epsilon(NamedTuple):
     position: int | None  # among its inputs; None if it is the lower bound of a clip, or a bias
     value: float
     pole: Pole
-    power: float  # to which it has been raised when it gets there
-
-    @property
-    def least(self) -> float:
-        """The smallest that it may be in float16: it must not round to 0, nor its inverse overflow."""
-        inverse = self.power * self.pole.power
-        return max(SMALLEST_SUBNORMAL, (FLOAT16_MAX / 2) ** (1 / inverse) if inverse < 0 else 0)
+    logarithm: float  # of what roots and factors have made of it when it gets there
+    least: float  # that it may be in float16: nothing on the way may round it to 0, nor its inverse overflow
 
 
 def poles_in(graph: Graph) -> Iterator[Pole]:
@@ -78,19 +74,25 @@ def _is_bounded_logarithm(graph: Graph, op: Op) -> bool:
 def _epsilons(graph: Graph) -> Iterator[Epsilon]:
     """Those under float16's smallest normal number."""
     for pole in poles_in(graph):
-        x, power = pole.operand, 1.0
+        x, offset, power = pole.operand, 0.0, 1.0  # the operand's logarithm is offset + power * log(x)
+        least = max(SMALLEST_SUBNORMAL, (FLOAT16_MAX / 2) ** (1 / pole.power) if pole.power < 0 else 0)
         for _ in range(_FARTHEST):
             if (op := x.producer) is None or not op.inputs:
                 break
             if found := _held_by(graph, op):
-                yield Epsilon(op, *found, pole, power)
+                position, value = found
+                yield Epsilon(op, position, value, pole, offset + power * math.log(value), least)
                 break
             kind, rest = operation_of(op), [each for each in x.operands if not each.is_constant]
+            number = next((each.number for each in x.operands if each.is_constant), None) or 0
             if kind is Unary.SQRT or (kind is Binary.POW and (x.operands[-1].number or 0) > 0):
-                power *= 0.5 if kind is Unary.SQRT else x.operands[-1].number
+                exponent = 0.5 if kind is Unary.SQRT else x.operands[-1].number
+                power, least = power * exponent, max(SMALLEST_SUBNORMAL, min(least, 1) ** (1 / exponent))
+            elif kind is Binary.MUL and len(rest) == 1 and 0 < number < math.inf:
+                offset, least = offset + power * math.log(number), max(SMALLEST_SUBNORMAL, least / number)
             elif op.type not in COPIES and not (kind is Binary.MINIMUM and len(rest) == 1):
                 break
-            x = rest[0] if kind is Binary.MINIMUM else x.operands[0]
+            x = rest[0] if kind is Binary.MINIMUM or kind is Binary.MUL else x.operands[0]
 
 
 def _held_by(graph: Graph, op: Op) -> tuple[int | None, float] | None:

@@ -27,7 +27,7 @@ def bound_logarithms(graph: Graph) -> int:
         for epsilon in found:
             build.move_to(log := epsilon.pole.op)
             unbounded = emit(OpType.UnaryOp, [epsilon.pole.operand], log.main)
-            build.replace(log, maximum(unbounded, constant(epsilon.power * math.log(epsilon.value))))
+            build.replace(log, maximum(unbounded, constant(epsilon.logarithm)))
     return len(found)
 
 

@@ -143,7 +143,7 @@ class Fixer:
         main, ranges = self.program.graphs[0], self._ranges()
         gated = {name: op for op in gated_activations(main) if (name := main.input(op).name) in ranges}
         if tight := {name for name, op in gated.items() if inner_peak(op, ranges[name]) > FLOAT16_MAX / LEAST_HEADROOM}:
-            self._attempt(partial(bypass_gates, inputs=tight), "hard-swish op", "made large values bypass {}")
+            self._attempt(partial(bypass_gates, inputs=tight), "hard-swish or GELU op", "made large values bypass {}")
 
     def _rescale(self) -> None:
         ranges, trial = self._ranges(), self.program.copy()

@@ -1,4 +1,4 @@
-"""A hard-swish multiplies by its gate before it divides, so on ARM it overflows from 10,917 on."""
+"""A hard-swish multiplies by its gate before it divides, so on ARM it overflows from 10,917 on; GELU from 32,752."""
 
 from collections.abc import Collection
 
@@ -8,7 +8,7 @@ from graphopt.graph.ops.compute import maximum, minimum
 from graphopt.mnn.tables import Op
 from graphopt.runtime.ranges import gate_gain
 
-_STRAIGHT_FROM = 3.0  # above this, it gives its input
+_STRAIGHT_FROM = 8.0  # above this, both give their input
 
 
 def gated_activations(graph: Graph) -> list[Op]:
@@ -17,7 +17,7 @@ def gated_activations(graph: Graph) -> list[Op]:
 
 
 def bypass_gates(graph: Graph, inputs: Collection[str]) -> int:
-    """Let large values bypass each hard-swish of the main graph that reads one of `inputs`. Returns their number.
+    """Let large values bypass each such op of the main graph that reads one of `inputs`. Returns their number.
 
     The usual `x * gate` would do too, but the next `optimize` would fuse it again.
     """

@@ -17,6 +17,7 @@ from graphopt.quantization.float16.exponents import Cost, Exponent
 from graphopt.quantization.float16.gates import gated_activations
 from graphopt.quantization.float16.masks import only_masks
 from graphopt.quantization.float16.propagation import Scaling
+from graphopt.quantization.float16.sums import subnormal_gain
 from graphopt.runtime.ranges import Range, inner_peak
 from graphopt.storage.stream import Progress
 
@@ -145,7 +146,7 @@ def _numbers(graph: Graph, scaling: Scaling, ranges: Mapping[str, Range]) -> Ite
     for x, exponent in scaling.of.items():
         own = ranges[x.name]
         # What a function such as a Softmax makes small is meant to be so, and no factor can reach it.
-        rms = own.rms if exponent else 0
+        rms = own.rms / subnormal_gain(graph, x.producer) if exponent and x.producer else 0
         may_be_dropped = own.peak > FLOAT16_MAX / 2 and (only_masks(x) or _is_a_branch(x))
         yield Numbers(f"the tensor '{x.name}'", exponent, own.peak, rms, varies=True, may_be_dropped=may_be_dropped)
     for op in gated_activations(graph):

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Iterator, Sequence
+from functools import partial
 from typing import NamedTuple
 
 import numpy as np
@@ -10,6 +11,7 @@ from graphopt.compat.float16 import FLOAT16_MAX, SMALLEST_NORMAL, inner_gain
 from graphopt.graph.op_graph import Graph, Tensor
 from graphopt.graph.ops.builder import Builder, builder, constant, declare
 from graphopt.graph.program import Program
+from graphopt.inference import Fact
 from graphopt.inference.elementwise import COMPARISONS
 from graphopt.mnn import tables as t
 from graphopt.mnn.scope import READ_ONLY_SHAPES
@@ -17,9 +19,9 @@ from graphopt.mnn.tables import BinaryOpOperation as Binary
 from graphopt.mnn.tables import Op, OpType
 from graphopt.mnn.tables import UnaryOpOperation as Unary
 from graphopt.mnn.values import Array
-from graphopt.mnn.weights import ANY_CONVOLUTION, Weights
 from graphopt.passes.fuse.paths import weights_of
-from graphopt.quantization.float16.epsilon_sites import COPIES, operation_of, poles_in
+from graphopt.quantization.float16 import sums
+from graphopt.quantization.float16.epsilon_sites import COPIES, operation_of
 from graphopt.quantization.float16.propagation import changed_constant, float_values
 from graphopt.quantization.weights.reencode import put_float32
 from graphopt.runtime.metrics import RelativeError
@@ -37,13 +39,13 @@ _FLOAT32_BITS, _FLOAT16_BITS = 24, 11
 _BITS_OF_A_SUM, _BITS_OF_AN_ESTIMATE = 10, 9
 _ESTIMATES = {"RECIPROCAL", "RSQRT", "SIGMOID", "SILU"}
 _LARGEST_SIGMOID = 1 - 2.0**-9  # the estimate of 1 / 1
-_SUMS = {*ANY_CONVOLUTION, OpType.MatMul, OpType.BatchMatMul}
-# On ARM an error of 2**-10 of the largest value in a tile was seen. This allows four times that.
-_WINOGRAD_TILE, _WINOGRAD_ERROR, _OPS_AFTER_A_CONVOLUTION = 6, 2.0**-8, 10
 # On ARM these compute in float16 itself, and so reach infinity. The rest go by way of float32, and stop at 65,504.
-_NATIVE_OPS = {*_SUMS, OpType.Scale, OpType.Eltwise, OpType.Pooling, OpType.PReLU, OpType.ReLU, OpType.Select}
+_NATIVE_OPS = {*sums.SUMS, OpType.Scale, OpType.Eltwise, OpType.Pooling, OpType.PReLU, OpType.ReLU, OpType.Select}
 _NATIVE_OPERATIONS = {"ADD", "SUB", "MUL", "MINIMUM", "MAXIMUM", "SquaredDifference"}
 _NATIVE_OPERATIONS |= {"SQUARE", "SQRT", "RSQRT", "RECIPROCAL", "NEG", "ABS", "HARDSWISH"}
+# These can turn NaN into a number on x86, by a maximum or by clipping their input. On ARM it stays NaN.
+_DROP_NAN = {OpType.ReLU, OpType.ReLU6, OpType.Sigmoid, OpType.TanH}
+_DROP_NAN_OPERATIONS = {"MINIMUM", "MAXIMUM", "EXP", "EXPM1", "SIGMOID", "TANH"}
 # After these, the last bit of a score can change which values come out.
 _CHOOSERS = {OpType.TopKV2, OpType.ArgMax, OpType.ArgMin, OpType.NonMaxSuppressionV2, OpType.Where}
 _RANDOM = {OpType.RandomNormal, OpType.RandomUniform}
@@ -120,7 +122,8 @@ def in_float16(program: Program, arithmetic: Arithmetic) -> Program:
     copy = program.copy()
     with copy.rewriting() as graphs, np.errstate(over="ignore"):
         for graph in graphs:
-            noisy = _winograd_before_a_pole(graph) if arithmetic.clips and arithmetic.loses_digits else set()
+            noisy = sums.winograd_before_a_pole(graph) if arithmetic.clips and arithmetic.loses_digits else set()
+            cancelling = sums.sums_before_a_pole(graph) if arithmetic.loses_digits else set()
             with Builder(graph) as build:
                 for op in graph.ops_in_order() if graph.scope.is_rewritable() else ():
                     build.move_to(op)
@@ -128,37 +131,10 @@ def in_float16(program: Program, arithmetic: Arithmetic) -> Program:
                     for y in list(_results_to_round(graph, op)):
                         _round(op, y, arithmetic)
                         if op in noisy:
-                            _lower_by_its_neighbors(op, y)
+                            sums.lower_by_its_neighbors(op, y)
+                        elif op in cancelling:  # each way in one of the trials
+                            sums.shift_by_its_terms(op, y, -1 if arithmetic.clips else 1)
     return copy
-
-
-def _winograd_before_a_pole(graph: Graph) -> set[Op]:
-    """The convolutions whose small results reach a root, a logarithm or a divisor before the next layer."""
-    roots = [op for op in graph if op.inputs and (operation_of(op) is Unary.SQRT or operation_of(op) is Binary.POW)]
-    tensors = {pole.operand for pole in poles_in(graph)} | set(map(graph.input, roots))
-    found: set[Op] = set()
-    for _ in range(_OPS_AFTER_A_CONVOLUTION):
-        ops = {x.producer for x in tensors if x.producer}
-        found |= {op for op in ops if inner_gain(op) > 1}
-        tensors = {x for op in ops if op.type not in _SUMS for x in graph.inputs(op)}
-    return found
-
-
-def _lower_by_its_neighbors(convolution: Op, y: Tensor) -> None:
-    """Winograd's transforms spread rounding errors over a tile, so a 0 beside large values can come out negative."""
-    fact, weights = y.fact._replace(value=None), Weights.of(convolution)
-    exact = y.graph.divert(y, OpType.Identity, None)
-    (size,) = declare(OpType.UnaryOp, [exact], t.UnaryOp(opType=Unary.ABS), [fact])
-    side = 2 * _WINOGRAD_TILE - 1
-    window = t.Pool(
-        type=t.PoolType.MAXPOOL, kernelX=side, kernelY=side, strideX=1, strideY=1, padType=t.PoolPadType.SAME
-    )
-    (nearby,) = declare(OpType.Pooling, [size], window, [fact])
-    lowered = exact - nearby * _WINOGRAD_ERROR
-    if weights and (weights.common.relu or weights.common.relu6):
-        (lowered,) = declare(OpType.ReLU, [lowered], t.Relu(), [fact])
-    assert y.producer is not None
-    builder().replace(y.producer, lowered)
 
 
 def _narrowed(values: Array, arithmetic: Arithmetic) -> Array:
@@ -206,13 +182,13 @@ def _gives_floats(op: Op, inputs: list[Tensor]) -> bool:
         return kind not in COMPARISONS and any(x.is_float for x in inputs)
     if isinstance(kind, Unary):
         return kind not in (Unary.ABS, Unary.NEG, Unary.SIGN, Unary.SQUARE)
-    return op.type in (*_SUMS, OpType.Scale, OpType.Pooling, OpType.LayerNorm, OpType.Softmax)
+    return op.type in (*sums.SUMS, OpType.Scale, OpType.Pooling, OpType.LayerNorm, OpType.Softmax)
 
 
 def _round(op: Op, y: Tensor, arithmetic: Arithmetic) -> None:
     graph, kind = y.graph, Unary.SIGMOID if op.type == OpType.Sigmoid else operation_of(op)
     is_average = isinstance(op.main, t.Pool) and op.main.type == t.PoolType.AVEPOOL
-    bits = _BITS_OF_A_SUM if op.type in _SUMS or is_average else _FLOAT16_BITS
+    bits = _BITS_OF_A_SUM if op.type in sums.SUMS or is_average else _FLOAT16_BITS
     if arithmetic.clips and kind is not None and kind.name in _ESTIMATES:
         bits = _BITS_OF_AN_ESTIMATE
     is_native = op.type in _NATIVE_OPS or (kind is not None and kind.name in _NATIVE_OPERATIONS)
@@ -227,23 +203,32 @@ def _round(op: Op, y: Tensor, arithmetic: Arithmetic) -> None:
             graph.set_inputs(reader, [rounded if x is y else x for x in graph.inputs(reader)])
     else:
         exact = graph.divert(y, OpType.Identity, None)
+        if op.type in _DROP_NAN or (kind is not None and kind.name in _DROP_NAN_OPERATIONS):
+            for x in graph.inputs(op):
+                exact = exact if x.is_constant else _with_nan_of(x, exact)
         assert y.producer is not None
-        builder().replace(y.producer, _rounded(exact, bits, limit, gate_gain(op)))
+        builder().replace(y.producer, _rounded(exact, bits, limit, gate_gain(op), sums.subnormal_gain(graph, op)))
 
 
-def _rounded(x: Tensor, bits: int, limit: float | None, gain: float = 1) -> Tensor:
+def _step(fact: Fact, operation: Binary, a: Tensor, b: Tensor | float) -> Tensor:
+    operands = [a, b if isinstance(b, Tensor) else constant(b)]
+    return declare(OpType.BinaryOp, operands, t.BinaryOp(opType=operation), [fact._replace(value=None)])[0]
+
+
+def _with_nan_of(x: Tensor, y: Tensor) -> Tensor:
+    """x86 gives the second operand of a minimum or a maximum if either is NaN."""
+    zero_or_nan = _step(x.fact, Binary.MINIMUM, constant(0.0), _step(x.fact, Binary.MAXIMUM, constant(0.0), x))
+    return _step(y.fact, Binary.ADD, y, zero_or_nan)
+
+
+def _rounded(x: Tensor, bits: int, limit: float | None, gain: float = 1, coarseness: float = 1) -> Tensor:
     """Adding a far larger number, and taking it off again, drops the last bits. From 0.75 they are worth 2**-24."""
-    fact = x.fact._replace(value=None)
-
-    def step(operation: Binary, a: Tensor, b: Tensor | float) -> Tensor:
-        operands = [a, b if isinstance(b, Tensor) else constant(b)]
-        return declare(OpType.BinaryOp, operands, t.BinaryOp(opType=operation), [fact])[0]
-
+    fact, step = x.fact._replace(value=None), partial(_step, x.fact)
     (size,) = declare(OpType.UnaryOp, [x], t.UnaryOp(opType=Unary.ABS), [fact])
     large = step(Binary.MUL, size, 2.0 ** (_FLOAT32_BITS - bits))
-    large = step(Binary.MINIMUM, step(Binary.MAXIMUM, large, 0.75), 2.0**40)
+    large = step(Binary.MINIMUM, step(Binary.MAXIMUM, large, 0.75 * coarseness), 2.0**40)
     x = step(Binary.SUB, step(Binary.ADD, x, large), large)
-    if limit:  # x86 gives the second operand if either is NaN
+    if limit:  # in this order, NaN stays
         x = step(Binary.MINIMUM, constant(limit), step(Binary.MAXIMUM, constant(-limit), x))
     # Float32 now overflows where float16 would, in an op whose inside is `gain` times its result.
     return step(Binary.MUL, step(Binary.MUL, x, 2.0**112 * gain), 2.0**-112 / gain)
