@@ -71,6 +71,36 @@ def many_nodes(path, count, wide):
     return path
 
 
+def overflowing(path, layers, is_residual):
+    """A chain in which every other layer passes 65,504, or blocks that add to a stream which does."""
+    random = np.random.default_rng(0)
+
+    def dense(gain, bias=0.0):
+        weight = np.linalg.qr(random.normal(size=(16, 16)))[0] * gain
+        return _dense(16, weight=Payload.of(weight, "float32"), bias=Payload.of(np.full(16, bias), "float32"))
+
+    def chain():
+        for _ in range(layers // 2):
+            yield dense(1e5)
+            yield t.OpType.ReLU, t.Relu(slope=0.9), [1]
+            yield dense(1.05e-5)
+
+    def norm():
+        plain, packed = t.MNN_DATA_FORMAT.NCHW, t.MNN_DATA_FORMAT.NC4HW4
+        yield t.OpType.ConvertTensor, t.TensorConvertInfo(source=packed, dest=plain), [1]
+        yield t.OpType.LayerNorm, t.LayerNorm(axis=[1, 2, 3], epsilon=1e4, group=1), [1]
+        yield t.OpType.ConvertTensor, t.TensorConvertInfo(source=plain, dest=packed), [1]
+
+    def stack():
+        yield dense(1e5)
+        for _ in range(layers):
+            yield from (*norm(), dense(1, 0.1), (t.OpType.ReLU, t.Relu(), [1]), dense(1e4))
+            yield t.OpType.BinaryOp, t.BinaryOp(opType=t.BinaryOpOperation.ADD), [7, 1]
+        yield from norm()
+
+    return _chain(path, 16, stack() if is_residual else chain())
+
+
 def huge_external(path, gigabytes):
     """Layers of 64 MiB, all different."""
     channels, random = 4096, np.random.default_rng(0)

@@ -164,7 +164,7 @@ def convert(
         report = optimize_state(state, steps, replace(target, input_shapes=shapes), measured_on, progress)
     if saving.verify and quantization.given().keys() == {"metric"} and not samples.given():  # it is for that alone
         state.metric, quantization = quantization.metric, QuantizeOptions()
-    if passes.fp16_safe and not quantization.given().keys() - {"fp16", "fp32"}:
+    if passes.fp16_safe and (quantization.plain or not quantization.given().keys() - {"fp16", "fp32"}):
         samples = no_samples  # they were for that step alone
     if quantization.given() or samples.given():
         saved = quantize_and_save(state, output, quantization, samples, ModelOptions(), saving, progress)

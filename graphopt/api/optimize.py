@@ -48,7 +48,7 @@ class OptimizeOptions(Options):
         FLAG, "Allow GELU's tanh form, and folds that round float16 weights again.", default=False
     )
     fp16_safe: bool = declare(
-        FLAG, "Keep values within float16's range. This needs calibration samples.", default=False
+        FLAG, "Keep values within float16's range, on the calibration samples or else on made-up ones.", default=False
     )
     image_input: str | None = declare(
         TEXT, "Make this input take uint8 pixels as [N,H,W,C], with the mean, std and bgr built in.", metavar="NAME"
@@ -93,6 +93,7 @@ def optimize(
 
     Raises:
         UnsupportedError: The result cannot run on `min_runtime`, or cannot be made safe in float16.
+        RunError: `fp16_safe` needs to run the model, and cannot.
         PassError: A pass failed.
         FileError: A file cannot be read, or may not be replaced.
         VerificationError: The result differs from the input.
@@ -116,17 +117,21 @@ def optimize_state(
     extra = [*options.extra_passes, *(step for path in options.plugins for step in plugin_passes(path))]
     passes = optimizer.choose_passes(list(options.only), list(options.skip), extra)
     state.require_runtime(target.min_runtime)
-    if options.fp16_safe != (samples.calibration is not None):
-        raise OptionError(f"{option('fp16_safe')} measures values on {option('calibration')}, so give both or neither")
+    if samples.calibration is not None and not options.fp16_safe:
+        raise OptionError(f"optimizing uses {option('calibration')} only for {option('fp16_safe')}; add that option")
     shapes, samples = take_pixels(state, options, samples, target.input_shapes)
-    calibration = state.take_samples(samples, shapes)
+    makes_up = options.fp16_safe and samples.calibration is None and not samples.fit
+    calibration = None if makes_up else state.take_samples(samples, shapes)
     report = optimizer.optimize(state.program, passes, shapes, options.static, options.approximate)
     state.input_shapes = {**state.input_shapes, **shapes}
     state.expect_error(FLOAT16_ERROR if report.lossy else 0)
-    if calibration is not None:
-        from graphopt.quantization.float16.overflow import make_safe
+    if options.fp16_safe:
+        from graphopt.quantization.float16.overflow import made_up_for, make_safe
 
-        state.program, report = make_safe(state.program, calibration, report, progress)
+        measured_on = made_up_for(state.program, samples.preprocessing, state.input_shapes) if makes_up else calibration
+        assert measured_on is not None
+        state.program, report = make_safe(state.program, measured_on, report, progress)
+    state.is_float16_safe = options.fp16_safe
     state.refuse_newer_features()
     return report
 
@@ -140,7 +145,7 @@ def take_pixels(
     """
     preprocessing: Preprocessing = samples.preprocessing
     if (name := options.image_input) is None:
-        if options.alpha or (preprocessing and samples.calibration is None):
+        if options.alpha or (preprocessing and samples.calibration is None and not options.fp16_safe):
             raise OptionError(
                 f"{option('mean')}, {option('std')}, {option('bgr')} and {option('alpha')} need "
                 f"{option('image_input')}, or images as samples"

@@ -25,6 +25,7 @@ class ModelState:
     def __init__(self, document: Document) -> None:
         self.program = Program(document)
         self.min_runtime: Release | None = None  # once one has been asked for, every step keeps to it
+        self.is_float16_safe = False  # it was made so, and `quantize` need not see to it again
         # For verification:
         self.input_shapes: Shapes = {}  # that it was made for
         self.calibration: Samples | None = None  # that it was quantized for

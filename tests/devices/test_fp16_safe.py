@@ -7,7 +7,10 @@ import pytest
 
 import graphopt
 from graphopt.mnn.interface import interface_of
+from graphopt.quantization.float16.overflow import keep_in_range
+from graphopt.quantization.float16.propagation import Scaling
 from graphopt.quantization.float16.simulation import failure_in_float16
+from graphopt.quantization.weights.layers import find_layers
 from graphopt.runtime.ranges import Range
 from graphopt.runtime.samples import SampleSet
 from tests.frontends.onnx.models import ints, normal, parsed
@@ -93,13 +96,9 @@ def case(request, run, tmp_path):
     return *paths, sample, run(paths[0], sample)["y"]
 
 
-def test_in_float32_nothing_changes(case, run):
-    _, safe, sample, expected = case
-    assert relative_error(expected, run(safe, sample)["y"]) < 1e-6
-
-
-def test_in_float16_it_is_fixed(case, there, request):
+def test_float32_stays_the_same_and_float16_is_fixed(case, run, there, request):
     *paths, sample, expected = case
+    assert relative_error(expected, run(paths[1], sample)["y"]) < 1e-6
     before, after = (relative_error(expected, there("a76")(path, sample, precision="low")["y"]) for path in paths)
     assert after < 0.02 and "float16" not in {finding.code for finding in graphopt.check(paths[1]).findings}
     assert not before < 0.03 or "a mask" in request.node.name  # the CPU clips a constant; it is GPUs that overflow
@@ -165,9 +164,75 @@ def test_it_goes_with_quantizing(tmp_path):
         )
 
 
-@pytest.mark.parametrize("flags", [["--fp16-safe"], ["--calibration", "a.npz"]])
-def test_it_needs_samples(flags, cli, tmp_path):
-    assert "give both or neither" in cli("optimize", FIXTURES / "digits.mnn", "-o", tmp_path / "m.mnn", *flags).stderr
+def test_samples_alone_are_of_no_use(cli, tmp_path):
+    said = cli("optimize", FIXTURES / "digits.mnn", "-o", tmp_path / "m.mnn", "--calibration", "a.npz").stderr
+    assert "only for --fp16-safe" in said
+
+
+def test_it_makes_up_samples(run, there, tmp_path):
+    source, shape = CASES["a residual stream"]
+    report = graphopt.convert(source, tmp_path / "m.mnn", fp16_safe=True).optimize
+    assert report.changes["fp16-safe"] and any("made-up" in note for note in report.notes)
+    sample = {"x": samples(shape, 1)[0]["x"] * 8}
+    expected, found = run(tmp_path / "m.mnn", sample), there("a76")(tmp_path / "m.mnn", sample, precision="low")
+    assert relative_error(expected["y"], found["y"]) < 0.02
+
+
+def test_the_mean_and_std_give_the_range_of_made_up_pictures(tmp_path):
+    nodes, wide = "a = Conv(x, p) b = Relu(a) y = Conv(b, w)", normal(8, 3, 1, 1) * 300
+    source, _ = model((1, 3, 32, 32), nodes, p=wide, w=dense(8, 1e-2)[..., None, None])
+    for std, is_changed in ((255, False), (1, True)):
+        report = graphopt.convert(source, tmp_path / "m.mnn", fp16_safe=True, mean=0, std=std).optimize
+        assert ("fp16-safe" in report.changes) == is_changed
+
+
+def test_a_model_that_cannot_be_run_is_refused(tmp_path):
+    source, _ = model((6, 32), "a = Abs(x) n = Sub(below, a) y = Sqrt(n)", below=-1.0)
+    with pytest.raises(graphopt.RunError, match=r"has to run .* pass `calibration`"):
+        graphopt.convert(source, tmp_path / "m.mnn", fp16_safe=True)
+
+
+def kept_in_range(source, shape, tmp_path, **options):
+    """The result is in after.mnn."""
+    graphopt.convert(source, tmp_path / "before.mnn", **options)
+    loaded, stages = graphopt.load(tmp_path / "before.mnn"), set()
+    given = loaded._state.program
+    data = SampleSet(samples(shape, 0), interface_of(given.document.net).inputs)
+    kept, notes = keep_in_range(given, data, lambda label, *_: stages.add(label))
+    assert [layer.name for layer in find_layers(kept)[0]] == [layer.name for layer in find_layers(given)[0]]
+    loaded.save(tmp_path / "given.mnn")
+    assert (tmp_path / "given.mnn").read_bytes() == (tmp_path / "before.mnn").read_bytes()
+    loaded._state.program = kept
+    loaded.save(tmp_path / "after.mnn")
+    return notes, stages
+
+
+def test_on_the_way_a_sound_model_takes_one_pass(tmp_path):
+    source = model((6, 32), "a = MatMul(x, u) b = Gelu(a) y = MatMul(b, w)", u=dense(32, 300), w=dense(32, 1))
+    assert kept_in_range(*source, tmp_path) == ([], {"Measuring ranges"})
+
+
+@pytest.mark.parametrize("options", [{}, {"bits": 8, "plain": True}], ids=["float", "quantized"])
+def test_on_the_way_an_overflow_is_fixed(options, run, there, tmp_path):
+    source, shape = CASES["a residual stream"]
+    (note,), _ = kept_in_range(source, shape, tmp_path, **options)
+    sample, after = samples(shape, 1)[0], tmp_path / "after.mnn"
+    expected = run(tmp_path / "before.mnn", sample)["y"]
+    assert "rescaled" in note and relative_error(expected, run(after, sample)["y"]) < 1e-6
+    assert relative_error(expected, there("a76")(after, sample, precision="low")["y"]) < 0.02
+
+
+def test_on_the_way_nothing_is_refused(tmp_path):
+    (note,), _ = kept_in_range(*model((6, 32), "wide = MatMul(x, u) y = Sin(wide)", u=dense(32, 1e9)), tmp_path)
+    assert "run this model in float32" in note and "'wide" in note
+
+
+def test_a_chain_of_products_keeps_its_equations_short():
+    """Each would otherwise name all the factors before it, and solving them would take the square of the depth."""
+    nodes = " ".join(f"m{at} = Mul({f'm{at - 1}' if at else 'x'}, k)" for at in range(100))
+    source, _ = model((6, 32), f"{nodes} y = MatMul(m99, w)", k=normal(32), w=dense(32, 1))
+    scaling = Scaling(graphopt.from_onnx(source)._state.program.graphs[0], lambda x: x.is_float)
+    assert 1 < max(map(len, scaling.of.values())) < 20
 
 
 def test_the_peak_of_zeros_has_no_sign():

@@ -14,7 +14,7 @@ COMMAND = Command(
     [
         "model.mnn -o fast.mnn --verify",
         "model.mnn -o fast.mnn --input-shape image=1,3,224,224",
-        "model.mnn -o safe.mnn --fp16-safe --calibration samples/",
+        "model.mnn -o safe.mnn --fp16-safe",
     ],
     [MODEL, OUTPUT, Argument("list_passes", None, "List the passes, and do nothing else.", ["--list-passes"])],
     shortcuts={"--list-passes": lambda: say_table(list(list_passes().items()), "<<", indent="")},

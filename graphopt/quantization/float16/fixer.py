@@ -11,7 +11,7 @@ from graphopt.quantization.float16.epsilon_sites import COPIES, infinity_tests, 
 from graphopt.quantization.float16.epsilons import bound_logarithms, raise_epsilons
 from graphopt.quantization.float16.gates import bypass_gates, gated_activations
 from graphopt.quantization.float16.masks import huge_masks, legalize_infinity_tests, soften_masks
-from graphopt.quantization.float16.rescaling import LEAST_HEADROOM, Rescaling, near_poles
+from graphopt.quantization.float16.rescaling import Rescaling, near_poles
 from graphopt.quantization.float16.simulation import failure_in_float16
 from graphopt.runtime.judge import Judge
 from graphopt.runtime.options import EXACT_ERROR
@@ -24,6 +24,8 @@ from graphopt.storage.stream import Progress
 from graphopt.text import count, some
 
 _SAMPLES_CHECKED = 8
+# Real inputs gave peaks of up to three times those of made-up ones.
+_HEADROOM, _HEADROOM_OF_A_GUESS = 4, 8
 _RAISED_EPSILONS = SMALLEST_NORMAL, 2.0**-19, SMALLEST_SUBNORMAL  # the first that the samples allow
 _UNNOTICED = EXACT_ERROR / 10
 _IMMOVABLE = "rescaling it would change an input, an output or the result of a nonlinear op"
@@ -37,15 +39,15 @@ def at_most(limit: int, samples: SampleSet) -> SampleSet:
 class Fixer:
     """Each fix is made on a copy, which then becomes `program`. So the one that is given never changes.
 
-    Unless the samples `are_real`, they cannot tell how near to 0 a divisor comes, and an epsilon is raised only as far
-    as it must be. And the error of float16 is then measured before a final Sigmoid or the like, since a model that
-    finds nothing in its input gives only scores near 0.
+    Samples that may be made up, or are very few, get less trust than those that `are_real`. Values get more headroom,
+    and an epsilon is raised only as far as it must be. The error of float16 is measured before a final Sigmoid or the
+    like, since a model that finds nothing in its input gives only scores near 0.
     """
 
     def __init__(self, program: Program, samples: SampleSet, progress: Progress | None, *, are_real: bool) -> None:
         self.program = self._original = program
         self._samples, self._progress = samples, progress
-        self._are_real = are_real
+        self._are_real, self._headroom = are_real, _HEADROOM if are_real else _HEADROOM_OF_A_GUESS
         self._pinned: list[str] = []  # where errors are measured, such as before a final Softmax
         self._measured: tuple[Program, dict[str, Range]] | None = None
         self._problem: str | None = None
@@ -65,7 +67,10 @@ class Fixer:
     def is_at_risk(self) -> bool:
         """Whether anything on the samples is near enough to a limit of float16 to do harm."""
         ranges = self._ranges()
-        return self._has(lost_epsilons) or Rescaling(self.program.graphs[0], ranges, self._pinned).is_at_risk
+        return (
+            self._has(lost_epsilons)
+            or Rescaling(self.program.graphs[0], ranges, self._pinned, self._headroom).is_at_risk
+        )
 
     def fix_ranges(self) -> None:
         self._bypass_tight_gates()
@@ -142,13 +147,13 @@ class Fixer:
     def _bypass_tight_gates(self) -> None:
         main, ranges = self.program.graphs[0], self._ranges()
         gated = {name: op for op in gated_activations(main) if (name := main.input(op).name) in ranges}
-        if tight := {name for name, op in gated.items() if inner_peak(op, ranges[name]) > FLOAT16_MAX / LEAST_HEADROOM}:
+        if tight := {name for name, op in gated.items() if inner_peak(op, ranges[name]) > FLOAT16_MAX / self._headroom}:
             self._attempt(partial(bypass_gates, inputs=tight), "hard-swish or GELU op", "made large values bypass {}")
 
     def _rescale(self) -> None:
         ranges, trial = self._ranges(), self.program.copy()
         with trial.rewriting() as (graph, *_):
-            rescaling = Rescaling(graph, ranges, self._pinned)
+            rescaling = Rescaling(graph, ranges, self._pinned, self._headroom)
             rescaling.choose(self._progress)
             changed, peaks = rescaling.apply(), rescaling.peaks()
         if changed and not (error := self._error_of(trial)) <= EXACT_ERROR:

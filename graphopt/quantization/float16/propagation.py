@@ -36,6 +36,7 @@ _KEEP_THE_SCALE = {*REARRANGERS, OpType.ReLU, OpType.PReLU, OpType.Pooling, OpTy
 _SUMS = {Binary.ADD, Binary.SUB, Binary.MINIMUM, Binary.MAXIMUM}
 _POWERS = {Unary.NEG: 1, Unary.ABS: 1, Unary.SQUARE: 2, Unary.SQRT: 0.5, Unary.RSQRT: -0.5, Unary.RECIPROCAL: -1}
 _AVERAGES = {t.ReductionType.SUM, t.ReductionType.MEAN, t.ReductionType.MINIMUM, t.ReductionType.MAXIMUM}
+_MOST_TERMS = 12
 
 
 class Parameter(NamedTuple):
@@ -103,9 +104,15 @@ class Scaling:
         given = self._operand(op, 0, multiplies=True)
         if self._graph.input(op) not in self.of:
             return given
-        self.extra_ops.append(extra := self.unknowns.new(is_costly=True))
+        if len(given) < _MOST_TERMS:
+            extra = self.unknowns.new(is_costly=True)
+            adjusted = combined((1, given), (1, extra))
+        else:  # the same equation in another unknown, or a chain of products would take the square of its length
+            adjusted = self.unknowns.new()
+            extra = combined((1, adjusted), (-1, given))
+        self.extra_ops.append(extra)
         self.parameters.append(Parameter(op, extra, lambda k: self._swap(op, 0, self._graph.input(op) * constant(k))))
-        return combined((1, given), (1, extra))
+        return adjusted
 
     def _swap(self, op: Op, position: int, x: Tensor) -> None:
         self._graph.set_inputs(op, [x if at == position else old for at, old in enumerate(self._graph.inputs(op))])

@@ -21,8 +21,7 @@ from graphopt.quantization.float16.sums import subnormal_gain
 from graphopt.runtime.ranges import Range, inner_peak
 from graphopt.storage.stream import Progress
 
-# A tensor whose peak is above FLOAT16_MAX / 4 is rescaled to peak below FLOAT16_MAX / 16.
-LEAST_HEADROOM, _WANTED_HEADROOM = 4, 16
+_MORE_ONCE_RESCALED = 4  # a tensor that is short of headroom gets this many times the least
 # Costs are squared relative errors. Nothing is changed to gain less than 0.1%, nor an op added for less than 1%.
 _PRICE_OF_A_CHANGE, _PRICE_OF_AN_OP = 1e-6, 1e-4
 _HARMFUL_ERROR = 0.01  # less than this is lost among the other errors of float16
@@ -36,8 +35,12 @@ class Numbers(NamedTuple):
     exponent: Exponent
     peak: float
     rms: float  # 0 if it may underflow
-    varies: bool  # from one input to the next
+    headroom: float = 1  # the least that it needs, which is more than 1 if it varies from one input to the next
     may_be_dropped: bool = False  # as a mask is by a Softmax, or one branch by a Select
+
+    @property
+    def varies(self) -> bool:
+        return self.headroom > 1
 
     @property
     def must_fit(self) -> bool:
@@ -46,7 +49,7 @@ class Numbers(NamedTuple):
     def cost(self, exponents: Array) -> Array:
         with np.errstate(all="ignore"):
             excess = exponents + np.log2(self.peak / FLOAT16_MAX)
-        least, wanted = np.log2([LEAST_HEADROOM, _WANTED_HEADROOM] if self.varies else [1, 1])
+        least, wanted = np.log2([self.headroom, self.headroom * _MORE_ONCE_RESCALED])
         overflow = (excess + least).clip(0) + (excess + wanted).clip(0, 2) * _PRICE_OF_A_CHANGE / 8 * self.varies
         return np.asarray(overflow + np.square(self.underflow_error(exponents)))
 
@@ -56,20 +59,20 @@ class Numbers(NamedTuple):
     @property
     def is_at_risk(self) -> bool:
         """As it stands."""
-        limit = FLOAT16_MAX / LEAST_HEADROOM if self.varies else FLOAT16_MAX
-        return (self.peak > limit and not self.may_be_dropped) or 0 < self.rms < SUBNORMAL_ERROR / _HARMFUL_ERROR
+        is_tight = self.peak * self.headroom > FLOAT16_MAX and not self.may_be_dropped
+        return is_tight or 0 < self.rms < SUBNORMAL_ERROR / _HARMFUL_ERROR
 
 
 class Rescaling:
     """Nothing is changed before `apply`. The tensors that are `pinned` keep their names and their values."""
 
-    def __init__(self, graph: Graph, ranges: Mapping[str, Range], pinned: Collection[str]) -> None:
+    def __init__(self, graph: Graph, ranges: Mapping[str, Range], pinned: Collection[str], headroom: float) -> None:
         self._graph = graph
         self._scaling = scaling = Scaling(graph, lambda x: x.name in ranges and ranges[x.name].count > 0)
         for x, exponent in scaling.of.items():
             if x.name in pinned:
                 scaling.unknowns.equate(exponent, {})
-        self._numbers = list(_numbers(graph, scaling, ranges))
+        self._numbers = list(_numbers(graph, scaling, ranges, headroom))
         self._near_poles = [
             Cost(exponent, partial(_cost_near_a_pole, ranges[x.name]))
             for x, exponent in scaling.of.items()
@@ -142,23 +145,23 @@ def _is_a_branch(x: Tensor) -> bool:
     return op is not None and op.type == OpType.Select and 0 not in x.uses[op]
 
 
-def _numbers(graph: Graph, scaling: Scaling, ranges: Mapping[str, Range]) -> Iterator[Numbers]:
+def _numbers(graph: Graph, scaling: Scaling, ranges: Mapping[str, Range], headroom: float) -> Iterator[Numbers]:
     for x, exponent in scaling.of.items():
         own = ranges[x.name]
         # What a function such as a Softmax makes small is meant to be so, and no factor can reach it.
         rms = own.rms / subnormal_gain(graph, x.producer) if exponent and x.producer else 0
         may_be_dropped = own.peak > FLOAT16_MAX / 2 and (only_masks(x) or _is_a_branch(x))
-        yield Numbers(f"the tensor '{x.name}'", exponent, own.peak, rms, varies=True, may_be_dropped=may_be_dropped)
+        yield Numbers(f"the tensor '{x.name}'", exponent, own.peak, rms, headroom, may_be_dropped)
     for op in gated_activations(graph):
         if own_input := ranges.get(graph.input(op).name):
-            yield Numbers(f"the inside of '{graph.scope.op_name(op)}'", {}, inner_peak(op, own_input), 0, varies=True)
+            yield Numbers(f"the inside of '{graph.scope.op_name(op)}'", {}, inner_peak(op, own_input), 0, headroom)
     for op, exponent in scaling.operands.items():
         if own_input := ranges.get(graph.input(op).name):
             what = f"the inside of '{graph.scope.op_name(op)}'"
-            yield Numbers(what, exponent, own_input.peak * inner_gain(op), own_input.rms, varies=True)
+            yield Numbers(what, exponent, own_input.peak * inner_gain(op), own_input.rms, headroom)
     for op, exponent, _, values, multiplies in scaling.parameters:
         own = Range()
         for chunk in values.chunks() if values else ():
             own.add(chunk)
         rms = own.rms / inner_gain(op) * multiplies
-        yield Numbers(f"a weight or constant of '{graph.scope.op_name(op)}'", exponent, own.peak, rms, varies=False)
+        yield Numbers(f"a weight or constant of '{graph.scope.op_name(op)}'", exponent, own.peak, rms)

@@ -1,7 +1,7 @@
 """Try a model in float16 on a machine that has none: after each op, a few ops in float32 round its result."""
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 from typing import NamedTuple
 
@@ -50,6 +50,8 @@ _DROP_NAN_OPERATIONS = {"MINIMUM", "MAXIMUM", "EXP", "EXPM1", "SIGMOID", "TANH"}
 _CHOOSERS = {OpType.TopKV2, OpType.ArgMax, OpType.ArgMin, OpType.NonMaxSuppressionV2, OpType.Where}
 _RANDOM = {OpType.RandomNormal, OpType.RandomUniform}
 
+_Stage = Callable[[int, int], None]  # takes the work done and the total
+
 
 class Arithmetic(NamedTuple):
     clips: bool  # as ARM does, where a GPU gives infinity
@@ -65,25 +67,37 @@ def failure_in_float16(
     if kinds & _CHOOSERS:
         trials.append(Arithmetic(clips=True, loses_digits=False))
     with snapshot(program.document) as exact:
+        compared = measured or exact.outputs
         for number, arithmetic in enumerate(trials, 1):
             is_comparable = not (kinds & _RANDOM or (arithmetic.loses_digits and kinds & _CHOOSERS))
-            with snapshot(in_float16(program, arithmetic).document) as rounded:
-                if failure := _compare(exact, rounded, samples, (measured or exact.outputs) if is_comparable else ()):
+            trial = f"float16, trial {number} of {len(trials)}"
+            version = in_float16(program, arithmetic, _stage(progress, f"Preparing {trial}"))
+            with snapshot(version.document) as rounded:
+                running = _stage(progress, f"Running {trial}")
+                if failure := _compare(exact, rounded, samples, compared if is_comparable else (), running):
                     what, sample = failure
-                    start = _first_to_differ(computed_tensors(program.graphs[0]), exact, rounded, sample)
+                    tensors, tracing = computed_tensors(program.graphs[0]), _stage(progress, "Tracing the failure")
+                    start = _first_to_differ(tensors, exact, rounded, sample, tracing)
                     return what + (f", starting at the tensor '{start}'" if start else "")
-            if progress:
-                progress("Trying float16", number, len(trials))
     return None
 
 
+def _stage(progress: Progress | None, label: str) -> _Stage:
+    return partial(progress, label) if progress else _unwatched
+
+
+def _unwatched(done: int, total: int) -> None:
+    pass
+
+
 def _compare(
-    exact: Runnable, rounded: Runnable, samples: SampleSet, measured: Sequence[str]
+    exact: Runnable, rounded: Runnable, samples: SampleSet, measured: Sequence[str], stage: _Stage
 ) -> tuple[str, Arrays] | None:
     errors, tensors = dict.fromkeys(measured, RelativeError()), list(dict.fromkeys([*exact.outputs, *measured]))
     worst: dict[str, tuple[float, Arrays]] = {}
     runs = observe(exact, tensors, samples), observe(rounded, tensors, samples)
-    for label, sample, expected, found in zip(samples.names, samples, *runs, strict=True):
+    for done, (label, sample, expected, found) in enumerate(zip(samples.names, samples, *runs, strict=True), 1):
+        stage(done, len(samples))
         for name in exact.outputs:
             if not np.isfinite(found[name]).all():
                 return f"its output '{name}' holds NaN or infinity on {label}", sample
@@ -105,9 +119,10 @@ def _compare(
     return None
 
 
-def _first_to_differ(tensors: list[str], exact: Runnable, rounded: Runnable, sample: Arrays) -> str | None:
-    for batch in in_batches(tensors):
+def _first_to_differ(tensors: list[str], exact: Runnable, rounded: Runnable, sample: Arrays, stage: _Stage) -> str | None:
+    for done, batch in enumerate(batches := in_batches(tensors), 1):
         (expected,), (found,) = observe(exact, batch, [sample]), observe(rounded, batch, [sample])
+        stage(done, len(batches))
         for name in batch:
             if expected[name].shape == found[name].shape:
                 held = np.abs(expected[name]) <= FLOAT16_MAX  # a mask need not be
@@ -117,7 +132,7 @@ def _first_to_differ(tensors: list[str], exact: Runnable, rounded: Runnable, sam
     return None
 
 
-def in_float16(program: Program, arithmetic: Arithmetic) -> Program:
+def in_float16(program: Program, arithmetic: Arithmetic, stage: _Stage = _unwatched) -> Program:
     """A copy, only for running here. Its tensors keep their names."""
     copy = program.copy()
     with copy.rewriting() as graphs, np.errstate(over="ignore"):
@@ -125,7 +140,8 @@ def in_float16(program: Program, arithmetic: Arithmetic) -> Program:
             noisy = sums.winograd_before_a_pole(graph) if arithmetic.clips and arithmetic.loses_digits else set()
             cancelling = sums.sums_before_a_pole(graph) if arithmetic.loses_digits else set()
             with Builder(graph) as build:
-                for op in graph.ops_in_order() if graph.scope.is_rewritable() else ():
+                for done, op in enumerate(ops := graph.ops_in_order() if graph.scope.is_rewritable() else [], 1):
+                    stage(done, len(ops))
                     build.move_to(op)
                     _narrow_numbers(graph, op, arithmetic)
                     for y in list(_results_to_round(graph, op)):
