@@ -9,7 +9,7 @@ from graphopt.api.options import CalibrationOptions, ModelOptions, SaveOptions
 from graphopt.api.reports import SaveReport
 from graphopt.api.save import refuse_early, save
 from graphopt.api.signature import public
-from graphopt.api.state import ModelSource, ModelState, state_of
+from graphopt.api.state import ModelSource, ModelState, fixed_shapes, state_of
 from graphopt.errors import OptionError, option
 from graphopt.files.load import LoadOptions
 from graphopt.options import FLAG, NAMES, PATHS, TEXT, Kind, Options, PathLike, Shapes, declare, option_group, several
@@ -20,6 +20,8 @@ if TYPE_CHECKING:
     from graphopt.passes.reports import OptimizeReport
     from graphopt.passes.rules import GraphPass
     from graphopt.runtime.preprocessing import Preprocessing
+    from graphopt.runtime.samples import Samples
+    from graphopt.runtime.synthetic import SyntheticSamples
 
 
 def _pass(value: Any) -> Any:
@@ -120,16 +122,16 @@ def optimize_state(
     if samples.calibration is not None and not options.fp16_safe:
         raise OptionError(f"optimizing uses {option('calibration')} only for {option('fp16_safe')}; add that option")
     shapes, samples = take_pixels(state, options, samples, target.input_shapes)
-    makes_up = options.fp16_safe and samples.calibration is None and not samples.fit
-    calibration = None if makes_up else state.take_samples(samples, shapes)
+    calibration = state.take_samples(samples, shapes, may_make_up=options.fp16_safe)
     report = optimizer.optimize(state.program, passes, shapes, options.static, options.approximate)
     state.input_shapes = {**state.input_shapes, **shapes}
     state.expect_error(FLOAT16_ERROR if report.lossy else 0)
     if options.fp16_safe:
         from graphopt.quantization.float16.overflow import made_up_for, make_safe
 
-        measured_on = made_up_for(state.program, samples.preprocessing, state.input_shapes) if makes_up else calibration
-        assert measured_on is not None
+        measured_on: Samples | SyntheticSamples | None = calibration
+        if measured_on is None:
+            measured_on = made_up_for(state.program, samples.preprocessing, fixed_shapes(state.input_shapes))
         state.program, report = make_safe(state.program, measured_on, report, progress)
     state.is_float16_safe = options.fp16_safe
     state.refuse_newer_features()

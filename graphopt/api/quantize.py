@@ -145,6 +145,7 @@ def quantize_state(
             options,
             calibration,
             hints=InputHints(samples.preprocessing, fixed_shapes({**state.input_shapes, **target.input_shapes})),
+            is_float16_safe=state.is_float16_safe,
             min_runtime=state.min_runtime,
             external=state.is_external(external),
             progress=progress,

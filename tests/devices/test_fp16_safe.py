@@ -156,12 +156,16 @@ def test_the_simulation_overflows_inside_a_hard_swish():
         assert bool(failure_in_float16(program, given, None)) == overflows
 
 
-def test_it_goes_with_quantizing(tmp_path):
-    source, shape = CASES["a residual stream"]
-    for options in ({"bits": 8}, {"fp16": True}):
-        graphopt.convert(
-            source, tmp_path / "m.mnn", fp16_safe=True, calibration=samples(shape, 0), verify=True, **options
-        )
+@pytest.mark.parametrize("options", [{"bits": 8}, {"bits": 8, "plain": True}, {"fp16": True}], ids=str)
+def test_it_goes_with_quantizing_and_measures_once(options, tmp_path):
+    (source, shape), ended = CASES["a residual stream"], []
+
+    def progress(label, done, total):
+        ended.extend([label] * (done == total))
+
+    given = {"calibration": samples(shape, 0), "verify": True, "progress": progress}
+    graphopt.convert(source, tmp_path / "m.mnn", fp16_safe=True, **given, **options)
+    assert ended.count("Measuring ranges") == 1
 
 
 def test_samples_alone_are_of_no_use(cli, tmp_path):
@@ -196,12 +200,13 @@ def kept_in_range(source, shape, tmp_path, **options):
     """The result is in after.mnn."""
     graphopt.convert(source, tmp_path / "before.mnn", **options)
     loaded, stages = graphopt.load(tmp_path / "before.mnn"), set()
+    loaded.save(tmp_path / "loaded.mnn")
     given = loaded._state.program
     data = SampleSet(samples(shape, 0), interface_of(given.document.net).inputs)
     kept, notes = keep_in_range(given, data, lambda label, *_: stages.add(label))
     assert [layer.name for layer in find_layers(kept)[0]] == [layer.name for layer in find_layers(given)[0]]
     loaded.save(tmp_path / "given.mnn")
-    assert (tmp_path / "given.mnn").read_bytes() == (tmp_path / "before.mnn").read_bytes()
+    assert (tmp_path / "given.mnn").read_bytes() == (tmp_path / "loaded.mnn").read_bytes()
     loaded._state.program = kept
     loaded.save(tmp_path / "after.mnn")
     return notes, stages
@@ -223,7 +228,7 @@ def test_on_the_way_an_overflow_is_fixed(options, run, there, tmp_path):
 
 
 def test_on_the_way_nothing_is_refused(tmp_path):
-    (note,), _ = kept_in_range(*model((6, 32), "wide = MatMul(x, u) y = Sin(wide)", u=dense(32, 1e9)), tmp_path)
+    (*_, note), _ = kept_in_range(*model((6, 32), "wide = MatMul(x, u) y = Sin(wide)", u=dense(32, 1e9)), tmp_path)
     assert "run this model in float32" in note and "'wide" in note
 
 

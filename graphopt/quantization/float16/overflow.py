@@ -22,7 +22,7 @@ _KINDS, _SAMPLES_OF_A_KIND = (0, 1, 2), 3
 def made_up_for(program: Program, preprocessing: Preprocessing, input_shapes: Shapes) -> SyntheticSamples:
     try:
         with snapshot(program.document) as model:
-            return make_samples(program.graphs[0], model, preprocessing, input_shapes)
+            return make_samples(model, preprocessing, input_shapes)
     except NoSamplesError as error:
         raise RunError(f"{option('fp16_safe')} has to run {program.name}, and cannot: {error}") from error
 

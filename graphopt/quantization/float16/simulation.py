@@ -119,7 +119,9 @@ def _compare(
     return None
 
 
-def _first_to_differ(tensors: list[str], exact: Runnable, rounded: Runnable, sample: Arrays, stage: _Stage) -> str | None:
+def _first_to_differ(
+    tensors: list[str], exact: Runnable, rounded: Runnable, sample: Arrays, stage: _Stage
+) -> str | None:
     for done, batch in enumerate(batches := in_batches(tensors), 1):
         (expected,), (found,) = observe(exact, batch, [sample]), observe(rounded, batch, [sample])
         stage(done, len(batches))
