@@ -9,6 +9,7 @@ from hypothesis import settings
 
 import graphopt
 from tests.support.command import run_command
+from tests.support.idle_runtimes import IdleRuntimes
 from tests.support.mnn import Runtime, run_on
 from tests.support.places import FIXTURES
 
@@ -27,6 +28,19 @@ def run():
 def no_progress_lines():
     """What a command prints must not depend on how busy the machine is."""
     with mock.patch("graphopt.cli.display._FIRST_LINE_DELAY", math.inf):
+        yield
+
+
+@pytest.fixture(scope="session", autouse=True)
+def idle_runtimes():
+    with IdleRuntimes().installed() as idle:
+        yield idle
+
+
+@pytest.fixture(autouse=True)
+def fresh_runtimes_if_marked(request, idle_runtimes):
+    is_marked = request.node.get_closest_marker("fresh_runtimes") is not None
+    with mock.patch.object(idle_runtimes, "is_on", idle_runtimes.is_on and not is_marked):
         yield
 
 

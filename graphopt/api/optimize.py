@@ -157,7 +157,7 @@ def take_pixels(
 
     known = {**state.input_shapes, **shapes}
     shape = image_input.take_pixels(state.program, name, preprocessing, options.alpha, known.get(name))
-    state.built_in, state.calibration = preprocessing, None
+    state.built_in, state.calibration, state.made_up = preprocessing, None, None
     state.input_shapes = known | ({name: shape} if shape else {})
     shapes = {**shapes, name: shape} if shape and name in shapes else shapes
     return shapes, replace(samples, mean=None, std=None, bgr=False)

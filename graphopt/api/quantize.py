@@ -150,10 +150,11 @@ def quantize_state(
             external=state.is_external(external),
             progress=progress,
         )
-    state.program, report, expected_error = outcome
+    state.program, report, expected_error, made_up = outcome
     state.expect_error(expected_error, is_pooled=report.output_error is not None)
     state.expect_by_metric(options.metric, report.max_error or report.output_error)
     if not state.is_cut:
+        state.made_up = made_up or state.made_up
         state.input_shapes = {**state.input_shapes, **target.input_shapes}
     state.refuse_newer_features()
     return replace(report, notes=[*report.notes, *warnings_of(state.document, ENCODING_HAZARDS)])

@@ -18,7 +18,7 @@ from graphopt.runtime.options import EXACT_ERROR, EXACT_KL, TARGET_MARGIN, Metri
 if TYPE_CHECKING:
     from graphopt.api.options import CalibrationOptions
     from graphopt.runtime.preprocessing import Preprocessing
-    from graphopt.runtime.samples import Samples
+    from graphopt.runtime.samples import MadeUp, Samples
 
 
 class ModelState:
@@ -29,6 +29,7 @@ class ModelState:
         # For verification:
         self.input_shapes: Shapes = {}  # that it was made for
         self.calibration: Samples | None = None  # that it was quantized for
+        self.made_up: MadeUp | None = None  # that it was measured on, for want of those
         self.built_in: Preprocessing | None = None  # what it now does to the pixels of one input
         self.expected_error = EXACT_ERROR
         self.expected_kl = EXACT_KL  # of a language model, on text

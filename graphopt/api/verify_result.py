@@ -26,8 +26,11 @@ def verify_result(
     document: Document, state: ModelState, staged: Path, path: Path, options: Verify, progress: Progress | None
 ) -> VerifyReport:
     """Raises VerificationError unless it passes. `staged` is the document on disk, on its way to `path`."""
+    made_up = None
     if options.inputs is None and not options.input_shapes:  # noise is not what it was quantized for
-        options = replace(options, inputs=state.calibration)
+        if state.calibration is None and state.made_up and state.made_up.fits(fixed_shapes(state.input_shapes)):
+            made_up = state.made_up
+        options = replace(options, inputs=made_up.samples if made_up else state.calibration)
     llm, is_converted = llm_folder_of(document), isinstance(document.source, ConvertedSource)
     if llm and (is_converted or is_text(options.inputs) or (llm.is_named_as_a_folder and options.inputs is None)):
         options.refuse_metric_for_text()
@@ -40,6 +43,8 @@ def verify_result(
                 report = compare_on_text(original, result, options, progress, state.expected_kl)
     else:
         report = _compare(document, state, Runnable.of(staged, f"the new {path}"), options, progress)
+        if made_up:
+            report = replace(report, made_up_inputs=made_up.description.removeprefix("made-up "))
     if not report.ok:
         there = f"on {report.runtime}, " if report.runtime else ""
         raise VerificationError(f"{path} was not written: {there}{_failure(report, document.name)}", report)

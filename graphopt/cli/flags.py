@@ -198,7 +198,7 @@ def _each_value(flag: Flag, texts: list[str]) -> Iterator[Any]:
 
 
 def _share_image_settings(keywords: dict[str, Any], settings: dict[str, Any]) -> None:
-    """One set of flags serves --image-input, --calibration and --inputs, whichever have a use for it."""
+    """One set of flags serves --image-input, --calibration, made-up samples and --inputs, whichever have a use."""
     given = {name: keywords.pop(name) for name in ImageOptions.DECLARED if name in keywords}
     if not given:
         return
@@ -206,10 +206,16 @@ def _share_image_settings(keywords: dict[str, Any], settings: dict[str, Any]) ->
 
     calibration, inputs = keywords.get("calibration"), settings.get("inputs")
     own = dict(given) if calibration and (inputs is None or are_images(calibration)) else {}
-    if keywords.get("image_input"):
+    if keywords.get("image_input") or _makes_up_samples(keywords):
         own |= {name: value for name, value in given.items() if name != "fit"}
     keywords |= own
     settings |= {name: value for name, value in given.items() if name not in own or are_images(inputs)}
+
+
+def _makes_up_samples(keywords: dict[str, Any]) -> bool:
+    quantizes = keywords.get("bits", 16) <= 8 or not keywords.keys().isdisjoint({"max_error", "max_size", "recipe"})
+    is_run = (quantizes and not keywords.get("plain")) or keywords.get("fp16_safe", False)
+    return is_run and "calibration" not in keywords
 
 
 def refuse_a_folder_as_output(keywords: dict[str, Any]) -> None:

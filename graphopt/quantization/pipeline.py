@@ -33,7 +33,7 @@ from graphopt.runtime.options import FLOAT16_ERROR, INTEGER_ERROR, TARGET_MARGIN
 from graphopt.runtime.preprocessing import Preprocessing
 from graphopt.runtime.process import Runtime
 from graphopt.runtime.runnable import snapshot
-from graphopt.runtime.samples import Samples
+from graphopt.runtime.samples import MadeUp, Samples
 from graphopt.storage.stream import Progress
 from graphopt.text import count
 
@@ -45,6 +45,7 @@ class Outcome(NamedTuple):
     program: Program  # the one that was given, or a copy if the graph had to change
     report: QuantizeReport
     expected_error: float  # the relative L2 error that the outputs should stay within
+    made_up: MadeUp | None = None  # the samples that it was measured on, if none were given
 
 
 def no_progress(label: str, done: int, total: int) -> None:
@@ -177,7 +178,8 @@ def _with_score(
         made_up_samples=data.made_up is not None,
         max_error=gate.limit if gate.limit < math.inf else None,
     )
-    return Outcome(outcome.program, report, _expected_error(gate, score, outcome.expected_error))
+    made_up = MadeUp([x for part in data.measuring for x in part], data.made_up) if data.made_up else None
+    return Outcome(outcome.program, report, _expected_error(gate, score, outcome.expected_error), made_up)
 
 
 def _expected_error(gate: Gate, score: Score, unchecked: float) -> float:

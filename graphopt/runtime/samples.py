@@ -4,7 +4,7 @@ import copy
 import os
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
-from typing import Any, Self
+from typing import Any, NamedTuple, Self
 
 from numpy.typing import ArrayLike
 
@@ -21,6 +21,15 @@ from graphopt.text import some_names
 Sample = PathLike | Mapping[str, ArrayLike] | ArrayLike
 Samples = Sample | Iterable[Sample] | ImageSamples
 """Arrays by input name, one array, an .npz, .npy or image file, a folder of such files, or a list of these."""
+
+
+class MadeUp(NamedTuple):
+    samples: list[Arrays]
+    description: str  # such as "made-up pictures"
+
+    def fits(self, shapes: Shapes) -> bool:
+        own = ((name, array.shape) for sample in self.samples for name, array in sample.items())
+        return all(tuple(shapes.get(name, shape)) == shape for name, shape in own)
 
 
 class SampleSet:

@@ -95,3 +95,11 @@ def test_profile_gives_each_layers_error_by_the_metric(folder):
     assert max(layer.output_error or 0 for layer in report.layers) == pytest.approx(output.error, rel=0.01)
     with pytest.raises(graphopt.OptionError, match="add `bits`"):
         graphopt.profile(folder / "float.mnn", **settings)
+
+
+def test_verify_takes_the_samples_that_the_quantizer_made_up(digits, cli, tmp_path):
+    flags = "--bits", 8, "--mean", 0, "--std", 255, "--verify", "--json"
+    report = json.loads(cli("quantize", digits, "-o", tmp_path / "m.mnn", *flags).stdout)
+    (output,) = report["verification"]["outputs"]
+    assert report["verification"]["made_up_inputs"] in report["quantize"]["measured_on"]
+    assert output["error"] == pytest.approx(report["quantize"]["output_error"], rel=0.5)

@@ -13,9 +13,13 @@ STORED = FIXTURES / "stored"
 RESPELLED = {"Model.quantize()": {"block=0"}, "profile()": {"block=0"}, "to_bytes()": {"root", "root@0", "model!"}}
 
 
+@pytest.fixture(scope="module")
+def now():
+    return surface()
+
+
 @pytest.mark.parametrize("release", ["e64d6b0", "8c71b8c"])
-def test_all_that_was_released_is_still_there_and_nothing_more_is_required(release):
-    now = surface()
+def test_all_that_was_released_is_still_there_and_nothing_more_is_required(release, now):
     for line in (STORED / f"surface-{release}.txt").read_text("utf-8").splitlines():
         name, _, words = line.partition(": ")
         released = set(words.split()) - RESPELLED.get(name, set())

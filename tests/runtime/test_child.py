@@ -10,7 +10,7 @@ import pytest
 from tests.support.places import listing, posix_only
 from tests.support.wrappers import script
 
-pytestmark = posix_only
+pytestmark = [posix_only, pytest.mark.fresh_runtimes]
 
 # A worker whose one engine spins, and holds the interpreter lock as MNN does.
 SPINNING = """

@@ -15,6 +15,8 @@ import graphopt
 from tests.support.nets import Builder
 from tests.support.places import FIXTURES, ROOT
 
+pytestmark = pytest.mark.fresh_runtimes
+
 DIGITS = FIXTURES / "digits.mnn"
 
 
