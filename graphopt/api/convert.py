@@ -162,7 +162,7 @@ def convert(
         steps = OptimizeOptions(approximate=passes.approximate, fp16_safe=passes.fp16_safe)
         measured_on = samples if passes.fp16_safe else no_samples
         report = optimize_state(state, steps, replace(target, input_shapes=shapes), measured_on, progress)
-    if saving.verify and quantization.given().keys() == {"metric"} and not samples.given():  # it is for that alone
+    if saving.verify and quantization.given().keys() == {"metric"}:  # it is for that alone
         state.metric, quantization = quantization.metric, QuantizeOptions()
     if passes.fp16_safe and (quantization.plain or not quantization.given().keys() - {"fp16", "fp32"}):
         samples = no_samples  # they were for that step alone
