@@ -156,6 +156,12 @@ FIXED_BUGS = (
         is_in=lambda op, site: isinstance(op.main, t.AttentionParam) and op.main.kv_shared_layer_index >= 0,
     ),
     Bug(
+        "LinearAttention in a new chat",
+        "keeps the state of the last one",
+        Release(3, 6, 0),
+        types={OpType.LinearAttention},
+    ),
+    Bug(
         "`tie_embeddings` that is not a list of five",
         "is wrong",
         Release(3, 6, 0),

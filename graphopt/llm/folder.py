@@ -324,3 +324,11 @@ def _strings(config: dict[str, Any]) -> Iterator[str]:
             yield from _strings(value)
         elif isinstance(value, str):
             yield value
+
+
+def window_hazard(window: object) -> str:
+    """Their attention takes no mask for a single token."""
+    return (
+        f"OpenCL and Metal ignore the sliding window while they write a reply, so past {window} tokens "
+        "only the CPU is right"
+    )

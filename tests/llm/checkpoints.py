@@ -24,7 +24,7 @@ TEMPLATE = (
     "{{ '<|start|>' + message['role'] + '\n' + message['content'] | trim + eos_token + '\n' }}{% endfor %}"
     "{% if add_generation_prompt %}{{ '<|start|>assistant\n' }}{% endif %}"
 )
-_SIZES = {
+SIZES = {
     "vocab_size": VOCABULARY,
     "hidden_size": 64,
     "intermediate_size": 128,
@@ -136,11 +136,14 @@ def _sentencepiece_tokenizer():
 
 def make_checkpoint(folder, name="llama", dtype="float32", shards=1, **changes):
     """The `changes` go into config.json, and do not alter the weights."""
+    config = SIZES | CONFIGS[name]
+    return write_checkpoint(folder, config | changes, _weights(config), name, dtype, shards)
+
+
+def write_checkpoint(folder, config, weights, tokenizer_style="llama", dtype="float32", shards=1):
     folder.mkdir()
-    config = _SIZES | CONFIGS[name]
-    weights = _weights(config)
     files = {
-        "config.json": config | changes,
+        "config.json": config,
         "generation_config.json": {"eos_token_id": [1, 2]},
         "tokenizer_config.json": {"bos_token": "<|begin|>", "eos_token": "<|end|>", "chat_template": TEMPLATE},
     }
@@ -152,7 +155,7 @@ def make_checkpoint(folder, name="llama", dtype="float32", shards=1, **changes):
         _store(folder / file, {key: weights[key] for key in weights if places[key] == file}, dtype)
     for file, content in files.items():
         (folder / file).write_text(json.dumps(content))
-    make_tokenizer(name).save(str(folder / "tokenizer.json"))
+    make_tokenizer(tokenizer_style).save(str(folder / "tokenizer.json"))
     return folder
 
 

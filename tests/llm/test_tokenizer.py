@@ -178,12 +178,19 @@ def test_a_token_that_only_the_settings_list_is_added(checkpoint, tmp_path):
         assert engine.tokens("<tool>") == [number]
 
 
-@pytest.mark.parametrize(("flag", "said"), [("single_word", "single_word"), ("rstrip", "<x>.*the engine gives")])
-def test_a_token_that_the_engine_would_find_otherwise_is_refused(flag, said, checkpoint, tmp_path):
-    edit_tokenizer(checkpoint, lambda stored: add_token(stored, "<x>", **{flag: True}))
-    with pytest.raises(graphopt.UnsupportedError, match=said):
+def test_a_token_that_the_engine_would_find_otherwise_is_refused(checkpoint, tmp_path):
+    edit_tokenizer(checkpoint, lambda stored: add_token(stored, "<x>", single_word=True))
+    with pytest.raises(graphopt.UnsupportedError, match="single_word"):
         graphopt.convert(checkpoint, tmp_path / "out", plain=True)
     assert not (tmp_path / "out").exists()
+
+
+def test_other_ids_than_the_originals_are_refused(tmp_path):
+    def edit(stored):  # the engine joins a whole run of matches to the piece before, and the original only the first
+        stored["pre_tokenizer"]["pretokenizers"][0]["behavior"] = "MergedWithPrevious"
+
+    with pytest.raises(graphopt.UnsupportedError, match="the engine gives"):
+        graphopt.convert(edit_tokenizer(with_pattern(tmp_path / "in", r"\."), edit), tmp_path / "out", plain=True)
 
 
 @pytest.mark.parametrize(

@@ -8,7 +8,7 @@ from graphopt.analysis.check.report import Finding
 from graphopt.compat.bug import Site
 from graphopt.errors import GraphoptError
 from graphopt.llm import tokenizer_file as tokenizer
-from graphopt.llm.folder import LlmFolder, llm_folder_of
+from graphopt.llm.folder import LlmFolder, llm_folder_of, window_hazard
 from graphopt.mnn.document import Document
 from graphopt.mnn.encodings import BitPacked, Writable
 from graphopt.mnn.interface import interface_of
@@ -46,6 +46,8 @@ def engine_findings(document: Document) -> Iterator[Finding]:
         yield _error('`attention_type` must be "mix" if, and only if, the model picks from two stacked masks')
     elif llm.setting("attention_type") == "mix" and not llm.setting("sliding_window"):
         yield _error('`attention_type` is "mix", but no `sliding_window` is given')
+    elif llm.setting("attention_type") == "mix":
+        yield _window_finding(llm)
     if has_attention and llm.setting("layer_nums") is None:
         yield warning("llm-folder", "there is no `layer_nums`, which the engine's prefix cache needs")
     yield from _tokenizer_findings(llm, rows if gives_logits else None)
@@ -59,6 +61,11 @@ def engine_findings(document: Document) -> Iterator[Finding]:
 
 def _error(message: str) -> Finding:
     return error("llm-folder", message)
+
+
+def _window_finding(llm: LlmFolder) -> Finding:
+    hazard = window_hazard(llm.setting("sliding_window"))
+    return _error(hazard) if llm.setting("backend_type") in ("metal", "opencl") else warning("gpu", hazard)
 
 
 def _sampler_findings(llm: LlmFolder) -> Iterator[Finding]:

@@ -6,6 +6,7 @@
 import random
 import re
 import unicodedata
+from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from contextlib import AbstractContextManager
 
@@ -19,7 +20,7 @@ from graphopt.llm.folder import LLM_CONFIG, json_payload
 from graphopt.runtime.target import Target
 from graphopt.storage.payload import Memory
 
-_RANDOM_TEXTS, _TOKENS_IN_EACH = 200, 24
+_RANDOM_TEXTS, _TOKENS_IN_EACH, _OF_A_SERIES = 200, 24, 12
 # The engine's patterns put these in the wrong class, whatever the tokenizer. docs/reference/llm.md states the limit.
 _MISCLASSED = re.compile("[\0-\7\x85\u017f\u2028\u2029]")
 
@@ -27,7 +28,8 @@ _MISCLASSED = re.compile("[\0-\7\x85\u017f\u2028\u2029]")
 def refuse_disagreement(tokenizer: Tokenizer, target: Target | None = None) -> None:
     original = tokenizer.original
     with engine_for(original, tokenizer.data, tokenizer.jinja, target or Target()) as engine:
-        for text in probe_texts(tokenizer.pipeline):
+        for probe in probe_texts(tokenizer.pipeline):
+            text = _stripped_alike(tokenizer, probe)
             wanted = [*tokenizer.prefix, *original.ids(text, is_prompt=True)]
             refuse_other_ids(tokenizer.original, wanted, engine.tokens(text), f"the text {text[:60]!r}")
         if original.template:
@@ -49,10 +51,20 @@ def _compare_chats(tokenizer: Tokenizer, template: ChatTemplate, engine: Engine)
                 f"jinja2's has {before[at : at + 50]!r}{lacking and f'; the engine lacks {lacking}'}. "
                 "Put a simpler template in chat_template.jinja"
             )
-        wanted = tokenizer.original.ids(found, is_prompt=True)
-        refuse_other_ids(tokenizer.original, wanted, engine.tokens(rendered), f"a chat with {name}")
+        wanted = tokenizer.original.ids(_stripped_alike(tokenizer, found), is_prompt=True)
+        ids = engine.tokens(_stripped_alike(tokenizer, rendered))
+        refuse_other_ids(tokenizer.original, wanted, ids, f"a chat with {name}")
     if lacking:
         tokenizer.notes.append(f"the engine lacks {lacking}; the chat template uses that, but not for ordinary chats")
+
+
+def _stripped_alike(tokenizer: Tokenizer, text: str) -> str:
+    """With only ASCII white space beside the tokens that strip it. The engine strips no other, as the report says."""
+    for token in tokenizer.stripping:
+        if token.content in text:
+            beside = (r"\s*" if token.lstrip else "") + re.escape(token.content) + (r"\s*" if token.rstrip else "")
+            text = re.sub(beside, lambda found: re.sub(r"[^\S \t-\r]", " ", found[0]), text)
+    return text
 
 
 def refuse_other_ids(original: Original, wanted: Sequence[int], found: Sequence[int], what: str) -> None:
@@ -73,7 +85,7 @@ def _first_difference(a: Sequence[object], b: Sequence[object]) -> int:
 def probe_texts(pipeline: Pipeline) -> Iterator[str]:
     """Fixed ones, then each token that needs care, then runs of tokens, which try this vocabulary's own merges."""
     original, generator = pipeline.original.tokenizer, random.Random(0)
-    added = [token.content for _, token in sorted(original.get_added_tokens_decoder().items())]
+    added = _varied_tokens(pipeline)
     words = [original.decode([pipeline.original.model["vocab"][word]]) for word in pipeline.whole_words]
     texts = [*TEXTS]
     texts += [f"{token}a{token}b {token} c\n{token}\n\u00a0{token}{token}\u3000" for token in added]
@@ -85,6 +97,15 @@ def probe_texts(pipeline: Pipeline) -> Iterator[str]:
     for text in texts:
         known = "".join(each for each in _MISCLASSED.sub("", text) if unicodedata.category(each) != "Cn")
         yield unicodedata.normalize("NFC", known) if composes else known
+
+
+def _varied_tokens(pipeline: Pipeline) -> list[str]:
+    """The added ones, but only a few of a numbered series: Gemma has six thousand spare tokens."""
+    series = defaultdict(list)
+    for token in pipeline.added.values():
+        flags = token.special, token.normalized, token.lstrip, token.rstrip
+        series[re.sub(r"\d+", "0", token.content), flags].append(token.content)
+    return [content for each in series.values() for content in each[:_OF_A_SERIES] + each[_OF_A_SERIES:][-1:]]
 
 
 def engine_for(

@@ -1,5 +1,6 @@
 """A checkpoint as the document of an LLM folder that is yet to be written."""
 
+from collections.abc import Iterator
 from contextlib import AbstractContextManager
 from functools import partial
 from pathlib import Path
@@ -7,13 +8,14 @@ from typing import Any
 
 from graphopt.compat.releases import HALF_SCALES, PIPELINE_TOKENIZER
 from graphopt.errors import OptionError, UnsupportedError, naming, option
+from graphopt.frontends.huggingface.architecture import Architecture
 from graphopt.frontends.huggingface.checkpoint import Checkpoint
 from graphopt.frontends.huggingface.decoder import HEAD, Decoder
 from graphopt.frontends.huggingface.layers import layers_for
 from graphopt.frontends.huggingface.sampler import sampler_of
 from graphopt.graph.program import Program
 from graphopt.llm.engine import written_out
-from graphopt.llm.folder import CONFIG, LLM_CONFIG, MODEL, LlmFolder
+from graphopt.llm.folder import CONFIG, LLM_CONFIG, MODEL, LlmFolder, window_hazard
 from graphopt.mnn import tables as t
 from graphopt.mnn.document import Document
 from graphopt.mnn.encodings import FLOAT16, BitPacked
@@ -79,11 +81,23 @@ def import_checkpoint(
         with naming(checkpoint.path(settings)):
             sampler = sampler_of(generation)
         refuse_disagreement(tokenizer)
-    source.notes = [*checkpoint.notes, *tokenizer.notes]
+    source.notes = [*checkpoint.notes, *_limits_of(model), *tokenizer.notes]
     configs = {CONFIG: {**config, **RUNNING, **sampler}, LLM_CONFIG: own}
     llm = document.companions = LlmFolder(folder / MODEL, configs)
     llm.is_named_as_a_folder, llm.new_files, llm.tied_layer = True, files, HEAD if is_tied else None
     return program.document
+
+
+def _limits_of(model: Architecture) -> Iterator[str]:
+    """Where the engine cannot do as transformers does."""
+    if model.window:
+        yield window_hazard(model.window)
+    for rope in model.ropes.values():
+        if rope.late:
+            yield (
+                f"past {rope.late[0]:,} tokens its RoPE changes, and the engine does not read the chat again then, "
+                "so the reply that crosses that length is approximate"
+            )
 
 
 def refuse_old_runtime(min_runtime: Release) -> None:

@@ -17,7 +17,7 @@ from graphopt.frontends.huggingface.model_folder import ModelFolder
 from graphopt.llm.folder import read_json
 from graphopt.llm.texts import Chat
 
-_SETTINGS, _TEMPLATE = "tokenizer_config.json", "chat_template.jinja"
+_SETTINGS, _TEMPLATE, _PROCESSOR_TEMPLATE = "tokenizer_config.json", "chat_template.jinja", "chat_template.json"
 _TOKEN_NAMES = [f"{name}_token" for name in ("bos", "eos", "unk", "sep", "pad", "cls", "mask")]
 _WORD_LIMIT = "max_input_chars_per_word"
 _FLAGS = "special", "normalized", "lstrip", "rstrip", "single_word"
@@ -26,26 +26,50 @@ _FLAGS = "special", "normalized", "lstrip", "rstrip", "single_word"
 class Original:
     """`tokens` are the named ones, such as `bos_token`, and `model` is that part of `tokenizer.json`."""
 
-    def __init__(self, checkpoint: ModelFolder, source: dict[str, Any] | None = None) -> None:
-        """`source` stands in for the file."""
+    def __init__(self, checkpoint: ModelFolder, source: dict[str, Any] | None = None, rows: int | None = None) -> None:
+        """`source` stands in for the file.
+
+        An added token past the embedding table's `rows`, such as Gemma's for images, is `left_out` unless chats use it.
+        """
         self.path = checkpoint.path("tokenizer.json")
         source = source or read_json(self.path)
-        with naming(self.path):
-            self.tokenizer = _loaded(source)
-        self.model: dict[str, Any] = source["model"]
-
         self.tokens: dict[str, str] = {}
         for name in ("special_tokens_map.json", _SETTINGS):
             settings = checkpoint.settings(name)
             with naming(checkpoint.path(name)):
                 self.tokens |= {key: _content(settings[key], key) for key in _TOKEN_NAMES if settings.get(key)}
+        template, path = _template_of(checkpoint, settings)
+        with naming(path):
+            self.template = ChatTemplate(template, self.tokens, path) if template else None
+
+        self.left_out: list[str] = []
+        self._rows, self._in_chats = (
+            rows,
+            [template, *(self.tokens.get(f"{name}_token", "") for name in ("bos", "eos"))],
+        )
+        with naming(self.path):
+            self.tokenizer = _loaded(self._within_the_table(source))
+        self.model: dict[str, Any] = source["model"]
         with naming(checkpoint.path(_SETTINGS)):
             self._add_tokens(settings.get("added_tokens_decoder") or {})
-        own_file = checkpoint.text(_TEMPLATE)
-        path = checkpoint.path(_TEMPLATE if own_file else _SETTINGS)
-        with naming(path):
-            template = own_file or _default_template(settings.get("chat_template") or "")
-            self.template = ChatTemplate(template, self.tokens, path) if template else None
+
+    def _within_the_table(self, source: dict[str, Any]) -> dict[str, Any]:
+        if not isinstance(added := source.get("added_tokens"), list):
+            return source
+        kept = []
+        for token in added:
+            match token:
+                case {"id": int(number), "content": str(content)} if self._leaves_out(number, content):
+                    continue
+            kept.append(token)
+        return source | {"added_tokens": kept}
+
+    def _leaves_out(self, number: int, content: str) -> bool:
+        if self._rows is None or number < self._rows or any(content in text for text in self._in_chats):
+            return False
+        if content not in self.left_out:
+            self.left_out.append(content)
+        return True
 
     def _add_tokens(self, listed: object) -> None:
         """Those that only the settings list, as transformers does."""
@@ -54,7 +78,8 @@ class Original:
         known = {token.content for token in self.tokenizer.get_added_tokens_decoder().values()}
         for number in sorted(listed, key=int):
             token = listed[number]
-            if (content := _content(token, "added_tokens_decoder")) not in known:
+            content = _content(token, "added_tokens_decoder")
+            if content not in known and not self._leaves_out(int(number), content):
                 flags = {flag: bool(token[flag]) for flag in _FLAGS if isinstance(token, dict) and flag in token}
                 self.tokenizer.add_tokens([AddedToken(content, **flags)])
 
@@ -101,6 +126,16 @@ def _content(token: object, key: str) -> str:
         case str(content) | {"content": str(content)} if not re.search("[\ud800-\udfff]", content):
             return content
     raise FormatError(f"`{key}` has {token!r:.80} where the text of a token belongs")
+
+
+def _template_of(checkpoint: ModelFolder, settings: dict[str, Any]) -> tuple[str, Path]:
+    """Its source, which may be empty, and its file. A multimodal model may have one only for its processor."""
+    if own_file := checkpoint.text(_TEMPLATE):
+        return own_file, checkpoint.path(_TEMPLATE)
+    name = _SETTINGS if settings.get("chat_template") else _PROCESSOR_TEMPLATE
+    found = (settings if name == _SETTINGS else checkpoint.settings(name)).get("chat_template")
+    with naming(checkpoint.path(name)):
+        return _default_template(found or ""), checkpoint.path(name)
 
 
 def _default_template(value: object) -> str:

@@ -19,7 +19,7 @@ class Tokenizer:
     """
 
     def __init__(self, checkpoint: Checkpoint) -> None:
-        self.original = original = Original(checkpoint)
+        self.original = original = Original(checkpoint, rows=checkpoint.architecture.vocabulary)
         self.lacking, self.new_start = set[str](), ("", "")
         with naming(original.path):
             if original.model["type"] != "BPE":
@@ -29,6 +29,11 @@ class Tokenizer:
             if suffix:
                 raise UnsupportedError("its post_processor puts a token after each text, which the engine cannot do")
         self.notes = self.pipeline.notes
+        if original.left_out:
+            self.notes.append(f"the model has no embedding for {original.left_out[0]!r}, so that is read as plain text")
+        self.stripping = [token for token in self.pipeline.added.values() if token.lstrip or token.rstrip]
+        if self.stripping:
+            self.notes.append("beside a token that strips white space, the engine keeps any that is not ASCII")
         template, eos = self._template(original.template), original.tokens.get("eos_token", "")
         self.jinja = {"chat_template": template, "eos": eos} if template else None
         with naming(original.path):

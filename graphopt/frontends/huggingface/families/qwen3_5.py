@@ -10,7 +10,7 @@ from graphopt.frontends.huggingface.layers import Linear
 from graphopt.frontends.huggingface.settings import Settings
 from graphopt.graph.op_graph import Tensor
 from graphopt.graph.ops.builder import constant
-from graphopt.graph.ops.compute import unary
+from graphopt.graph.ops.compute import maximum, unary
 from graphopt.mnn import tables as t
 
 _DELTA_RULE = "linear_attention"
@@ -60,7 +60,7 @@ class Qwen35(Llama):
             block.dense(x, tensors.linear(f"in_proj_{name}", outputs, self.hidden), f"self_attn/in_proj_{name}")
             for name, outputs in (("qkv", channels), ("z", heads * size), ("a", heads), ("b", heads))
         )
-        step = unary("BNLL", layers.release(a) + constant(tensors.array("dt_bias", heads)))  # softplus
+        step = _softplus(layers.release(a) + constant(tensors.array("dt_bias", heads)))
         log_decay = step * constant(-np.exp(tensors.array("A_log", heads)))
         kernel = constant(tensors.array("conv1d.weight", channels, 1, config.size("linear_conv_kernel_dim", 4)))
         main = t.LinearAttentionParam(
@@ -75,3 +75,9 @@ class Qwen35(Llama):
         normed = layers.regroup(block.norm(by_head, tensors.rms_norm("norm", size, self.epsilon)), heads * size)
         output = tensors.linear("out_proj", self.hidden, heads * size)
         return block.dense(layers.times_silu(normed, z), output, "self_attn/out_proj")
+
+
+def _softplus(x: Tensor) -> Tensor:
+    """Metal lacks MNN's own op. This form of log(1 + small) keeps the digits of a slow decay, in float16 too."""
+    small = unary("EXP", unary("NEG", unary("ABS", x)))
+    return maximum(x, 0) + unary("ATANH", small / (small + 2)) * 2

@@ -3,6 +3,7 @@
 from collections.abc import Iterator, Mapping
 
 from graphopt.errors import UnsupportedError
+from graphopt.frontends.huggingface.case_patterns import before_a_change_of_case, without_case
 from graphopt.frontends.huggingface.reference import Original
 from graphopt.frontends.huggingface.split_patterns import engine_pattern
 from graphopt.frontends.huggingface.tokenization.pipeline import Pipeline, Step, unsupported
@@ -41,7 +42,7 @@ class Bpe(Pipeline):
         """The normalizers and the pre-tokenizers."""
         normalizers = [each for step in self.original.steps("normalizer") for each in self._normalizer(step)]
         steps = self.original.steps("pre_tokenizer")
-        pre_tokenizers = list(map(_pre_tokenizer, steps))
+        pre_tokenizers = [each for step in steps for each in _pre_tokenizers(step)]
         space = next((step for step in steps if step["type"] == "Metaspace"), None)
         only_first = space is not None and space["prepend_scheme"] == "first"
 
@@ -100,6 +101,16 @@ class Bpe(Pipeline):
         # A pattern that is not ASCII goes to C++'s own regular expressions, which have `$` and tell all letters apart.
         others = f"{_WORD_LEAD}{_MARK}(?!{any_of(self.whole_words)}$)"
         return [metaspace(_WORD_LEAD + _MARK, prepends=True), split(others, "Removed")]
+
+
+def _pre_tokenizers(step: Step) -> list[bytes]:
+    match step:
+        case {"type": "Split", "pattern": {"String": text}}:
+            return [_pre_tokenizer({**step, "pattern": {"Regex": any_of([text])}})]
+        case {"type": "Split", "pattern": {"Regex": pattern}} if caseless := without_case(pattern):
+            words = _pre_tokenizer({**step, "pattern": {"Regex": caseless}})
+            return [words, split(before_a_change_of_case(), "MergedWithPrevious")]
+    return [_pre_tokenizer(step)]
 
 
 def _pre_tokenizer(step: Step) -> bytes:
