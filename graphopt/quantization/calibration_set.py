@@ -11,12 +11,12 @@ from graphopt.runtime.preprocessing import Preprocessing
 from graphopt.runtime.process import Arrays
 from graphopt.runtime.runnable import Runnable
 from graphopt.runtime.samples import Samples, SampleSet
-from graphopt.runtime.synthetic import make_samples
+from graphopt.runtime.synthetic import HELD_OUT, make_samples
 
 # A third of the real samples is held out, up to this many.
 _MAX_HELD_OUT = 24
 _FEWEST_TO_SPLIT = 3
-_MADE_UP, _MADE_UP_HELD_OUT = 32, 8  # the second is of each other kind
+_MADE_UP = 32
 
 
 class InputHints(NamedTuple):
@@ -54,7 +54,7 @@ class CalibrationSet:
         """Those that measure are of other kinds than those that calibrate, as real inputs will be."""
         source = make_samples(model, *hints)
         samples = SampleSet(source.of_kind(0, _MADE_UP), model.inputs)
-        return cls(samples, [source.of_kind(kind, _MADE_UP_HELD_OUT) for kind in (1, 2)], made_up=source.description)
+        return cls(samples, [source.of_kind(kind, HELD_OUT) for kind in (1, 2)], made_up=source.description)
 
     @property
     def notes(self) -> list[str]:

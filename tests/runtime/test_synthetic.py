@@ -5,6 +5,7 @@ import pytest
 
 import graphopt
 from graphopt.errors import OptionError
+from graphopt.frontends.onnx.model import OnnxModel
 from graphopt.mnn.interface import Port
 from graphopt.runtime.preprocessing import Preprocessing
 from graphopt.runtime.runnable import Runnable
@@ -77,7 +78,8 @@ def test_pictures_are_as_smooth_and_as_gray_as_photographs(kind):
 
 def convolutions(first_scale, mean=0.0, bias=1.0):
     graph = """(float[N,3,H,W] x) => (y) {
-        centered = Sub(x, mean) a = Conv<strides=[4,4]>(centered, w1, b) r = Relu(a) y = Conv(r, w2) }"""
+        centered = Sub(x, mean) a = Conv<strides=[4,4], pads=[1,1,1,1]>(centered, w1, b)
+        r = Relu(a) y = Conv(r, w2) }"""
     weights = {"w1": normal(8, 3, 4, 4, scale=first_scale), "b": normal(8, scale=bias), "w2": normal(4, 8, 1, 1)}
     return parsed(graph, mean=np.float32(mean), **weights)
 
@@ -122,7 +124,7 @@ def encoder():
 
 
 def test_text_has_the_tokens_that_the_weights_single_out(tmp_path):
-    samples = samples_of(encoder(), tmp_path).of_kind(0, 16)
+    samples = samples_of(encoder(), tmp_path).of_kind(0, 64)
     texts = [sample["input_ids"][0] for sample in samples]
     assert {(text[0], text[-1]) for text in texts} == {(FIRST, LAST)}
     counts = np.bincount(np.concatenate([text[1:-1] for text in texts]), minlength=400)
@@ -155,3 +157,21 @@ def test_values_are_moved_to_where_the_outputs_are_finite(tmp_path):
 def test_a_model_that_nothing_suits_says_what_to_pass(graph, message, tmp_path):
     with pytest.raises(NoSamplesError, match=message):
         samples_of(parsed(graph), tmp_path)
+
+
+@pytest.mark.parametrize(
+    ("model", "settings", "values"),
+    [
+        (encoder(), {}, "token ids"),
+        (convolutions(0.3), {"mean": 0, "std": 1}, "pictures of 224x224 from 0 to 255"),
+    ],
+)
+def test_a_lossy_result_is_verified_on_them(model, settings, values, tmp_path):
+    report = graphopt.convert(model, tmp_path / "m.mnn", bits=8, verify=True, **settings).verification
+    assert report.ok and (report.samples, report.made_up_inputs) == (8, values)
+
+
+def test_an_onnx_model_gets_the_same_text(tmp_path):
+    ours = samples_of(encoder(), tmp_path).sample(2, 0)
+    with OnnxModel(encoder()).as_source().reference() as original:
+        assert np.array_equal(make_samples(original, NO_SCALE, {}).sample(2, 0)["input_ids"], ours["input_ids"])

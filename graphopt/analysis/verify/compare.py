@@ -14,7 +14,7 @@ from graphopt.analysis.verify.inputs import matched, samples_for
 from graphopt.analysis.verify.measure import Measurement, Standard, measure
 from graphopt.analysis.verify.pair import Pair
 from graphopt.analysis.verify.report import VerifyReport
-from graphopt.analysis.verify.synthetic_inputs import measure_on_synthetic_inputs
+from graphopt.analysis.verify.synthetic_inputs import lifelike_samples, measure_on_noise, measure_with_advice
 from graphopt.analysis.verify.tails import SharedTails
 from graphopt.errors import RunError, option
 from graphopt.runtime.capability import examine
@@ -66,9 +66,10 @@ def compare(
     here = Target(low_memory=options.low_memory and rounds_alike, timeout=options.timeout)
     if options.low_memory and not rounds_alike:
         expected = expected.at_least(INTEGER_ERROR)
-    samples = samples_for(reference.inputs, options)
+    lifelike = lifelike_samples(reference.on(here), options) if is_lossy else None
+    samples, values = lifelike or (samples_for(reference.inputs, options), None)
     with Pair(reference.on(here), candidate.on(target), old_names) as pair:
-        report, measured = _judge(pair, samples, options, expected, is_lossy, progress)
+        report, measured = _judge(pair, samples, values, options, expected, is_lossy, progress)
         if on_worst_sample:
             on_worst_sample(pair, measured.worst_sample)
     if report.ok and (old_names is None or has_ifs(candidate)):  # a part may have left every If behind
@@ -94,8 +95,15 @@ def _standard(pair: Pair, options: Verify, expected: Expectation, is_lossy: bool
 
 
 def _judge(
-    pair: Pair, samples: SampleSet, options: Verify, expected: Expectation, is_lossy: bool, progress: Progress | None
+    pair: Pair,
+    samples: SampleSet,
+    values: str | None,
+    options: Verify,
+    expected: Expectation,
+    is_lossy: bool,
+    progress: Progress | None,
 ) -> tuple[VerifyReport, Measurement]:
+    """`values` says what the samples are, if they were made up to be like real ones."""
     reference, candidate = pair.reference, pair.candidate
     capability = None if options.target.is_here else examine(pair.candidate_runtime, options.target)
     if (capability and capability.is_float16) or reference.computes_in_float16 or candidate.computes_in_float16:
@@ -104,10 +112,12 @@ def _judge(
     tolerance, pooled = standard.tolerance, standard.pooled
 
     measure_on = partial(measure, pair, standard, progress)
-    if options.inputs is None:
-        measured, values = measure_on_synthetic_inputs(pair, measure_on, samples, options.input_shapes)
+    if values:
+        measured = measure_with_advice(pair, measure_on, samples, options.input_shapes)
+    elif options.inputs is None:
+        measured, values = measure_on_noise(pair, measure_on, samples, options.input_shapes)
     else:
-        measured, values = measure_on(samples), None
+        measured = measure_on(samples)
 
     distances, outputs = measured.distances.values(), measured.outputs
     is_ok, notes, first = measured.is_within, list(measured.notes), None

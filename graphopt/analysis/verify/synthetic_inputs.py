@@ -10,7 +10,10 @@ from graphopt.analysis.verify.pair import Pair
 from graphopt.errors import RunError, TimeLimitError, option
 from graphopt.options import Shapes
 from graphopt.runtime.input_arrays import seeded_sample
+from graphopt.runtime.options import Verify
+from graphopt.runtime.runnable import Runnable
 from graphopt.runtime.samples import SampleSet
+from graphopt.runtime.synthetic import HELD_OUT, NoSamplesError, make_samples
 from graphopt.runtime.synthetic.adjustments import Adjustment
 from graphopt.runtime.synthetic.sizes import any_shapes
 from graphopt.runtime.synthetic.trial import Trial
@@ -18,7 +21,27 @@ from graphopt.runtime.synthetic.trial import Trial
 _NOISE = "seeded noise"
 
 
-def measure_on_synthetic_inputs(
+def lifelike_samples(reference: Runnable, options: Verify) -> tuple[SampleSet, str] | None:
+    """Those on which `quantize` measures, and what they are. A lossy model is not meant to be right on noise."""
+    if options.inputs is not None or options.fit:
+        return None
+    try:
+        source = make_samples(reference, options.preprocessing, options.input_shapes)
+    except NoSamplesError:
+        return None
+    return SampleSet(source.of_kind(2, HELD_OUT), reference.inputs), source.contents
+
+
+def measure_with_advice(
+    pair: Pair, measure: Callable[[SampleSet], Measurement], samples: SampleSet, given: Shapes
+) -> Measurement:
+    try:
+        return measure(samples)
+    except RunError as error:
+        raise _with_advice(error, pair, samples, given) from None
+
+
+def measure_on_noise(
     pair: Pair, measure: Callable[[SampleSet], Measurement], guess: SampleSet, given: Shapes
 ) -> tuple[Measurement, str]:
     """On the first guess, unless that does not suit the reference and another does. Also gives what the values were."""
@@ -38,11 +61,8 @@ def measure_on_synthetic_inputs(
     shapes, adjustment = trial.search(any_shapes(ports, given), partial(seeded_sample, ports)) or (given, Adjustment())
     found = adjustment.of(seeded_sample(ports, shapes))
     if not all(np.array_equal(first[name], found[name]) for name in first):
-        other = SampleSet(found, ports)
-        try:
-            return measure(other), ("noise" if adjustment.is_of_range else _NOISE) + adjustment.words
-        except RunError as error:
-            raise _with_advice(error, pair, other, given) from None
+        measured = measure_with_advice(pair, measure, SampleSet(found, ports), given)
+        return measured, ("noise" if adjustment.is_of_range else _NOISE) + adjustment.words
     if isinstance(outcome, RunError):
         raise _with_advice(outcome, pair, guess, given)
     return outcome, _NOISE
@@ -51,7 +71,7 @@ def measure_on_synthetic_inputs(
 def _with_advice(error: RunError, pair: Pair, samples: SampleSet, given: Shapes) -> RunError:
     if not pair.has_run:
         return error
-    (sample,) = samples
+    sample = next(iter(samples))
     guessed = [port.name for port in pair.reference.inputs if port.is_open and port.name not in given]
     message, advice = f"{error}; the inputs were made up", option("Verify.inputs")
     if guessed:

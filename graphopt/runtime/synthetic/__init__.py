@@ -5,7 +5,7 @@ of its pixels (pixel_range.py) and its frequent tokens (vocabulary.py). samples.
 with pictures.py, tokens.py and signals.py.
 """
 
-from graphopt.runtime.synthetic.samples import SyntheticSamples
+from graphopt.runtime.synthetic.samples import HELD_OUT, SyntheticSamples
 from graphopt.runtime.synthetic.search import NoSamplesError, make_samples
 
-__all__ = ["NoSamplesError", "SyntheticSamples", "make_samples"]
+__all__ = ["HELD_OUT", "NoSamplesError", "SyntheticSamples", "make_samples"]

@@ -5,14 +5,15 @@ from collections.abc import Sequence
 import numpy as np
 
 from graphopt.runtime.preprocessing import Preprocessing
-from graphopt.runtime.process import Arrays, Outputs, Runtime
+from graphopt.runtime.process import Arrays, Runtime
 from graphopt.runtime.runnable import Runnable
 from graphopt.runtime.synthetic.layers import layers_of
 
 CENTERED = Preprocessing((127.5,), (127.5,))
 # The usual ranges of each size. The first has no negative values. Samples take them in turn, since calibrating in
-# only one of them can multiply the error in another.
-SMALL = Preprocessing((0,), (255,)), CENTERED, Preprocessing((114.5,), (57.6,))
+# only one of them can multiply the error in the other. ImageNet's, from -2 to 2.6, is left out: it gains nothing over
+# -1 to 1, and makes the activations of some other models explode.
+SMALL = Preprocessing((0,), (255,)), CENTERED
 LARGE = Preprocessing((0,), (1,)), Preprocessing((114.5,), (1,))
 
 # Training leaves the first layer's deviation between 0.04 and 11. With pixels 127 times too small it is below this.
@@ -31,7 +32,8 @@ def pixel_ranges(model: Runnable, runtime: Runtime, name: str, centered: Sequenc
     entry = model.operands[first][0]
     runtime.load(model.giving([each for each in dict.fromkeys([entry, first, *early]) if each != name]))
     one, other = map(runtime.run, centered)
-    deviation, norm = _deviation(one, first), np.linalg.norm
+    # A difference has none of what a bias, a built-in mean or the padding adds.
+    deviation, norm = np.sqrt(np.mean((one[first] - other[first]) ** 2) / 2), np.linalg.norm
     is_blind = all(norm(one[layer] - other[layer]) < _LEAST_DIFFERENCE * norm(one[layer]) for layer in early)
     # Without biases, a model's layers differ just as much on faint pictures. Then it takes a far smaller deviation.
     ranges = LARGE if 0 < deviation < _LEAST_DEVIATION / (1 if is_blind else 8) else SMALL
@@ -39,10 +41,3 @@ def pixel_ranges(model: Runnable, runtime: Runtime, name: str, centered: Sequenc
     given, entered = centered[0][name], one.get(entry, centered[0][name])
     subtracts = entered.mean() < (given.mean() / given.std() - _LEAST_SHIFT) * entered.std()
     return ranges[:1] if subtracts else ranges
-
-
-def _deviation(outputs: Outputs, layer: str) -> float:
-    """Within each channel, since a bias or a built-in normalization moves the channels apart."""
-    values = outputs[layer]
-    axis = 1 if values.ndim == 4 and outputs.layouts[layer] != "NHWC" else -1
-    return float(np.sqrt(np.moveaxis(values, axis, 0).reshape(values.shape[axis], -1).var(1).mean()))

@@ -20,6 +20,7 @@ from graphopt.runtime.synthetic.pictures import picture
 from graphopt.runtime.synthetic.roles import Role, mel_axis
 from graphopt.runtime.synthetic.tokens import Vocabulary
 
+HELD_OUT = 8  # so many of a kind are enough to measure on
 _STATE_DEVIATION = 0.3
 
 
@@ -37,8 +38,12 @@ class SyntheticSamples:
 
     @property
     def description(self) -> str:
+        return f"made-up {self.contents}"
+
+    @property
+    def contents(self) -> str:
         phrases = dict.fromkeys(self._phrase(port) for port in self.ports if self.roles[port.name].is_data)
-        return f"made-up {' and '.join(phrases) or 'inputs'}{self.adjustment.words}"
+        return f"{' and '.join(phrases) or 'inputs'}{self.adjustment.words}"
 
     def of_kind(self, kind: int, count: int) -> list[Arrays]:
         """The same on every run. A longer list starts with the shorter one."""
@@ -112,7 +117,7 @@ class SyntheticSamples:
         signed = Preprocessing(mean=(128,) if port.dtype == "int8" else (0,))
         scales = self.scales.get(port.name, [signed])
         # The fourth sample of every four is writing, which must not always get the same range.
-        return scales[(number + number // 4 * (len(scales) == 2)) % len(scales)].apply(pixels, image)
+        return scales[(number + number // 4) % len(scales)].apply(pixels, image)
 
     def _length(self) -> int:
         """That of the sequence that the model works on."""

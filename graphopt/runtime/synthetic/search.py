@@ -5,12 +5,13 @@ from dataclasses import replace
 
 import numpy as np
 
-from graphopt.errors import RunError, option
+from graphopt.errors import OptionError, RunError, option
 from graphopt.options import Shapes
 from graphopt.runtime.input_arrays import refuse_unknown_inputs
 from graphopt.runtime.preprocessing import ImageInput, Preprocessing
 from graphopt.runtime.process import Runtime
 from graphopt.runtime.runnable import Runnable
+from graphopt.runtime.samples import image_options
 from graphopt.runtime.synthetic.pixel_range import CENTERED, pixel_ranges
 from graphopt.runtime.synthetic.roles import Role, roles_of
 from graphopt.runtime.synthetic.samples import SyntheticSamples
@@ -52,6 +53,8 @@ def _first_guess(model: Runnable, preprocessing: Preprocessing, shapes: Shapes) 
         raise NoSamplesError(
             f"{model.name} does not show what values {some_names(roles)} may hold; pass {advice}{option('calibration')}"
         )
+    if preprocessing and Role.PICTURE not in roles.values():
+        raise OptionError(f"{image_options()} are for images, and no input of {model.name} takes any")
     for port in ports:
         if roles[port.name] == Role.PICTURE and port.dtype == "float32":
             preprocessing.order(ImageInput.of(port).channels)  # which refuses numbers for other channels
