@@ -167,7 +167,8 @@ def test_a_model_that_nothing_suits_says_what_to_pass(graph, message, tmp_path):
     ],
 )
 def test_a_lossy_result_is_verified_on_them(model, settings, values, tmp_path):
-    report = graphopt.convert(model, tmp_path / "m.mnn", bits=8, verify=True, **settings).verification
+    verify = graphopt.Verify(**settings)
+    report = graphopt.convert(model, tmp_path / "m.mnn", bits=8, plain=True, verify=verify).verification
     assert report.ok and (report.samples, report.made_up_inputs) == (8, values)
 
 
