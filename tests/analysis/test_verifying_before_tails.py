@@ -48,6 +48,20 @@ def test_a_fault_in_the_tail_does_not_pass(folder):
     assert not report.ok and "gives other results in the two" in report.notes[0]
 
 
+def test_a_small_fault_in_the_tail_is_not_put_down_to_rounding(folder):
+    model = graphopt.from_onnx(ending_in("p = Softmax(z)  more = Constant<value=float {1.03}>()  y = Mul(p, more)"))
+    model.quantize(5, plain=True)
+    report = graphopt.verify(folder / "m.onnx", model, Verify(inputs=SAMPLES[0], tolerance=0.05))
+    assert not report.ok and "gives other results in the two" in report.notes[0]
+
+
+def test_scores_near_zero_do_not_fail_the_check_of_the_tail(tmp_path):
+    onnx.save(ending_in("low = Constant<value=float {-35}>()  t = Add(z, low)  y = Sigmoid(t)"), tmp_path / "m.onnx")
+    settings = Verify(inputs=SAMPLES, tolerance=0.01)
+    saved = graphopt.convert(tmp_path / "m.onnx", tmp_path / "m.mnn", bits=5, plain=True, verify=settings)
+    assert saved.verification.outputs[0].measured_at
+
+
 def test_a_detector_passes_though_its_list_changes(tmp_path, run):
     onnx.save(ending_in(DETECTOR), tmp_path / "m.onnx")
     graphopt.convert(tmp_path / "m.onnx", tmp_path / "float.mnn")

@@ -78,7 +78,9 @@ def compare(
     return replace(report, notes=[*report.notes, *notes])
 
 
-def _standard(pair: Pair, options: Verify, expected: Expectation, is_lossy: bool) -> Standard:
+def _standard(pair: Pair, options: Verify, expected: Expectation, is_lossy: bool, in_float16: bool) -> Standard:
+    if in_float16:
+        expected = expected.at_least(FLOAT16_ARITHMETIC_ERROR)
     metric, is_default = options.metric or expected.metric or "l2", options.tolerance is None
     tolerance = default_limit(metric, expected.error)
     if metric == expected.metric != "l2":
@@ -91,6 +93,7 @@ def _standard(pair: Pair, options: Verify, expected: Expectation, is_lossy: bool
         (expected.is_pooled and is_default) or metric == "top1",
         {name: noise_floor(source) * is_default for name, source in pair.reference.sources.items()},
         SharedTails(pair) if looks_before_tails else None,
+        FLOAT16_ARITHMETIC_ERROR if in_float16 else 2 * EXACT_ERROR,  # its constants may be stored in float16
     )
 
 
@@ -106,9 +109,10 @@ def _judge(
     """`values` says what the samples are, if they were made up to be like real ones."""
     reference, candidate = pair.reference, pair.candidate
     capability = None if options.target.is_here else examine(pair.candidate_runtime, options.target)
-    if (capability and capability.is_float16) or reference.computes_in_float16 or candidate.computes_in_float16:
-        expected = expected.at_least(FLOAT16_ARITHMETIC_ERROR)
-    standard = _standard(pair, options, expected, is_lossy)
+    in_float16 = any(
+        (capability and capability.is_float16, reference.computes_in_float16, candidate.computes_in_float16)
+    )
+    standard = _standard(pair, options, expected, is_lossy, in_float16)
     tolerance, pooled = standard.tolerance, standard.pooled
 
     measure_on = partial(measure, pair, standard, progress)

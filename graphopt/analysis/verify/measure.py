@@ -12,7 +12,7 @@ from graphopt.analysis.verify.tails import Run, SharedTails
 from graphopt.analysis.verify.ties import in_the_references_order
 from graphopt.errors import RunError, TimeLimitError
 from graphopt.runtime.judge import Judge
-from graphopt.runtime.metrics import Distance
+from graphopt.runtime.metrics import Distance, noise_floor
 from graphopt.runtime.options import EXACT_ERROR, Metric, relative_l2_at
 from graphopt.runtime.process import Arrays
 from graphopt.runtime.samples import SampleSet
@@ -30,6 +30,7 @@ class Standard(NamedTuple):
     pooled: bool  # the tolerance is for all samples together
     noise_floors: Mapping[str, float]
     tails: SharedTails | None  # if it is to be measured before them
+    arithmetic_error: float  # the relative L2 error that a tail may have by itself
 
     @property
     def relative_l2(self) -> float:
@@ -71,7 +72,9 @@ def measure(pair: Pair, standard: Standard, progress: Progress | None, samples: 
 
 
 def _tails_agree(measured: Measurement, standard: Standard) -> bool:
-    limit = max(standard.relative_l2, EXACT_ERROR)
+    """The tolerance is for the weights' rounding. A tail has no weights, so it gets only what its arithmetic needs."""
+    in_int8 = standard.tails is not None and standard.tails.has_int8
+    limit = max(standard.relative_l2, EXACT_ERROR) if in_int8 else standard.arithmetic_error
     return all(measured.distances[name].is_within(limit) for name in measured.judge.tails)
 
 
@@ -98,7 +101,9 @@ def _measure(
     judge = replace(judge, tails=shared.tails if shared else {})
     metric = "l2" if callable(standard.metric) else standard.metric
     at_outputs = {
-        name: Distance(name, source, floors.get(name, 0), metric="l2" if name in judge.tails else metric)
+        name: Distance(name, source, noise_floor(source))
+        if name in judge.tails
+        else Distance(name, source, floors.get(name, 0), metric=metric)
         for name, source in judge.sources.items()
     }
     inner = {each: Distance.of(each, metric=metric) for tail in judge.tails.values() for each in tail.readings}

@@ -14,6 +14,7 @@ from typing import NamedTuple
 from graphopt.analysis.verify.pair import Pair
 from graphopt.errors import RunError
 from graphopt.inference.data_flow import ops_on_data
+from graphopt.mnn.int8 import tensors_with_quant_info
 from graphopt.mnn.interface import Port
 from graphopt.mnn.model_file import read_net
 from graphopt.mnn.scope import Scope
@@ -43,6 +44,7 @@ class SharedTails:
         net = read_net(SourceFile(pair.candidate.path))
         self._pair, self.tails = pair, {pair.old_name(output): tail for output, tail in tails_of(net).items()}
         self._earlier = _earlier_forms(Scope(net)) if self.tails else {}
+        self.has_int8 = bool(tensors_with_quant_info(Scope(net)))
         self._read = _tensors_read(self.tails)
         self._handovers: dict[str, str] = {}  # the candidate's tensors that are replaced, and by which
         self._runtime: Runtime | None = None
