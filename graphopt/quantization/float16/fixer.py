@@ -90,8 +90,7 @@ class Fixer:
                 )
             if not graph.scope.is_rewritable():
                 return f"the ops of '{graph.scope.name or self.program.name}' cannot be simulated in float16"
-        measured = None if self._are_real else self._pinned
-        failure = failure_in_float16(self.program, self._samples, self._progress, measured)
+        failure = failure_in_float16(self.program, self._samples, self._progress, before_tails=not self._are_real)
         return failure and f"with each value rounded to float16, {failure}"
 
     def _has(self, find: Callable[[Graph], Iterable[object]]) -> bool:

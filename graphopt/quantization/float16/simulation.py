@@ -24,13 +24,15 @@ from graphopt.quantization.float16 import sums
 from graphopt.quantization.float16.epsilon_sites import COPIES, operation_of
 from graphopt.quantization.float16.propagation import changed_constant, float_values
 from graphopt.quantization.weights.reencode import put_float32
-from graphopt.runtime.metrics import RelativeError
+from graphopt.runtime.judge import Judge
+from graphopt.runtime.metrics import Distance, RelativeError
 from graphopt.runtime.observation import in_batches, observe
 from graphopt.runtime.options import FLOAT16_ARITHMETIC_ERROR
 from graphopt.runtime.process import Arrays
 from graphopt.runtime.ranges import computed_tensors, gate_gain
 from graphopt.runtime.runnable import Runnable, snapshot
 from graphopt.runtime.samples import SampleSet
+from graphopt.runtime.tails import Reading
 from graphopt.storage.payload import Payload
 from graphopt.storage.stream import Progress
 
@@ -59,15 +61,15 @@ class Arithmetic(NamedTuple):
 
 
 def failure_in_float16(
-    program: Program, samples: SampleSet, progress: Progress | None, measured: Sequence[str] | None = None
+    program: Program, samples: SampleSet, progress: Progress | None, *, before_tails: bool = False
 ) -> str | None:
-    """What goes wrong on the samples, if anything does. The error is that of the outputs, or of `measured`."""
+    """What goes wrong on the samples, if anything does. The error is that of the outputs, unless `before_tails`."""
     kinds = {op.type for graph in program.graphs for op in graph}
     trials = [Arithmetic(clips=True, loses_digits=True), Arithmetic(clips=False, loses_digits=True)]
     if kinds & _CHOOSERS:
         trials.append(Arithmetic(clips=True, loses_digits=False))
     with snapshot(program.document) as exact:
-        compared = measured or exact.outputs
+        compared = (Judge.of(exact) if before_tails else Judge.at_outputs(exact)).readings
         for number, arithmetic in enumerate(trials, 1):
             is_comparable = not (kinds & _RANDOM or (arithmetic.loses_digits and kinds & _CHOOSERS))
             trial = f"float16, trial {number} of {len(trials)}"
@@ -91,31 +93,29 @@ def _unwatched(done: int, total: int) -> None:
 
 
 def _compare(
-    exact: Runnable, rounded: Runnable, samples: SampleSet, measured: Sequence[str], stage: _Stage
+    exact: Runnable, rounded: Runnable, samples: SampleSet, readings: Sequence[Reading], stage: _Stage
 ) -> tuple[str, Arrays] | None:
-    errors, tensors = dict.fromkeys(measured, RelativeError()), list(dict.fromkeys([*exact.outputs, *measured]))
-    worst: dict[str, tuple[float, Arrays]] = {}
+    distances = {reading: Distance.of(reading, brief=True) for reading in readings}
+    tensors = list(dict.fromkeys([*exact.outputs, *(reading.tensor for reading in readings)]))
+    worst: dict[Reading, tuple[float, Arrays]] = {}
     runs = observe(exact, tensors, samples), observe(rounded, tensors, samples)
     for done, (label, sample, expected, found) in enumerate(zip(samples.names, samples, *runs, strict=True), 1):
         stage(done, len(samples))
         for name in exact.outputs:
             if not np.isfinite(found[name]).all():
                 return f"its output '{name}' holds NaN or infinity on {label}", sample
-        for name in measured:
-            a, b = expected[name].astype(np.float64), found[name]
+        for reading, distance in distances.items():
+            a, b = expected[reading.tensor], found[reading.tensor]
+            if np.isnan(b).any() and not np.isnan(a).any():  # an ArgMax after it would hide that
+                return f"the tensor '{reading.tensor}' holds NaN on {label}", sample
             if b.dtype.kind == "f" and a.shape == b.shape:
-                if name not in exact.outputs:  # it may hold a mask, which need not fit
-                    held = np.abs(a) <= FLOAT16_MAX
-                    a, b = a[held], b[held]
-                errors[name] += (own := RelativeError.of(b - a, a))
-                if name not in worst or own.l2 > worst[name][0]:
-                    worst[name] = own.l2, sample
-    for name, error in errors.items():
-        if not error.l2 <= FLOAT16_ARITHMETIC_ERROR:
-            return (
-                f"{'its output' if name in exact.outputs else 'the tensor'} '{name}' has an error of {error.l2:.3g}",
-                worst[name][1],
-            )
+                distance.add(a, b)
+                if reading not in worst or distance.last_errors[1] > worst[reading][0]:
+                    worst[reading] = distance.last_errors[1], sample
+    for reading, distance in distances.items():
+        if not distance.relative_l2 <= FLOAT16_ARITHMETIC_ERROR:
+            what = "its output" if reading.tensor in exact.outputs else "the tensor"
+            return f"{what} '{reading.tensor}' has an error of {distance.relative_l2:.3g}", worst[reading][1]
     return None
 
 
