@@ -1,6 +1,7 @@
 """`profile`, and `--fp16-safe` on the emulated Cortex-A76 that GRAPHOPT_RUNTIMES names."""
 
 import os
+from functools import partial
 from pathlib import Path
 
 from common import GRAPHOPT, arguments, heading, row, scratch
@@ -34,15 +35,21 @@ def cost(corpus, folder):
 
 
 def mend(corpus, folder):
-    heading("Model", "Float16, before", "After `--fp16-safe`", "Float32, after", "Ops changed")
+    """On real inputs. Only the first way is given real samples."""
+    heading("Model", "Way", "Float16", "Float32")
     there = {"python": Path(os.environ["GRAPHOPT_RUNTIMES"], "a76"), "precision": "low"}
     for name in ("ppocr_det", "flan_t5"):
         model, out, inputs = corpus / f"{name}.mnn", folder / "m.mnn", corpus / f"{name}.eval"
-        report = graphopt.optimize(model, out, fp16_safe=True, calibration=corpus / f"{name}.calibration").optimize
-        errors = [
-            error(model, other, inputs=inputs, **where) for other, where in ((model, there), (out, there), (out, {}))
-        ]
-        row(name, *errors, report.changes.get("fp16-safe", 0))
+        row(name, "As it is", error(model, model, inputs=inputs, **there), 0)
+        safe = partial(graphopt.optimize, fp16_safe=True)
+        ways = {
+            "`--fp16-safe --calibration`": partial(safe, calibration=corpus / f"{name}.calibration"),
+            "`--fp16-safe`": safe,
+            "`quantize --bits 8`": partial(graphopt.quantize, bits=8),
+        }
+        for way, write in ways.items():
+            write(model, out)
+            row(name, way, *(error(model, out, inputs=inputs, **where) for where in (there, {})))
 
 
 if __name__ == "__main__":

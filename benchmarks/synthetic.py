@@ -73,11 +73,11 @@ def many_nodes(path, count, wide):
 
 def overflowing(path, layers, is_residual):
     """A chain in which every other layer passes 65,504, or blocks that add to a stream which does."""
-    random = np.random.default_rng(0)
+    channels, random = 64, np.random.default_rng(0)  # with fewer, 4 bits would be no smaller than float16
 
     def dense(gain, bias=0.0):
-        weight = np.linalg.qr(random.normal(size=(16, 16)))[0] * gain
-        return _dense(16, weight=Payload.of(weight, "float32"), bias=Payload.of(np.full(16, bias), "float32"))
+        weight, biases = np.linalg.qr(random.normal(size=(channels, channels)))[0] * gain, np.full(channels, bias)
+        return _dense(channels, weight=Payload.of(weight, "float32"), bias=Payload.of(biases, "float32"))
 
     def chain():
         for _ in range(layers // 2):
@@ -98,7 +98,7 @@ def overflowing(path, layers, is_residual):
             yield t.OpType.BinaryOp, t.BinaryOp(opType=t.BinaryOpOperation.ADD), [7, 1]
         yield from norm()
 
-    return _chain(path, 16, stack() if is_residual else chain())
+    return _chain(path, channels, stack() if is_residual else chain())
 
 
 def huge_external(path, gigabytes):
