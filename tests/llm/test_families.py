@@ -88,7 +88,7 @@ def test_the_other_commands_keep_a_folder_right(name, text, tmp_path):
     graphopt.externalize(small)
     assert error_of(small, name) < 0.1  # plain rounding costs their worst row up to 0.05, and a fault about 1
     assert graphopt.inspect(small).min_runtime == "3.6.1"
-    assert graphopt.verify(tmp_path / "in", small, samples=text, tolerance=0.001).passed
+    assert graphopt.verify(tmp_path / "in", small, graphopt.Verify(inputs=text, tolerance=0.001)).ok
 
 
 def test_custom_code_is_no_reason_to_refuse_a_known_family(tmp_path):

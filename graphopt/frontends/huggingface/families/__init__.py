@@ -56,7 +56,7 @@ def _text_model(whole: Settings) -> Architecture:
     name, usual_type, ties = _MULTIMODAL[whole["model_type"]]
     if whole.get("architectures") not in (None, [name]):
         raise _unknown(whole)
-    text = Settings({"model_type": usual_type} | whole.part("text_config"))
+    text = Settings({"model_type": usual_type} | whole.part("text_config") | {"architectures": None})
     architecture = _family_of(text)(text)
     architecture.is_tied |= whole.flag("tie_word_embeddings", ties)  # a head that differs from the table still wins
     architecture.notes.append("the checkpoint is multimodal, and this is only its text model: it takes no images")

@@ -23,7 +23,7 @@ class Gemma3(Llama):
     That changes no result, since only norms read it, and only norms write it.
     """
 
-    class_names = ("Gemma3ForCausalLM",)
+    class_names = "Gemma3ForCausalLM", "Gemma3ForConditionalGeneration"
     defaults = {
         "vocab_size": 262208,
         "hidden_size": 2304,

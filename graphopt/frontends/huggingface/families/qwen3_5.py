@@ -17,7 +17,7 @@ _DELTA_RULE = "linear_attention"
 
 
 class Qwen35(Llama):
-    class_names = ("Qwen3_5ForCausalLM",)
+    class_names = "Qwen3_5ForCausalLM", "Qwen3_5ForConditionalGeneration"
     defaults = {"num_key_value_heads": 4, "head_dim": 256, "partial_rotary_factor": 0.25}
     harmless = Llama.harmless | {"attn_output_gate": (True,), "output_gate_type": ("silu", "swish")}
     kinds_of_block = FULL, _DELTA_RULE
