@@ -9,7 +9,7 @@ from graphopt.mnn.document import Document
 from graphopt.mnn.encodings import FLOAT16, BitPacked, Encoded, Writable
 from graphopt.mnn.tables import Op, OpType
 from graphopt.quantization.weights.layers import Layer, Place
-from graphopt.storage.payload import Computed, Zeros
+from graphopt.storage.payload import Joined, Zeros
 
 NAME, PLACE = "/embed_tokens", Place(0, -1)
 
@@ -43,8 +43,7 @@ def put_separate_table(document: Document, encoded: Encoded) -> None:
     assert llm is not None and llm.new_files is not None
     name, parts = f"embeddings_{encoding.name}.bin", (encoded.stream, encoded.scales)
     block = encoding.group if isinstance(encoding, BitPacked) else 0
-    data = Computed(sum(part.nbytes for part in parts), lambda: (chunk for part in parts for chunk in part.chunks()))
     settings = {"embedding_file": name, "tie_embeddings": [0, parts[0].nbytes, parts[1].nbytes, encoding.bits, block]}
     # Copies of the document share these dictionaries.
-    llm.new_files = {key: file for key, file in llm.new_files.items() if key != llm.table_file} | {name: data}
+    llm.new_files = {key: file for key, file in llm.new_files.items() if key != llm.table_file} | {name: Joined(parts)}
     llm.configs = llm.configs | {LLM_CONFIG: llm.configs[LLM_CONFIG] | settings}

@@ -38,7 +38,10 @@ def engine_findings(document: Document) -> Iterator[Finding]:
         yield _error(f"`hidden_size` is {hidden_size}, and the model takes {declared}, so replies are empty")
     else:
         yield from _table_findings(document, llm, layers, rows if gives_logits else None, hidden_size)
-    if (ports["attention_mask"].dtype == "float32") != (llm.setting("attention_mask") == "float"):
+    if not gives_logits:  # the Embedding class always passes floats, and the setting says whether they are causal
+        if llm.setting("model_type") == "qwen3" and llm.setting("attention_mask") != "float":
+            yield _error('`attention_mask` must be "float" for Qwen3, or its mask is not causal and vectors are wrong')
+    elif (ports["attention_mask"].dtype == "float32") != (llm.setting("attention_mask") == "float"):
         yield _error(
             '`attention_mask` must be "float" if, and only if, the model\'s mask is float, or replies are wrong'
         )

@@ -1,6 +1,7 @@
 """An embedding model's tokenizer in the engine's form, and the check that the engine gives the original's ids."""
 
 import json
+import re
 from typing import Any
 
 from tokenizers import normalizers
@@ -22,6 +23,8 @@ _SETTINGS, _WORD_LIST = "tokenizer_config.json", "vocab.txt"
 _AS_STORED = "PreTrainedTokenizerFast", "TokenizersBackend"
 # The engine passes its `system_prompt`, if it has one, and then the text.
 _MESSAGES = "{% for message in messages %}{{ message['content'] }}{% endfor %}"
+_WIDE_SPACES = re.compile(r"[^\S\0-\x7f]")  # the engine strips only those of ASCII from beside a token
+_LONG_PROBE = 1024  # words
 
 
 class SentenceTokenizer:
@@ -54,17 +57,20 @@ class SentenceTokenizer:
         """With those before it, as sentence-transformers counts them."""
         return len(self.original.ids(prompt)) - bool(self.suffix) if prompt else 0
 
-    def refuse_disagreement(self, target: Target | None = None) -> None:
-        with engine_for(self.original, self.data, self.jinja, target or Target()) as engine:
-            for text in probe_texts(self.pipeline):
+    def refuse_disagreement(self) -> None:
+        stripping = [token.content for token in self.pipeline.added.values() if token.lstrip or token.rstrip]
+        with engine_for(self.original, self.data, self.jinja, Target()) as engine:
+            for text in [*probe_texts(self.pipeline), "a " * min(self._max_length + 1, _LONG_PROBE)]:
+                if any(token in text for token in stripping):  # docs/reference/embeddings.md states this limit
+                    text = _WIDE_SPACES.sub(" ", text)
                 wanted, found = self.original.ids(text), engine.tokens([{"role": "user", "content": text}])
-                if len(wanted) > len(found) >= self._max_length:  # it stops after the words that can count
-                    wanted, found = (
-                        wanted[: self._max_length - len(self.suffix)],
-                        found[: self._max_length - len(self.suffix)],
-                    )
-                if not self.pipeline.is_as_good(wanted, found):
+                if not (self.pipeline.is_as_good(wanted, found) or self._truncated(wanted) == self._truncated(found)):
                     refuse_other_ids(self.original, wanted, found, f"the text {text[:60]!r}")
+
+    def _truncated(self, ids: list[int]) -> list[int]:
+        """Those that the graph keeps."""
+        end = len(ids) - len(self.suffix)
+        return ids[: min(end, self._max_length - len(self.suffix))] + ids[end:]
 
 
 def _from_word_list(folder: ModelFolder) -> dict[str, Any] | None:

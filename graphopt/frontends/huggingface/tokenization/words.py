@@ -27,7 +27,9 @@ class ByWord(Pipeline):
         """The engine seeks added tokens only in the raw text. So each of the others becomes a word of one character."""
         tokens = {number: token for number, token in self.added.items() if token.normalized and not token.single_word}
         texts = {self._normalize(token.content): number for number, token in tokens.items()}
-        self.aliased = {token.content for token in tokens.values()}
+        # Those that close a text are sought in the raw text too, so that they are never cut off with its last words.
+        _, closing = self.ids_around_a_text()
+        self.aliased = {token.content for number, token in tokens.items() if number not in closing}
         for alias, text in enumerate(sorted(texts, key=len, reverse=True), ALIASES):
             self._aliases[chr(alias)] = texts[text]
             yield replace(text, BREAK + chr(alias) + BREAK)
