@@ -156,7 +156,8 @@ def convert(
         cut_state(state, CutOptions(outputs=options.outputs))
     refuse_early(state, output, saving)
     label(state.document.net, options.biz_code, options.metadata)
-    shapes, samples = take_pixels(state, passes, samples, fixed_shapes(target.input_shapes))
+    may_make_up = passes.fp16_safe or (bool(quantization.given()) and not quantization.plain)
+    shapes, samples = take_pixels(state, passes, samples, fixed_shapes(target.input_shapes), may_make_up=may_make_up)
     no_samples, report = CalibrationOptions(), None
     if options.optimize:
         steps = OptimizeOptions(approximate=passes.approximate, fp16_safe=passes.fp16_safe)

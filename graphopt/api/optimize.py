@@ -121,7 +121,7 @@ def optimize_state(
     state.require_runtime(target.min_runtime)
     if samples.calibration is not None and not options.fp16_safe:
         raise OptionError(f"optimizing uses {option('calibration')} only for {option('fp16_safe')}; add that option")
-    shapes, samples = take_pixels(state, options, samples, target.input_shapes)
+    shapes, samples = take_pixels(state, options, samples, target.input_shapes, may_make_up=options.fp16_safe)
     calibration = state.take_samples(samples, shapes, may_make_up=options.fp16_safe)
     report = optimizer.optimize(state.program, passes, shapes, options.static, options.approximate)
     state.input_shapes = {**state.input_shapes, **shapes}
@@ -139,7 +139,7 @@ def optimize_state(
 
 
 def take_pixels(
-    state: ModelState, options: OptimizeOptions, samples: CalibrationOptions, shapes: Shapes
+    state: ModelState, options: OptimizeOptions, samples: CalibrationOptions, shapes: Shapes, *, may_make_up: bool
 ) -> tuple[Shapes, CalibrationOptions]:
     """Build the preprocessing into the image input, if one is named.
 
@@ -147,7 +147,7 @@ def take_pixels(
     """
     preprocessing: Preprocessing = samples.preprocessing
     if (name := options.image_input) is None:
-        if options.alpha or (preprocessing and samples.calibration is None and not options.fp16_safe):
+        if options.alpha or (preprocessing and samples.calibration is None and not may_make_up):
             raise OptionError(
                 f"{option('mean')}, {option('std')}, {option('bgr')} and {option('alpha')} need "
                 f"{option('image_input')}, or images as samples"

@@ -16,7 +16,7 @@ from graphopt.runtime.options import FLOAT16_ERROR, INTEGER_ERROR, INTEGER_KL
 from graphopt.storage.stream import Progress
 
 if TYPE_CHECKING:
-    from graphopt.quantization.pipeline import Outcome
+    from graphopt.quantization.outcome import Outcome
 
 _BITS, _BLOCK = 4, 64
 # Texts differ, so a KL that was measured on one may be this much higher on another.
@@ -39,7 +39,7 @@ def quantize_language_model(
     state: ModelState, options: QuantizeOptions, samples: CalibrationOptions, is_external: bool, progress: Progress
 ) -> Outcome:
     from graphopt.llm.quantize import quantize_on_text, quantize_plainly
-    from graphopt.quantization.pipeline import Outcome
+    from graphopt.quantization.outcome import Outcome
 
     _refuse_what_does_not_apply(options)
     if options.max_size is not None and not is_external:

@@ -21,7 +21,8 @@ from graphopt.mnn.values import Array
 from graphopt.mnn.version import Release
 from graphopt.quantization.algorithms.nearest import encode
 from graphopt.quantization.options import QuantizeOptions
-from graphopt.quantization.pipeline import Outcome, quantize
+from graphopt.quantization.outcome import Outcome
+from graphopt.quantization.pipeline import quantize
 from graphopt.quantization.reports import EmbeddingReport, QuantizedLayer, QuantizeReport, UntouchedLayer
 from graphopt.quantization.weights.layers import find_layers
 from graphopt.runtime.target import calibration_target

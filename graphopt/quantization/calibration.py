@@ -1,7 +1,7 @@
 """Stage 2: run the model on samples, to learn how the rounding errors of each layer can cancel."""
 
 import math
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
@@ -24,13 +24,10 @@ COVARIANCE_BYTES = 512 << 20
 _INPUTS_PER_GROUP, _GROUPS_OF_A_DEEP_MODEL = 48, 8
 _HELD_OUT_ROWS = 256
 # Made-up samples show only roughly how real inputs are correlated.
-_DAMPING_OF_MADE_UP = 0.1
+_DAMPING_OF_MADE_UP = 0.25
 
 Compensations = Iterator[tuple[Layer, Compensation | None]]
 """For each layer of `Plan.encodings`. They are large, so each is made only when the rounding asks for it."""
-
-Calibrator = Callable[[Plan, Progress], Compensations]
-"""Another way to do this stage, such as on text for a language model."""
 
 
 def calibrate(plan: Plan, model: Runnable, data: CalibrationSet, progress: Progress) -> Compensations:
@@ -62,12 +59,8 @@ def _in_groups(taps: Mapping[Tap, list[Layer]]) -> list[list[Tap]]:
     groups: list[list[Tap]] = []
     used, most = 0, max(_INPUTS_PER_GROUP, math.ceil(len(taps) / _GROUPS_OF_A_DEEP_MODEL))
     for tap, (layer, *_) in taps.items():
-        nbytes = (
-            4
-            * layer.row_length
-            * (segment_length(layer.row_length) + 1024)
-            * (layer.rows if tap.field.depthwise else 1)
-        )
+        covariances = layer.rows if tap.field.depthwise else 1
+        nbytes = 4 * covariances * layer.row_length * (segment_length(layer.row_length) + 1024)
         if not groups or used + nbytes > COVARIANCE_BYTES or len(groups[-1]) == most:
             groups.append([])
             used = 0

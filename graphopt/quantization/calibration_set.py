@@ -1,22 +1,25 @@
 """The samples that `quantize` works with, split by their use. All enter here, whether they are real or made up."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 from typing import NamedTuple, Self
 
+from graphopt.errors import RunError, option
 from graphopt.graph.program import Program
 from graphopt.mnn.interface import interface_of
 from graphopt.options import Shapes
-from graphopt.quantization.statistics import Outlier
+from graphopt.quantization.statistics import NotFinite, Outlier
 from graphopt.runtime.preprocessing import Preprocessing
 from graphopt.runtime.process import Arrays
-from graphopt.runtime.runnable import Runnable
+from graphopt.runtime.runnable import snapshot
 from graphopt.runtime.samples import Samples, SampleSet
-from graphopt.runtime.synthetic import HELD_OUT, make_samples
+from graphopt.runtime.synthetic import HELD_OUT, NoSamplesError, make_samples
 
 # A third of the real samples is held out, up to this many.
 _MAX_HELD_OUT = 24
 _FEWEST_TO_SPLIT = 3
-_MADE_UP = 32
+_MADE_UP = 24
 
 
 class InputHints(NamedTuple):
@@ -50,11 +53,22 @@ class CalibrationSet:
         return cls(samples[:kept], [part for part in parts if part])
 
     @classmethod
-    def make_up(cls, program: Program, model: Runnable, hints: InputHints) -> Self:
+    def made_up_for(cls, program: Program, hints: InputHints) -> Self:
         """Those that measure are of other kinds than those that calibrate, as real inputs will be."""
-        source = make_samples(model, *hints)
+        with snapshot(program.document) as model:
+            source = make_samples(model, *hints)
         samples = SampleSet(source.of_kind(0, _MADE_UP), model.inputs)
         return cls(samples, [source.of_kind(kind, HELD_OUT) for kind in (1, 2)], made_up=source.description)
+
+    @contextmanager
+    def running_the_original(self) -> Iterator[None]:
+        """A model that took the first made-up sample may still fail on a later one. That is no fault of the model."""
+        try:
+            yield
+        except (RunError, NotFinite) as error:
+            if not self.made_up:
+                raise
+            raise NoSamplesError(f"on made-up inputs, {error}; pass {option('calibration')}") from error
 
     @property
     def notes(self) -> list[str]:

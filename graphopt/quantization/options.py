@@ -15,6 +15,8 @@ SEARCHED_BIT_WIDTHS = (2, 3, 4, 5, 6, 7, 8, 16)
 BIT_WIDTHS = (*SEARCHED_BIT_WIDTHS, 32)  # 16 and 32 are floats
 # The others are wrong on some GPUs, or save only disk space.
 PORTABLE_BIT_WIDTHS = (4, 8, 16)
+# Below this, rounding ruins most models unless it is measured.
+SAFE_BITS = 8
 _UNITS = {"": 1, "k": 10**3, "m": 10**6, "g": 10**9, "ki": 2**10, "mi": 2**20, "gi": 2**30}
 
 
@@ -48,7 +50,8 @@ def _embedding_bits(bits: Any) -> int | str:
 class LimitOptions(MetricOptions):
     max_error: float | None = declare(
         Kind("a number, or none", _error_limit, str, "E"),
-        "Widen layers until the output error is within E. The default is 0.1; `none` widens nothing.",
+        "Widen layers until the output error is within E. The default is 0.1. `none` widens nothing. "
+        "For a language model E is a KL divergence.",
     )
     max_size: int | None = declare(
         Kind("a size such as 25000000, 25MB or 24MiB", _size_in_bytes, str, "SIZE"),

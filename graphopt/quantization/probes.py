@@ -20,7 +20,8 @@ from graphopt.storage.stream import Progress
 _MOST_PROBES = 32
 # Ranking layers needs only the order of magnitude of their errors.
 _SAMPLES_OF_A_PROBE = 3
-_MAX_RUNTIMES = 4  # at a time, since each holds a whole model
+# Each runtime holds a whole model, in about three times its size.
+_MAX_RUNTIMES, _BYTES_OF_MODELS_AT_ONCE = 4, 1 << 30
 _RUINED = 1e3  # an error that stands for infinity
 
 Version = Callable[[Results], AbstractContextManager[Runnable]]
@@ -48,8 +49,10 @@ def scores_of(
             idle.put(runtime)
 
     scores = []
+    nbytes = sum(4 * layer.values.size for results in changes for layer in results)
+    count = max(1, min(WORKERS, _MAX_RUNTIMES, _BYTES_OF_MODELS_AT_ONCE // max(1, nbytes)))
     with ExitStack() as stack:
-        for _ in range(count := min(WORKERS, _MAX_RUNTIMES)):
+        for _ in range(count):
             idle.put(stack.enter_context(Runtime()))
         pool = stack.enter_context(ThreadPoolExecutor(count))
         for score in pool.map(score_of, changes):

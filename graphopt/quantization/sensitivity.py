@@ -6,8 +6,9 @@ from dataclasses import replace
 from graphopt.errors import OptionError, option
 from graphopt.graph.program import Program
 from graphopt.quantization.calibration_set import CalibrationSet
+from graphopt.quantization.int8_pipeline import calibrated_for_int8
 from graphopt.quantization.options import QuantizeOptions
-from graphopt.quantization.pipeline import calibrated_for_int8, no_progress
+from graphopt.quantization.pipeline import no_progress
 from graphopt.quantization.plan import make_plan
 from graphopt.quantization.probes import Version, scores_of
 from graphopt.quantization.rounding import round_layers

@@ -19,6 +19,10 @@ from graphopt.runtime.samples import SampleSet
 _OUTLYING_ENERGY = 100
 
 
+class NotFinite(UnsupportedError):
+    """A tensor holds NaN or infinity on a sample."""
+
+
 class Watcher(Protocol):
     def add(self, x: Array, sample: int) -> None: ...
 
@@ -81,7 +85,7 @@ def gather_statistics(
                 spreads.append(Spread(float(x.min()), float(x.max()), sum_of_squares(x) / x.size))
                 if not np.isfinite(spreads[-1]).all():
                     where = f"on {samples.names[number]}, the tensor '{name}'"
-                    raise UnsupportedError(f"{model.name}: {where} holds NaN or infinity")
+                    raise NotFinite(f"{model.name}: {where} holds NaN or infinity")
             for (name, _), moments in statistics.moments.items():
                 if seen[name].size:
                     weight = outliers[number].weight if number in outliers else 1

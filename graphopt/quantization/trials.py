@@ -5,7 +5,7 @@ from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, suppress
 from dataclasses import replace
 
-from graphopt.errors import file_errors
+from graphopt.errors import RunError, file_errors
 from graphopt.graph.program import Program
 from graphopt.mnn.model_file import read_net
 from graphopt.mnn.scope import scopes
@@ -17,7 +17,7 @@ from graphopt.quantization.options import QuantizeOptions
 from graphopt.quantization.weights.layers import Layer
 from graphopt.runtime.judge import Judge, Score
 from graphopt.runtime.process import Runtime
-from graphopt.runtime.reference import Reference
+from graphopt.runtime.reference import Reference, loaded
 from graphopt.runtime.runnable import Runnable, snapshot
 from graphopt.runtime.target import calibration_target
 from graphopt.storage.source import SourceFile
@@ -34,20 +34,19 @@ class Gate:
     def __init__(self, runtime: Runtime, original: Runnable, data: CalibrationSet, options: QuantizeOptions) -> None:
         self.judge, self.limit, self._runtime = Judge.of(original, options.metric), options.error_limit, runtime
         self.options = options
-        self._load(original)
-        self.references = [Reference(runtime, self.judge, part) for part in data.measuring]
+        with loaded(original.giving(self.judge.outputs)) as own:  # it need not stay in memory during calibration
+            self.references = [Reference(own, self.judge, part) for part in data.measuring]
+        if data.made_up and not any(reference.varies for reference in self.references):
+            raise RunError(f"{original.name} gives the same answer every time, which shows nothing of its error")
 
     def score(self, version: Runnable, limit: float = math.inf) -> Score:
         """That of the worst part, or of the first whose error is above `limit`."""
-        self._load(version)
+        self._runtime.load(version.giving(self.judge.outputs).on(calibration_target()))
         worst = Score(0, 0)
         for reference in self.references:
             if worst.error <= limit:
                 worst = Score(*map(max, worst, reference.score(self._runtime)))
         return worst
-
-    def _load(self, model: Runnable) -> None:
-        self._runtime.load(model.giving(self.judge.outputs).on(calibration_target()))
 
 
 class Trials:

@@ -41,6 +41,12 @@ class Reference:
         with loaded(model.giving(judge.outputs)) as runtime:
             return cls(runtime, judge, samples)
 
+    @property
+    def varies(self) -> bool:
+        """Whether any two samples give different outputs."""
+        first, *others = self._expected
+        return any(not np.array_equal(first[name], outputs[name]) for outputs in others for name in first)
+
     def score(self, runtime: Runtime, at_most: int | None = None) -> Score:
         """Over all the samples together, or `at_most` of them."""
         step = math.ceil(len(self._samples) / (at_most or len(self._samples)))
