@@ -147,7 +147,7 @@ def test_values_are_kept_within_float16(run, tmp_path):
     report = graphopt.quantize(b.write(tmp_path / "m.mnn"), tmp_path / "q.mnn", 8).quantize
     assert any("rescaled" in note for note in report.notes)
     layers = graphopt.profile(tmp_path / "q.mnn", inputs=b.sample).layers
-    assert min(layer.headroom for layer in layers if layer.headroom) > 1
+    assert not any(layer.overflows for layer in layers)
     assert relative_error(run(tmp_path / "m.mnn", b.sample)["y"], run(tmp_path / "q.mnn", b.sample)["y"]) < 0.02
 
 
