@@ -20,7 +20,8 @@ class Folders(NamedTuple):
 
 def folders_of(model: PathLike, lora: PathLike | None, output: PathLike, progress: Progress | None) -> Folders:
     """What can be refused is refused before the large download."""
-    from graphopt.frontends.huggingface.lora import config_of_adapter
+    from graphopt.frontends.huggingface.lora import ADAPTER_CONFIG, adapter_alone, config_of_adapter
+    from graphopt.frontends.huggingface.model_folder import INDEX, WHOLE
 
     out, notes = path_of(output, "the output"), []
     if not out.is_dir():
@@ -42,7 +43,10 @@ def folders_of(model: PathLike, lora: PathLike | None, output: PathLike, progres
     adapter = None if lora is None else folder_of(lora, "lora")
     if adapter:
         config_of_adapter(adapter)
-    return Folders(folder_of(model, "model"), adapter, notes)
+    checkpoint = folder_of(model, "model")
+    if (checkpoint / ADAPTER_CONFIG).exists() and not any((checkpoint / name).exists() for name in (WHOLE, INDEX)):
+        raise adapter_alone(checkpoint, os.fspath(model))
+    return Folders(checkpoint, adapter, notes)
 
 
 def reference_for(a: ModelSource, b: ModelSource | None, progress: Progress | None) -> ModelSource:

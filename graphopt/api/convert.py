@@ -181,9 +181,7 @@ def _listed(keywords: list[str]) -> str:
 def _from_embedding_model(folder: Path, adapter: Path | None, target: ModelOptions) -> ModelState:
     from graphopt.frontends.huggingface.embeddings.importer import import_embedding_model
 
-    if adapter:
-        raise OptionError(f"{option('lora')} cannot be used with an embedding model; merge the adapter with PEFT first")
-    state = ModelState(import_embedding_model(folder, target.min_runtime, is_for_use=True))
+    state = ModelState(import_embedding_model(folder, target.min_runtime, is_for_use=True, adapter=adapter))
     state.require_runtime(target.min_runtime)
     return state
 

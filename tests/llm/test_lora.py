@@ -147,3 +147,34 @@ def test_the_output_may_not_go_among_the_files_of_the_adapter(checkpoint, adapte
         with pytest.raises(graphopt.FileError, match="folder of an input"):
             graphopt.convert(checkpoint, output, lora=adapter, plain=True, force=True)
     assert listing(adapter) == before
+
+
+def test_an_embedding_model_takes_the_weights_and_the_pooling_of_its_adapter(tmp_path):
+    def add_modules(folder, pooling):
+        kinds = {"": "Transformer", "1_Pooling": "Pooling"}
+        modules = [{"path": path, "type": f"sentence_transformers.models.{kind}"} for path, kind in kinds.items()]
+        (folder / "1_Pooling").mkdir()
+        (folder / "1_Pooling/config.json").write_text(json.dumps({"pooling_mode": pooling}))
+        (folder / "modules.json").write_text(json.dumps(modules))
+        make_tokenizer("llama3").save(str(folder / "tokenizer.json"))  # which adds a token to each text
+        return folder
+
+    base = add_modules(make_checkpoint(tmp_path / "base", "qwen3"), "lasttoken")
+    by_hand = add_modules(make_checkpoint(tmp_path / "by hand", "qwen3"), "mean")
+    adapter = add_modules(make_adapter(tmp_path / "adapter"), "mean")
+    edit_tensors(adapter / lora.ADAPTER_WEIGHTS, lambda tensors: {k: v for k, v in tensors.items() if "up_proj" in k})
+    factors, weights = safetensors.load_file(adapter / lora.ADAPTER_WEIGHTS), by_hand / "model.safetensors"
+    merged = safetensors.load_file(weights)
+    for layer in ("model.layers.0.mlp.up_proj", "model.layers.1.mlp.up_proj"):
+        b, a = (factors[f"base_model.model.{layer}.lora_{role}.weight"] for role in "BA")
+        merged[f"{layer}.weight"] += 6 / 4 * b @ a
+    safetensors.save_file(merged, weights)
+
+    graphopt.convert(base, tmp_path / "found", lora=adapter, fp32=True)
+    graphopt.convert(by_hand, tmp_path / "expected", fp32=True)
+    found, expected = (graphopt.embed(tmp_path / name, "The ferry leaves.") for name in ("found", "expected"))
+    np.testing.assert_allclose(found, expected, atol=1e-5)
+    with pytest.raises(graphopt.OptionError, match="only an adapter"):
+        graphopt.convert(adapter, tmp_path / "out")
+    with pytest.raises(graphopt.OptionError, match="embedding model, which gives vectors and cannot chat"):
+        graphopt.chat(tmp_path / "found", "Hi")

@@ -4,14 +4,20 @@ from collections.abc import Callable, Iterable
 from pathlib import Path
 
 from graphopt.errors import FileError, FormatError, naming
-from graphopt.frontends.huggingface.checkpoint import GENERATION, OLD_TOKENIZER_FILES, TOKENIZER_FILES
 from graphopt.frontends.huggingface.embeddings.families import architecture_in
 from graphopt.frontends.huggingface.embeddings.modules import TRANSFORMER_FILES, modules_of
 from graphopt.frontends.huggingface.families import architecture_of
 from graphopt.frontends.huggingface.hub_client import Repository
 from graphopt.frontends.huggingface.lora import ADAPTER_CONFIG, ADAPTER_WEIGHTS, adapter_alone
 from graphopt.frontends.huggingface.lora_config import LoraConfig
-from graphopt.frontends.huggingface.model_folder import INDEX, WHOLE, shards_of
+from graphopt.frontends.huggingface.model_folder import (
+    GENERATION,
+    INDEX,
+    OLD_TOKENIZER_FILES,
+    TOKENIZER_FILES,
+    WHOLE,
+    shards_of,
+)
 from graphopt.llm.folder import CONFIG, MODULES, read_json
 from graphopt.storage.journal import is_plain_name
 from graphopt.storage.stream import Progress
@@ -22,6 +28,8 @@ def download_checkpoint(name: str, progress: Progress | None) -> Path:
     """Returns its folder, in the cache."""
     repository = Repository(name, progress)
     has_config, has_modules, has_adapter = map(repository.fetch, (CONFIG, MODULES, ADAPTER_CONFIG))
+    if has_adapter and not has_config:
+        raise adapter_alone(repository.folder, name)
     if has_modules:
         _fetch_sentence_model(repository)
     elif has_config:
@@ -32,8 +40,6 @@ def download_checkpoint(name: str, progress: Progress | None) -> Path:
         _fetch_each(repository, [*TOKENIZER_FILES, GENERATION])
         if not _fetch_weights(repository, "", architecture.leaves_out):
             raise adapter_alone(repository.folder, name) if has_adapter else _no_weights(name)
-    elif has_adapter:
-        raise adapter_alone(repository.folder, name)
     else:
         raise FileError(f"{name} is not a folder here, and the hub has no checkpoint of that name with a {CONFIG}")
     return repository.folder
@@ -51,6 +57,8 @@ def download_adapter(name: str, progress: Progress | None) -> Path:
     _fetch_each(repository, [*TOKENIZER_FILES, GENERATION])
     if not (repository.folder / "tokenizer.json").exists():
         _fetch_each(repository, OLD_TOKENIZER_FILES)  # so that they are refused, and not overlooked
+    if repository.fetch(MODULES):
+        _fetch_sentence_model(repository, is_adapter=True)
     if not repository.fetch(ADAPTER_WEIGHTS):
         raise FormatError(f"{name} has no {ADAPTER_WEIGHTS}, and a pickled adapter_model.bin is not read")
     return repository.folder
@@ -77,7 +85,7 @@ def _no_weights(name: str) -> FormatError:
     return FormatError(f"{name} has neither {WHOLE} nor {INDEX}, and weights in other formats are not read")
 
 
-def _fetch_sentence_model(repository: Repository) -> None:
+def _fetch_sentence_model(repository: Repository, is_adapter: bool = False) -> None:
     repository.fetch("config_sentence_transformers.json")
     modules = parse_json((repository.folder / MODULES).read_bytes(), f"{MODULES} of {repository.name}")
     with_weights = []
@@ -90,10 +98,12 @@ def _fetch_sentence_model(repository: Repository) -> None:
         repository.fetch(prefix + CONFIG)
         if kind.endswith(".Transformer"):
             _fetch_each(repository, [*TOKENIZER_FILES, "vocab.txt", "added_tokens.json", *TRANSFORMER_FILES], prefix)
-        if kind.endswith((".Transformer", ".Dense")):
+        if kind.endswith(".Dense") or (kind.endswith(".Transformer") and not is_adapter):
             with_weights.append(prefix)
     with naming(repository.name):
-        architecture_in(modules_of(repository.folder))
+        found = modules_of(repository.folder)
+        if not is_adapter:
+            architecture_in(found)
     for prefix in with_weights:
         if not _fetch_weights(repository, prefix, lambda name: False):
             raise _no_weights(f"{repository.name}/{prefix}".rstrip("/"))

@@ -30,7 +30,7 @@ _FACTOR = re.compile(
 # Whole tensors that stand in for the checkpoint's. PEFT's wrapper around the module may show in the name.
 _WHOLE = re.compile(r"(?P<module>.+?)(\.(?P<wrapper>base_layer|original_module|modules_to_save))?\.(?P<last>[^.]+)")
 # A file and the class that loads it often differ in these: `language_model.model.layers` may be `model.layers`.
-_OUTER_MODULES = re.compile(r"^((model|language_model|bert|roberta)\.)+")
+_OUTER_MODULES = re.compile(r"^((model|language_model|bert|distilbert|mpnet|roberta)\.)+")
 _FLOATS = "float32", "float16", "bfloat16"
 
 

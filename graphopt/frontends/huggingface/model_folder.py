@@ -4,7 +4,8 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-from graphopt.errors import FormatError, UnsupportedError, file_errors, naming
+from graphopt.errors import FormatError, UnsupportedError, file_errors, naming, option
+from graphopt.frontends.huggingface.lora import ADAPTER_CONFIG, Adapter
 from graphopt.llm.folder import read_json
 from graphopt.storage.journal import is_plain_name
 from graphopt.storage.payload import Payload
@@ -13,6 +14,12 @@ from graphopt.weights.formats import safetensors
 from graphopt.weights.tensors import LazyTensor, Widened
 
 WHOLE, INDEX = "model.safetensors", "model.safetensors.index.json"
+TOKENIZER_FILES = (
+    *("tokenizer.json", "tokenizer_config.json", "special_tokens_map.json"),
+    *("chat_template.jinja", "chat_template.json"),
+)
+OLD_TOKENIZER_FILES = "tokenizer_config.json", "added_tokens.json", "tokenizer.model", "vocab.json", "vocab.txt"
+GENERATION = "generation_config.json"
 
 
 def shards_of(index: Path, leaves_out: Callable[[str], bool]) -> list[str]:
@@ -39,6 +46,8 @@ class ModelFolder:
                     raise UnsupportedError(f"it holds '{found.left_out[0].name}', and {found.left_out[0].reason}")
                 self.tensors |= found.tensors
         self.unread = set(self.tensors)
+        self.notes: list[str] = []
+        self._from_adapter: dict[str, Path] = {}  # files that stand in for the folder's
 
     def _weight_files(self, leaves_out: Callable[[str], bool]) -> list[Path]:
         if (self.folder / WHOLE).exists():
@@ -47,9 +56,42 @@ class ModelFolder:
             raise FormatError(f"{self.folder} has neither {WHOLE} nor {INDEX}; save the checkpoint as safetensors")
         return [self.folder / name for name in shards_of(self.folder / INDEX, leaves_out)]
 
+    def merge(self, adapter: Adapter, table: str, head: str = "", is_tied: bool = False) -> int | None:
+        """Returns the new size of the vocabulary, if the training added tokens."""
+        base, self.tensors = self.tensors, adapter.merged_into(self.tensors, table, head, is_tied)
+        self.files.append(adapter.file)
+        origin = f", which was trained on '{adapter.config.base_model!s:.100}'" if adapter.config.base_model else ""
+        self.notes.append(f"the weights include the adapter {adapter.folder}{origin}")
+        if not adapter.folder.samefile(self.folder):
+            self._take_files_of(adapter.folder)
+        is_resized = table in base and self.tensors[table].shape != base[table].shape
+        return self.tensors[table].shape[0] if is_resized else None
+
+    def _take_files_of(self, adapter: Path) -> None:
+        """A trainer saves the tokenizer and the template that it used, and the adapter fits only those."""
+        names = [name for name in (*TOKENIZER_FILES, GENERATION) if (adapter / name).exists()]
+        if names:
+            self.notes.append(f"these files come from the adapter, not from the checkpoint: {', '.join(names)}")
+        if "tokenizer.json" in names:
+            names += TOKENIZER_FILES  # what it lacks must not come from the other tokenizer
+        elif old := next((name for name in OLD_TOKENIZER_FILES if (adapter / name).exists()), None):
+            raise UnsupportedError(
+                f"{adapter} has a {old} of its own but no tokenizer.json; save its tokenizer again with "
+                "transformers, or remove the tokenizer's files from it to use the checkpoint's"
+            )
+        self._from_adapter = {name: adapter / name for name in names}
+
+    def note_unused_adapter(self, merged: Path | None) -> None:
+        has_adapter = (self.folder / ADAPTER_CONFIG).exists() or any(self.folder.glob("adapter_model.*"))
+        if has_adapter and not (merged and merged.samefile(self.folder)):
+            self.notes.append(
+                "the LoRA adapter in the checkpoint's folder is left out; "
+                f"to merge it, give that folder to {option('lora')} too"
+            )
+
     def path(self, name: str) -> Path:
-        """Of one of its small files."""
-        return self.folder / name
+        """Of one of its small files, which an adapter may have brought."""
+        return self._from_adapter.get(name, self.folder / name)
 
     def settings(self, name: str) -> dict[str, Any]:
         """Of a JSON file that need not be there."""

@@ -1,6 +1,7 @@
 """A sentence-transformers folder as the document of an embedding folder that is yet to be written."""
 
 from contextlib import AbstractContextManager
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -16,6 +17,7 @@ from graphopt.frontends.huggingface.embeddings.pooling import sentence_vector
 from graphopt.frontends.huggingface.embeddings.tokenizer import SentenceTokenizer
 from graphopt.frontends.huggingface.importer import RUNNING, add_table, refuse_old_runtime
 from graphopt.frontends.huggingface.layers import PlainLayers, channels_of, layers_for
+from graphopt.frontends.huggingface.lora import Adapter
 from graphopt.frontends.huggingface.model_folder import ModelFolder
 from graphopt.frontends.huggingface.tokenizer import FILE
 from graphopt.graph.op_graph import Graph, Tensor
@@ -25,7 +27,7 @@ from graphopt.graph.program import Program
 from graphopt.inference.sizes import fresh
 from graphopt.llm.embedding import PROMPTS, VECTOR
 from graphopt.llm.engine import written_out
-from graphopt.llm.folder import CONFIG, LLM_CONFIG, MODEL, LlmFolder
+from graphopt.llm.folder import CONFIG, LLM_CONFIG, MODEL, MODULES, LlmFolder
 from graphopt.mnn import tables as t
 from graphopt.mnn.document import Document
 from graphopt.mnn.metadata import label
@@ -35,17 +37,19 @@ from graphopt.runtime.runnable import ConvertedSource, Runnable
 from graphopt.storage.payload import Memory, Payload
 
 
-def import_embedding_model(folder: Path, min_runtime: Release | None = None, *, is_for_use: bool = False) -> Document:
+def import_embedding_model(
+    folder: Path, min_runtime: Release | None = None, *, is_for_use: bool = False, adapter: Path | None = None
+) -> Document:
     """Its weights are float32, and its embedding table has 16 bits.
 
     The tokenizer of a folder that `is_for_use`, and not only to compare vectors with, is tried on the engine.
     """
     refuse_old_runtime(min_runtime or NEWEST)
-    model = _EmbeddingModel(folder)
+    model = _EmbeddingModel(folder, adapter)
     is_encoder = isinstance(model.architecture, Encoder)
     min_runtime = min_runtime or (DEFAULT_MIN_RUNTIME if is_encoder else NEWEST)
     net = t.Net(oplists=[], tensorName=[], outputName=[VECTOR], sourceType=t.NetSource.ONNX)
-    source = ConvertedSource(str(folder), None, model.files, partial(float_embedding_folder, folder))
+    source = ConvertedSource(str(folder), None, model.files, partial(float_embedding_folder, folder, adapter))
     document = Document(net, {net: True}, source=source)
     program = Program(document)
     program.min_runtime = min_runtime
@@ -63,23 +67,30 @@ def import_embedding_model(folder: Path, min_runtime: Release | None = None, *, 
     model.refuse_unused_tensors()
     if is_for_use:
         model.tokenizer.refuse_disagreement()
-    source.notes = [*model.tokenizer.pipeline.notes, *model.notes(dimensions)]
+    source.notes = [*model.transformer.notes, *model.tokenizer.pipeline.notes, *model.notes(dimensions)]
     llm = document.companions = LlmFolder(folder / MODEL, configs)
     llm.is_named_as_a_folder, llm.new_files = True, files
     return program.document
 
 
-def float_embedding_folder(folder: Path) -> AbstractContextManager[Runnable]:
+def float_embedding_folder(folder: Path, adapter: Path | None = None) -> AbstractContextManager[Runnable]:
     """The model converted without quantizing, for the time being, as a reference to run."""
-    return written_out(import_embedding_model(folder))
+    return written_out(import_embedding_model(folder, adapter=adapter))
 
 
 class _EmbeddingModel:
-    def __init__(self, folder: Path) -> None:
-        self.modules = modules = modules_of(folder)
+    def __init__(self, folder: Path, adapter: Path | None) -> None:
+        modules = modules_of(folder)
+        if adapter and (adapter / MODULES).exists():  # the pooling and the prompts that it was trained with
+            modules = replace(modules_of(adapter), transformer=modules.transformer)
+        self.modules = modules
         self.architecture = model = architecture_in(modules)
         self.transformer = ModelFolder(modules.transformer)
         model.find_root(self.transformer.tensors)
+        if adapter:
+            lora = Adapter(adapter, lambda name: "pooler" in name.split("."))  # which no vector is made from
+            model.vocabulary = self.transformer.merge(lora, model.table) or model.vocabulary
+        self.transformer.note_unused_adapter(adapter)
         self._dense = {
             each.folder: ModelFolder(each.folder) for each in modules.after_pooling if isinstance(each, Dense)
         }
