@@ -3,6 +3,7 @@
 import hashlib
 import json
 import os
+import shutil
 import subprocess
 import sys
 import threading
@@ -15,7 +16,7 @@ from huggingface_hub import constants
 from safetensors import numpy as safetensors
 
 import graphopt
-from graphopt.frontends.huggingface.hub import download_checkpoint
+from graphopt.frontends.huggingface.hub import download_adapter, download_checkpoint
 from graphopt.frontends.huggingface.repository_name import repository_of
 from tests.llm.adapters import make_adapter
 from tests.llm.checkpoints import make_checkpoint
@@ -171,6 +172,10 @@ def test_a_sentence_model_comes_with_its_modules(hub):
     (source / "1_Pooling/config.json").write_text('{"pooling_mode_lasttoken": true, "word_embedding_dimension": 64}')
     folder = download_checkpoint("acme/vectors", None)
     assert all((folder / name).is_file() for name in ("1_Pooling/config.json", "model.safetensors", "tokenizer.json"))
+    adapter = make_adapter(hub.root / "acme/tuned")
+    shutil.copy(source / "modules.json", adapter)
+    shutil.copytree(source / "1_Pooling", adapter / "1_Pooling")
+    assert (download_adapter("acme/tuned", None) / "1_Pooling/config.json").is_file()
 
 
 def test_what_may_be_a_path_is_never_sent(hub):
