@@ -13,17 +13,19 @@ from unittest import mock
 from graphopt.runtime.process import Runtime
 
 _MOST_IDLE = 4
-_start, _ask, _exit = Runtime._start, Runtime._ask, Runtime.__exit__
+_start, _ask, _close = Runtime._start, Runtime._ask, Runtime._close
 
 
 def _setting_of(runtime):
     """All that a new process would take from us."""
     variables = frozenset(item for item in os.environ.items() if item[0] != "PYTEST_CURRENT_TEST")
-    return os.getpid(), runtime.WORKER_FILES, tuple(sys.path), variables
+    return os.getpid(), runtime._target.python, runtime.WORKER_FILES, tuple(sys.path), variables
 
 
-def _is_local(runtime):
-    return runtime._target.python is None and runtime._target.backend == "cpu"
+def _can_be_shared(runtime):
+    """This machine's own, or an emulated or older one. A test's own wrapper is there to be started."""
+    python, folder = runtime._target.python, os.environ.get("GRAPHOPT_RUNTIMES")
+    return runtime._target.backend == "cpu" and (python is None or (folder and python.startswith(folder)))
 
 
 def _as_a_method(function):
@@ -36,9 +38,9 @@ class IdleRuntimes:
         self._idle = defaultdict(list)
 
     def start(self, runtime):
-        runtime.setting = setting = _setting_of(runtime) if self.is_on and _is_local(runtime) else None
+        runtime.setting = setting = _setting_of(runtime) if self.is_on and _can_be_shared(runtime) else None
         try:
-            runtime._child, log = self._idle[setting].pop()
+            runtime._child, log, runtime._folder_name = self._idle[setting].pop()
         except IndexError:
             return _start(runtime)
         runtime._log.close()
@@ -55,22 +57,25 @@ class IdleRuntimes:
             if request.get("engine") == "llm":  # it may keep caches and settings
                 runtime.setting = None
 
-    def exit(self, runtime, *exception):
+    def close(self, runtime):
         setting = getattr(runtime, "setting", None)
         if not (runtime._child and setting == _setting_of(runtime) and len(self._idle[setting]) < _MOST_IDLE):
-            return _exit(runtime, *exception)
+            return _close(runtime)
+        _ask(runtime, "remove", {"verb": "clean"})
         runtime._log.seek(0)
         runtime._log.truncate()
-        self._idle[setting].append((runtime._child, runtime._log))
-        runtime._child = None
+        self._idle[setting].append((runtime._child, runtime._log, runtime._folder_name))
+        target, timeout = runtime._target, runtime._timeout
+        runtime.__init__()  # with a log and a folder of its own again
+        runtime._target, runtime._timeout = target, timeout
         return None
 
     @contextmanager
     def installed(self):
         with ExitStack() as stack:
-            for name, method in {"_start": self.start, "_ask": self.ask, "__exit__": self.exit}.items():
+            for name, method in {"_start": self.start, "_ask": self.ask, "_close": self.close}.items():
                 stack.enter_context(mock.patch.object(Runtime, name, _as_a_method(method)))
             yield self
-        for child, log in (each for idle in self._idle.values() for each in idle):
+        for child, log, _ in (each for idle in self._idle.values() for each in idle):
             child.kill()
             log.close()
