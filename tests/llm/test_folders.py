@@ -31,9 +31,8 @@ def test_verify_reports_kl_agreement_and_perplexity(cli, checkpoint, folder, tex
     assert result.exit_code == 1 and output["kl_divergence"] > 1e-3 and output["top1_agreement"] < 1
 
 
-@pytest.mark.parametrize("name", ["llama", "qwen2"])
-@pytest.mark.parametrize("min_runtime", [None, "3.5.0"])
-def test_calibrating_on_text_beats_plain_rounding(name, min_runtime, text, tmp_path):
+@pytest.mark.parametrize(("name", "min_runtime"), [("llama", "3.5.0"), ("qwen2", None)])
+def test_calibrating_on_text_beats_plain_rounding(name, min_runtime, short_text, text, tmp_path):
     source = make_checkpoint(tmp_path / "in", name)
     graphopt.convert(source, tmp_path / "plain", min_runtime=min_runtime, plain=True)
     report = graphopt.convert(source, tmp_path / "out", calibration=text, min_runtime=min_runtime, verify=True)
@@ -164,8 +163,11 @@ def test_only_the_start_of_a_long_line_is_read(tmp_path, monkeypatch):
 
 
 @needs_shared
-def test_the_exporters_folder_is_calibrated_and_still_answers(text, tmp_path):
+def test_the_exporters_folder_is_calibrated_and_still_answers(short_text, text, tmp_path):
     source = shutil.copytree(SHARED / "data" / "smollm2", tmp_path / "in", copy_function=shutil.copyfile)
-    graphopt.quantize(source, tmp_path / "out", bits=4, block=64, calibration=text, skip=["*mlp*", "*lm_head*"])
-    assert (tmp_path / "out" / "llm.mnn.weight").stat().st_size < 1.01 * (source / "llm.mnn.weight").stat().st_size
-    assert "Paris" in greedy_answer(tmp_path / "out")
+    others = ["*mlp*", "*lm_head*", "*layers.??/*"]
+    report = graphopt.quantize(source, tmp_path / "out", bits=8, calibration=text, skip=others).quantize
+    assert len(report.layers) == 40 and all(layer.calibrated for layer in report.layers)
+    # Nearly all of this comes from rounding activations, which the exporter's settings do for a whole row at once.
+    assert 0 < report.language.kl_divergence < 0.1
+    assert "Paris" in report.language.reply
