@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING
 
 from graphopt.api.options import CalibrationOptions
 from graphopt.api.state import ModelState
-from graphopt.compat.releases import HALF_SCALES
+from graphopt.compat.releases import HALF_SCALES, uses
 from graphopt.errors import OptionError, option
 from graphopt.mnn.version import Release
 from graphopt.quantization.options import QuantizeOptions
@@ -49,7 +49,11 @@ def quantize_language_model(
     if options.plain or (options.bit_width in (16, 32) and options.recipe is None):
         report = quantize_plainly(state.program, options, state.min_runtime, progress)
     else:
-        options = replace(options, block=_BLOCK if options.block is None else options.block)
+        # Float16 scales cost no release that could run the folder before.
+        needed = (state.min_runtime,) if state.min_runtime else (use.bug.first for use in uses(state.document))
+        is_recent = any(release >= HALF_SCALES.first for release in needed)
+        block = _BLOCK if options.block is None else options.block
+        options = replace(options, block=block, fp16_scales=options.fp16_scales or is_recent)
         report = quantize_on_text(state.program, options, text, state.min_runtime, progress)
     encodings = {layer.encoding_after for layer in report.layers}
     if encodings <= {"float16", "float32"}:

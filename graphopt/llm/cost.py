@@ -16,7 +16,7 @@ from graphopt.text import count, size
 _ROUNDING_A_WEIGHT = 4000
 _RUNNING_A_WEIGHT = 1.6  # for each token, in a stage or on the engine
 _WRITING_WITH_A_WEIGHT = 5  # a token at a time
-_PROCESSES = 150e6  # bytes, for Python, NumPy and MNN
+_PROCESSES = 300e6  # bytes, for Python, NumPy and MNN
 
 
 def announcement(stages: Stages, samples: Samples, plan: Plan, tokens_to_write: int) -> str:
@@ -46,12 +46,12 @@ def _multiply_adds(stages: Stages, samples: Samples, plan: Plan, tokens: int, to
 
 def _multiply_adds_a_second() -> float:
     """Of all the cores together. Not all the work can be shared, so more of them bring less."""
-    matrix, best = np.ones((512, 512), np.float32), math.inf
+    (left, right), best = np.ones((2, 512, 512), np.float32), math.inf
     for _ in range(5):
         start = time.perf_counter()
-        np.matmul(matrix, matrix.T.copy())
+        np.matmul(left, right)
         best = min(best, time.perf_counter() - start)
-    return len(matrix) ** 3 / best * math.pow(WORKERS, 0.75)
+    return len(left) ** 3 / best * math.pow(WORKERS, 0.75)
 
 
 def _peak_bytes(stages: Stages, samples: Samples, plan: Plan, tokens: int, tokens_to_write: int) -> float:

@@ -168,9 +168,9 @@ class _Quantizer:
             rounding.layer_notes[layer] = "the search kept its encoding"
         notes = [] if kl <= INTEGER_KL else [f"a KL above {INTEGER_KL:g} makes replies noticeably worse"]
         report = report_on(plan, rounding, notes)
-        put_results(self._program, plan.with_tied(rounding.results))
-        with written_out(self._program.document) as folder:
+        with written_out(self._version(rounding.results).document) as folder:
             turn = greedy_reply(folder, _QUESTION, _REPLY_TOKENS)
+        put_results(self._program, plan.with_tied(rounding.results))
         language = LanguageReport(
             kl_divergence=kl,
             top1_agreement=agreement,

@@ -5,7 +5,6 @@ import random
 
 import numpy as np
 import pytest
-from tests.llm.families import make_family
 
 import graphopt
 from graphopt import Verify
@@ -24,6 +23,7 @@ from graphopt.quantization.rounding import round_layers
 from graphopt.runtime.metrics import Distance
 from graphopt.runtime.process import Runtime
 from tests.llm.checkpoints import IDS, TEXT, make_checkpoint
+from tests.llm.families import make_family
 from tests.support.devices import faults
 from tests.support.llm import edit_json, engine_of, make_llm_folder
 
