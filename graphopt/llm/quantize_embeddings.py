@@ -10,29 +10,24 @@ import numpy as np
 
 from graphopt.errors import OptionError, RunError, UnsupportedError, option
 from graphopt.graph.program import Program
-from graphopt.llm import token_table
 from graphopt.llm.embedding import LEAST_COSINE, VECTOR_ERROR, EmbeddingEngine, EmbeddingRuntime, Likeness, arrays_for
+from graphopt.llm.embedding_table import BLOCK, bytes_beside_the_model, folder_of, put_table, table_bits_for, with_table
 from graphopt.llm.engine import written_out
-from graphopt.llm.folder import CONFIG, LlmFolder, json_payload, llm_folder_of
+from graphopt.llm.folder import CONFIG, LlmFolder
 from graphopt.llm.sentences import Sentences, sentences_for
 from graphopt.mnn.document import Document
-from graphopt.mnn.encodings import BitPacked
 from graphopt.mnn.values import Array
 from graphopt.mnn.version import Release
-from graphopt.quantization.algorithms.nearest import encode
 from graphopt.quantization.options import QuantizeOptions
 from graphopt.quantization.outcome import Outcome
 from graphopt.quantization.pipeline import quantize
-from graphopt.quantization.reports import EmbeddingReport, QuantizedLayer, QuantizeReport, UntouchedLayer
-from graphopt.quantization.weights.layers import find_layers
+from graphopt.quantization.reports import EmbeddingReport
 from graphopt.runtime.target import calibration_target
 from graphopt.storage.stream import Progress
 
-_BITS, _BLOCK = 8, 64
+_BITS = 8
 # Other texts, and float16 arithmetic, may leave a vector this much further off than the worst that was measured.
 _MARGIN = 1.5
-_ROOM_FOR_SETTINGS = 1024  # bytes, for those that are written last
-_FLOAT16 = {"fp16": True, "bits": None, "max_error": None, "widths": (), "block": None, "symmetric": False}
 
 
 class _Attempt(NamedTuple):
@@ -44,15 +39,15 @@ def quantize_embedding_model(
     program: Program, options: QuantizeOptions, text: Path | None, min_runtime: Release | None, progress: Progress
 ) -> Outcome:
     """Without a bit width or a limit, it gets 8 bits if its vectors stay close enough, and float16 if not."""
-    _refuse_what_does_not_apply(options, _folder(program.document))
+    _refuse_what_does_not_apply(options, folder_of(program.document))
     is_default = not (options.bit_width or options.has_target or options.recipe is not None)
     if options.bit_width not in (16, 32):
-        options = replace(options, block=_BLOCK if options.block is None else options.block)
+        options = replace(options, block=BLOCK if options.block is None else options.block)
     if is_default:
         options = replace(options, bits=_BITS, max_error=math.inf, widths=())
     options.refuse_incomplete(has_samples=text is not None)
     if options.plain:
-        return _quantized(program, _Attempt(options, _table_bits(program, options)), None, min_runtime, progress)
+        return _quantized(program, _Attempt(options, table_bits_for(program, options)), None, min_runtime, progress)
 
     sentences = sentences_for(text)
     try:
@@ -93,7 +88,7 @@ def _refuse_what_does_not_apply(options: QuantizeOptions, llm: LlmFolder) -> Non
 
 def _attempts(program: Program, options: QuantizeOptions, is_default: bool) -> Iterator[_Attempt]:
     """The smallest first. A search does not see the error of the embedding table, so a limit leaves room for that."""
-    table_bits, limit = _table_bits(program, options), options.max_error or math.inf
+    table_bits, limit = table_bits_for(program, options), options.max_error or math.inf
     wider_table = 16 if options.embedding_bits is None else table_bits
     if limit == math.inf:
         yield _Attempt(options, table_bits)
@@ -101,24 +96,7 @@ def _attempts(program: Program, options: QuantizeOptions, is_default: bool) -> I
         yield _Attempt(replace(options, max_error=0.9 * limit), table_bits)
         yield _Attempt(replace(options, max_error=0.7 * limit), wider_table)
     if is_default or limit < math.inf:
-        yield _Attempt(replace(options, **_FLOAT16, fp16_scales=False), wider_table)  # type: ignore[arg-type]
-
-
-def _table_bits(program: Program, options: QuantizeOptions) -> int:
-    """Within a size, the table gets a width only if the layers can have about as much."""
-    table = token_table.separate_table(program.document)
-    if table is None or _folder(program.document).new_files is None or options.embedding_bits == "keep":
-        return 16
-    if isinstance(options.embedding_bits, int):
-        return options.embedding_bits
-    if options.max_size is None:
-        return 16 if options.bit_width in (16, 32) else 8
-    in_layers = sum(layer.values.size for layer in find_layers(program)[0])
-    room = 8 * (options.max_size - _bytes_beside_the_model(program.document) + table.nbytes)
-    scale_bits = 64 / _BLOCK
-    if room >= 16 * table.values.size + 17 * in_layers:
-        return 16
-    return 8 if room >= (8 + scale_bits) * table.values.size + (4.5 + scale_bits) * in_layers else 4
+        yield _Attempt(QuantizeOptions(fp16=True, skip=options.skip), wider_table)
 
 
 def _quantized(
@@ -126,9 +104,9 @@ def _quantized(
 ) -> Outcome:
     """A copy."""
     version, options = program.copy(), attempt.options
-    table = _put_table(version.document, attempt.table_bits)
+    table = put_table(version.document, attempt.table_bits)
     if options.max_size is not None:
-        beside = _bytes_beside_the_model(version.document)
+        beside = bytes_beside_the_model(version.document)
         if beside >= options.max_size:
             raise UnsupportedError(
                 f"{program.name} cannot fit in {options.max_size:,} bytes: its embedding table and tokenizer alone "
@@ -144,51 +122,7 @@ def _quantized(
         if options.max_size is None:
             raise
         raise UnsupportedError(f"{error}. That is beside {beside:,} bytes of embedding table and tokenizer") from error
-    return outcome._replace(report=_with_table(outcome.report, table))
-
-
-def _put_table(document: Document, bits: int) -> QuantizedLayer | UntouchedLayer | None:
-    """Returns its line in the report."""
-    if (table := token_table.separate_table(document)) is None:
-        return None
-    if bits == 16:
-        is_new = _folder(document).new_files is not None
-        reason = "the engine reads no wider table" if is_new else "it can be changed only as a checkpoint is converted"
-        return UntouchedLayer(table.name, "Embedding", table.encoding.name, table.nbytes, reason)
-    rows, hidden = table.shape[:2]
-    block = hidden if hidden % _BLOCK else _BLOCK
-    encoded = encode(table.values, rows, BitPacked(bits, block, centered=True), document.spill, may_clip=bits < 8)
-    token_table.put_separate_table(document, encoded)
-    return QuantizedLayer(
-        name=table.name,
-        kind="Embedding",
-        shape=[rows, hidden],
-        encoding_before=table.encoding.name,
-        encoding_after=encoded.encoding.name,
-        bytes_before=table.nbytes,
-        bytes_after=encoded.nbytes,
-        block=block,
-        calibrated=False,
-        error=encoded.error,
-        note=None,
-    )
-
-
-def _with_table(report: QuantizeReport, table: QuantizedLayer | UntouchedLayer | None) -> QuantizeReport:
-    def added(totals: dict[str, int], encoding: str, nbytes: int) -> dict[str, int]:
-        return totals | {encoding: totals.get(encoding, 0) + nbytes}
-
-    if table is None:
-        return report
-    if isinstance(table, UntouchedLayer):
-        before = after = table.encoding, table.bytes
-        report = replace(report, left_alone=[table, *report.left_alone])
-    else:
-        before, after = (table.encoding_before, table.bytes_before), (table.encoding_after, table.bytes_after)
-        report = replace(report, layers=[table, *report.layers])
-    return replace(
-        report, bytes_before=added(report.bytes_before, *before), bytes_after=added(report.bytes_after, *after)
-    )
+    return outcome._replace(report=with_table(outcome.report, table))
 
 
 def _finished(
@@ -196,7 +130,7 @@ def _finished(
 ) -> Outcome:
     """`memory: low` saves an app memory, but rounds activations. So it is set only where that does no harm."""
     document, report = outcome.program.document, outcome.report
-    llm, low = _folder(document), None
+    llm, low = folder_of(document), None
     if llm.new_files is not None and any(layer.encoding_after.startswith("int") for layer in report.layers):
         low = judge.likeness(document, low_memory=True)
         # ARM's kernels lose more by it than those of x86.
@@ -234,24 +168,10 @@ class _Judge:
             raise UnsupportedError(f"{original.name} gives NaN or infinity")
 
     def likeness(self, version: Document, low_memory: bool = False) -> Likeness:
-        low_memory |= _folder(version).setting("memory", "low") == "low"
+        low_memory |= folder_of(version).setting("memory", "low") == "low"
         return Likeness.of(self._expected, self._vectors(version, low_memory, "Measuring"))
 
     def _vectors(self, document: Document, low_memory: bool, label: str) -> Array:
         with written_out(document) as folder, EmbeddingRuntime() as runtime:
             engine = EmbeddingEngine(runtime, folder, calibration_target(low_memory=low_memory))
             return engine.vectors(self._texts, self._progress, label)
-
-
-def _bytes_beside_the_model(document: Document) -> int:
-    llm = _folder(document)
-    if llm.new_files is None:
-        return sum(path.stat().st_size for path in llm.other_files()) + _ROOM_FOR_SETTINGS
-    files = [*llm.new_files.values(), *map(json_payload, llm.configs.values())]
-    return sum(file.nbytes for file in files) + _ROOM_FOR_SETTINGS
-
-
-def _folder(document: Document) -> LlmFolder:
-    llm = llm_folder_of(document)
-    assert llm is not None
-    return llm

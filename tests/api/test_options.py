@@ -33,6 +33,7 @@ CALLS = {
     "profile": [DIGITS],
     "run": [DIGITS, SAMPLE],
     "chat": [DIGITS, "Hi"],
+    "embed": [DIGITS, "Hi"],
     "to_bytes": [DIGITS],
     "to_external_bytes": [DIGITS],
     "list_weights": [DIGITS],

@@ -90,9 +90,10 @@ def test_an_embedder_takes_a_prompt_for_each_call(converted):
         embedder.embed("a")
 
 
-def test_a_whole_book_gives_the_vector_of_its_start(converted):
+@pytest.mark.parametrize("name", ["bert", "roberta"])
+def test_a_whole_book_gives_the_vector_of_its_start(name, converted):
     """Were it all tokenized, the engine's mask would take 40 GB."""
-    assert errors(graphopt.embed(converted("bert"), [TEXT * 2000]), np.load(EXPECTED)["bert"][-1:]) < 1e-4
+    assert errors(graphopt.embed(converted(name), [TEXT * 2000]), np.load(EXPECTED)[name][-1:]) < 1e-4
 
 
 def test_a_prompt_that_pooling_would_miscount_cannot_be_chosen(converted):
@@ -100,10 +101,11 @@ def test_a_prompt_that_pooling_would_miscount_cannot_be_chosen(converted):
         graphopt.embed(converted("newest"), "a", prompt_name="document")
 
 
-def test_the_command_calibrates_measures_and_verifies(model, lines, tmp_path, cli):
+def test_the_command_calibrates_measures_and_verifies(lines, tmp_path, cli):
+    model = make_embedding_model(tmp_path / "in", "qwen3")
     said = cli("convert", model, "-o", tmp_path / "out", "--calibration", lines, "--verify").stdout
     assert "as int8" in said and "8 held-out sentences" in said and "at worst" in said and "Verified" in said
-    assert errors(graphopt.embed(on_one_thread(tmp_path / "out"), TEXTS), np.load(EXPECTED)["bert"]).max() < 0.045
+    assert errors(graphopt.embed(on_one_thread(tmp_path / "out"), TEXTS), np.load(EXPECTED)["qwen3"]).max() < 0.045
     assert not faults(tmp_path / "out")
 
 

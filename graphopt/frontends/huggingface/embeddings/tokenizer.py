@@ -16,6 +16,7 @@ from graphopt.frontends.huggingface.tokenization.bpe import Bpe
 from graphopt.frontends.huggingface.tokenization.pipeline import Pipeline
 from graphopt.frontends.huggingface.tokenization.unigram import Unigram
 from graphopt.frontends.huggingface.tokenization.wordpiece import WordPiece
+from graphopt.frontends.huggingface.tokenization.words import keep_first_words
 from graphopt.runtime.target import Target
 
 _SETTINGS, _WORD_LIST = "tokenizer_config.json", "vocab.txt"
@@ -106,6 +107,9 @@ def _lower_case_first(original: Original) -> None:
 
 
 def _pipeline(original: Original, rows: int, max_length: int) -> Pipeline:
-    if original.model["type"] == "BPE":
-        return Bpe(original, rows)
-    return (WordPiece if original.model["type"] == "WordPiece" else Unigram)(original, rows, max_length)
+    if original.model["type"] != "BPE":
+        return (WordPiece if original.model["type"] == "WordPiece" else Unigram)(original, rows, max_length)
+    pipeline = Bpe(original, rows)
+    if any(step["type"] == "ByteLevel" for step in original.steps("pre_tokenizer")):  # no token spans two words
+        keep_first_words(pipeline, max_length)
+    return pipeline

@@ -7,7 +7,7 @@ from math import isclose
 from graphopt.errors import UnsupportedError
 from graphopt.frontends.huggingface.reference import Original
 from graphopt.frontends.huggingface.tokenization.pipeline import Step, unsupported
-from graphopt.frontends.huggingface.tokenization.words import BREAK, START, ByWord, with_every_id
+from graphopt.frontends.huggingface.tokenization.words import ByWord, with_every_id
 from graphopt.llm.tokenizer_file import UNIGRAM, metaspace, replace, split, string
 
 _SPACE = "\u2581"  # SentencePiece's
@@ -28,7 +28,7 @@ class Unigram(ByWord):
             raise unsupported("pre_tokenizer", last)
         if first not in ([], [{"type": "WhitespaceSplit"}]):
             raise unsupported("pre_tokenizer", first[0])
-        if not first and {BREAK, START} & set(self._normalize(f"a{BREAK}a{START}a")):
+        if not first and {"\n", "\t"} & set(self._normalize("a\na\ta")):
             raise UnsupportedError("a Unigram tokenizer that keeps line breaks or tabs is not supported")
         self._cut_into_words("WhitespaceSplit" if first else None)
         self.normalizers.append(replace(_SPACE, " "))

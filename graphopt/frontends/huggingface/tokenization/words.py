@@ -10,18 +10,16 @@ from graphopt.frontends.huggingface.tokenization.character_map import ALIASES, c
 from graphopt.frontends.huggingface.tokenization.pipeline import Pipeline
 from graphopt.llm.tokenizer_file import prepend, replace, split
 
-# The normalizers leave neither in the text, so they can mark where words part and where the text starts.
-BREAK, START = "\n", "\t"
+BREAK = "\n"  # the normalizers leave none of the text's own, so it can mark where words part
 
 
 class ByWord(Pipeline):
-    """Only the first `most_words` are tokenized, since the engine makes a mask of tokens by tokens for a whole text."""
+    """Only the first `most_words` of a text are tokenized."""
 
     def __init__(self, original: Original, rows: int, most_words: int) -> None:
         super().__init__(original, rows)
         self._aliases: dict[str, int] = {}
-        gap, word = f"[ {BREAK}]*", f"[^ {BREAK}]+"
-        self._first_words = split(f"{START}(?:{gap}{word}){{0,{most_words}}}{gap}", "Removed", invert=True)
+        self._most_words = most_words
 
     def _find_normalized_tokens(self) -> Iterator[bytes]:
         """The engine seeks added tokens only in the raw text. So each of the others becomes a word of one character."""
@@ -36,8 +34,19 @@ class ByWord(Pipeline):
 
     def _cut_into_words(self, splitter: str | None) -> None:
         self.normalizers += [*self._find_normalized_tokens(), *(_breaks_of(splitter) if splitter else ())]
-        self.normalizers.append(prepend(START))
-        self.pre_tokenizers += [self._first_words, split(f"[{START}{BREAK}]", "Removed")]
+        keep_first_words(self, self._most_words, "\t")  # no tab is left, and so a zero byte may stay
+        self.pre_tokenizers.append(split(BREAK, "Removed"))
+
+
+def keep_first_words(pipeline: Pipeline, most: int, mark: str = "\0") -> None:
+    """Drop the later words. The engine makes a mask of tokens by tokens before the graph can cut a text short.
+
+    The `mark` shows where the text starts, so no text may hold it.
+    """
+    start = f"\\x{ord(mark):02x}"
+    pipeline.normalizers.append(prepend(mark))
+    first_words = rf"{start}(?:\s*\S+){{0,{most}}}\s*"
+    pipeline.pre_tokenizers[:0] = [split(first_words, "Removed", invert=True), split(start, "Removed")]
 
 
 @cache
