@@ -143,6 +143,12 @@ def test_a_folder_can_be_rewritten_and_compared(converted, tmp_path):
     assert graphopt.inspect(small).outputs == ["sentence_embeddings"]
 
 
+def test_check_finds_a_decoder_whose_mask_is_not_causal(converted, tmp_path):
+    shutil.copytree(converted("qwen3"), tmp_path / "out")
+    edit_json(tmp_path / "out" / "llm_config.json", attention_mask=None)
+    assert "not causal" in faults(tmp_path / "out")[0].message
+
+
 @pytest.mark.parametrize(
     ("file", "changes", "said"),
     [

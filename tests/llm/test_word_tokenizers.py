@@ -35,7 +35,7 @@ def engine_ids(folder, original, max_length=1 << 20, **target):
     settings = {"tokenizer_class": "PreTrainedTokenizerFast"}
     write_files(folder, {"tokenizer.json": original, "tokenizer_config.json": settings, "model.safetensors": {}})
     ours = SentenceTokenizer(ModelFolder(folder), VOCABULARY, max_length, lowers_case=False)
-    assert tokenizer_file.read(ours.data)[1]
+    assert tokenizer_file.read(ours.data)[1] and not tokenizer_file.read(ours.data.replace(b"ferry", b"zerry"))[1]
     with engine_for(ours.original, ours.data, ours.jinja, Target(**target)) as engine:
         yield lambda text: engine.tokens([{"role": "user", "content": text}])
 
