@@ -168,4 +168,7 @@ class Verify(MetricOptions, ImageOptions, TargetOptions, ShapeOptions):
 
     def refuse_metric_for_text(self) -> None:
         if self.metric is not None:
-            raise OptionError(f"language models are compared by KL divergence; leave out {option('metric')}")
+            raise OptionError(
+                f"{option('metric')} cannot be used on text: language models are compared by KL divergence, "
+                "and embedding models by their vectors"
+            )

@@ -188,6 +188,9 @@ class _Tracer:
         x, others = op.inputs[0], [each for each in op.inputs[1:] if each not in self._fixed]
         if (earlier := self._traces.get(x)) and earlier.ops:
             operands = [earlier]
+            if earlier.ops == ("Sigmoid",) and _function(source := self._producers[x]) == "SIGMOID":
+                # It keeps their order, so its logits are the scores of classes.
+                operands.append(self._reading(source.inputs[0], "scores", self._axis_of_ranking(op)))
         elif isinstance(op.main, t.ArgMax) and not op.main.outMaxVal:
             operands = [self._reading(x, "scores", op.main.axis)]
         else:  # it gives the values too, so a shift of them all counts

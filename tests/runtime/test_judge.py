@@ -35,6 +35,7 @@ def tail_of(*ending):
         (["p = Sigmoid(z)  y = Concat<axis=-1>(boxes, p)"], "Sigmoid", {"log-odds", "values"}),
         (["p = Sigmoid(z)  m = Greater(p, half)  y = Cast<to=1>(m)"], "Sigmoid", {"log-odds"}),
         (["y = ArgMax<axis=-1>(z)", "int64"], "ArgMax", {"scores"}),
+        (["p = Sigmoid(z)  y = ArgMax<axis=-1>(p)", "int64"], "Sigmoid and ArgMax", {"log-odds", "scores"}),
         (["s, y = TopK(z, four)", "int64"], "TopK", {"scores", "values"}),
         (["p = Softmax(z)  s, y = TopK<axis=1>(p, four)", "int64"], "Softmax and TopK", {"logits"}),
         ([DETECTOR], "Sigmoid and NMS", {"log-odds", "values"}),
