@@ -29,7 +29,7 @@ def refuse_disagreement(tokenizer: Tokenizer, target: Target | None = None) -> N
     original = tokenizer.original
     with engine_for(original, tokenizer.data, tokenizer.jinja, target or Target()) as engine:
         for probe in probe_texts(tokenizer.pipeline):
-            text = _stripped_alike(tokenizer, probe)
+            text = stripped_alike(tokenizer.pipeline, probe)
             wanted = [*tokenizer.prefix, *original.ids(text, is_prompt=True)]
             refuse_other_ids(tokenizer.original, wanted, engine.tokens(text), f"the text {text[:60]!r}")
         if original.template:
@@ -51,16 +51,16 @@ def _compare_chats(tokenizer: Tokenizer, template: ChatTemplate, engine: Engine)
                 f"jinja2's has {before[at : at + 50]!r}{lacking and f'; the engine lacks {lacking}'}. "
                 "Put a simpler template in chat_template.jinja"
             )
-        wanted = tokenizer.original.ids(_stripped_alike(tokenizer, found), is_prompt=True)
-        ids = engine.tokens(_stripped_alike(tokenizer, rendered))
+        wanted = tokenizer.original.ids(stripped_alike(tokenizer.pipeline, found), is_prompt=True)
+        ids = engine.tokens(stripped_alike(tokenizer.pipeline, rendered))
         refuse_other_ids(tokenizer.original, wanted, ids, f"a chat with {name}")
     if lacking:
         tokenizer.notes.append(f"the engine lacks {lacking}; the chat template uses that, but not for ordinary chats")
 
 
-def _stripped_alike(tokenizer: Tokenizer, text: str) -> str:
-    """With only ASCII white space beside the tokens that strip it. The engine strips no other, as the report says."""
-    for token in tokenizer.stripping:
+def stripped_alike(pipeline: Pipeline, text: str) -> str:
+    """With only ASCII white space beside the tokens that strip it. The engine strips no other."""
+    for token in pipeline.stripping:
         if token.content in text:
             beside = (r"\s*" if token.lstrip else "") + re.escape(token.content) + (r"\s*" if token.rstrip else "")
             text = re.sub(beside, lambda found: re.sub(r"[^\S \t-\r]", " ", found[0]), text)

@@ -31,8 +31,7 @@ class Tokenizer:
         self.notes = self.pipeline.notes
         if original.left_out:
             self.notes.append(f"the model has no embedding for {original.left_out[0]!r}, so that is read as plain text")
-        self.stripping = [token for token in self.pipeline.added.values() if token.lstrip or token.rstrip]
-        if self.stripping:
+        if self.pipeline.stripping:
             self.notes.append("beside a token that strips white space, the engine keeps any that is not ASCII")
         template, eos = self._template(original.template), original.tokens.get("eos_token", "")
         self.jinja = {"chat_template": template, "eos": eos} if template else None

@@ -1,14 +1,13 @@
 """An embedding model's tokenizer in the engine's form, and the check that the engine gives the original's ids."""
 
 import json
-import re
 from typing import Any
 
 from tokenizers import normalizers
 from tokenizers.implementations.bert_wordpiece import BertWordPieceTokenizer
 
 from graphopt.errors import FormatError, UnsupportedError, naming
-from graphopt.frontends.huggingface.agreement import engine_for, probe_texts, refuse_other_ids
+from graphopt.frontends.huggingface.agreement import engine_for, probe_texts, refuse_other_ids, stripped_alike
 from graphopt.frontends.huggingface.model_folder import ModelFolder
 from graphopt.frontends.huggingface.reference import Original
 from graphopt.frontends.huggingface.settings import Settings
@@ -24,7 +23,6 @@ _SETTINGS, _WORD_LIST = "tokenizer_config.json", "vocab.txt"
 _AS_STORED = "PreTrainedTokenizerFast", "TokenizersBackend"
 # The engine passes its `system_prompt`, if it has one, and then the text.
 _MESSAGES = "{% for message in messages %}{{ message['content'] }}{% endfor %}"
-_WIDE_SPACES = re.compile(r"[^\S\0-\x7f]")  # the engine strips only those of ASCII from beside a token
 _LONG_PROBE = 1024  # words
 
 
@@ -59,11 +57,9 @@ class SentenceTokenizer:
         return len(self.original.ids(prompt)) - bool(self.suffix) if prompt else 0
 
     def refuse_disagreement(self) -> None:
-        stripping = [token.content for token in self.pipeline.added.values() if token.lstrip or token.rstrip]
         with engine_for(self.original, self.data, self.jinja, Target()) as engine:
-            for text in [*probe_texts(self.pipeline), "a " * min(self._max_length + 1, _LONG_PROBE)]:
-                if any(token in text for token in stripping):  # docs/reference/embeddings.md states this limit
-                    text = _WIDE_SPACES.sub(" ", text)
+            for probe in [*probe_texts(self.pipeline), "a " * min(self._max_length + 1, _LONG_PROBE)]:
+                text = stripped_alike(self.pipeline, probe)
                 wanted, found = self.original.ids(text), engine.tokens([{"role": "user", "content": text}])
                 if not (self.pipeline.is_as_good(wanted, found) or self._truncated(wanted) == self._truncated(found)):
                     refuse_other_ids(self.original, wanted, found, f"the text {text[:60]!r}")

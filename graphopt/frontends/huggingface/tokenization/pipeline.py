@@ -27,6 +27,7 @@ class Pipeline(ABC):
     def __init__(self, original: Original, rows: int) -> None:
         self.original, self.rows, self.notes = original, rows, list[str]()
         self.added = dict(sorted(original.tokenizer.get_added_tokens_decoder().items()))
+        self.stripping = [token for token in self.added.values() if token.lstrip or token.rstrip]
         self.aliased: set[str] = set()  # added tokens that the normalizers find
         self.whole_words: list[str] = []  # tokens that no merges lead to
         self.normalizers, self.pre_tokenizers = list[bytes](), list[bytes]()
