@@ -41,7 +41,7 @@ def calibrate(plan: Plan, model: Runnable, data: CalibrationSet, progress: Progr
     groups = _in_groups(taps)
     for number, group in enumerate(groups, 1):
         moments = _moments(model, group, data, progress, f"Calibrating, part {number} of {len(groups)}")
-        held_out = some_rows(model, group, data.measuring[0], _HELD_OUT_ROWS) if data.is_held_out else {}
+        held_out = some_rows(model, group, data.measuring[0], _HELD_OUT_ROWS) if data.held_out else {}
         for tap, compensation in _factorized(moments, held_out, _DAMPING_OF_MADE_UP if data.made_up else 0):
             yield from ((layer, compensation) for layer in taps[tap])
 

@@ -18,7 +18,8 @@ from graphopt.runtime.synthetic import HELD_OUT, NoSamplesError, make_samples
 
 # A third of the real samples is held out, up to this many.
 _MAX_HELD_OUT = 24
-_FEWEST_TO_SPLIT = 3
+# With fewer held out than this, some that calibrate are measured on too.
+_ENOUGH_TO_MEASURE = 4
 _MADE_UP = 24
 
 
@@ -34,7 +35,7 @@ class CalibrationSet:
     samples: SampleSet  # that the weights are rounded for
     # Each part must meet a budget by itself, which leaves a margin for the inputs to come.
     measuring: list[list[Arrays]]
-    is_held_out: bool = True  # too few samples must both calibrate and measure
+    held_out: int  # how many of those, from the first part on, take no part in calibration
     made_up: str | None = None  # what they are, in words
     outliers: dict[int, Outlier] = field(default_factory=dict)  # among `samples`; calibration finds them
 
@@ -44,13 +45,13 @@ class CalibrationSet:
         for _ in samples:  # a bad sample should not show only after minutes of work
             pass
         samples.refuse_one_value()
-        count = len(samples)
-        if count < _FEWEST_TO_SPLIT or not holds_out:
-            return cls(samples, [list(samples[:_MAX_HELD_OUT])], is_held_out=False)
-        kept = count - min(count // 3, _MAX_HELD_OUT)
+        held_out = min(len(samples) // 3, _MAX_HELD_OUT) if holds_out else 0
+        kept = len(samples) - held_out
         # Neighboring samples tend to be alike, so both parts draw on all that are held out.
-        parts = list(samples[kept::2]), list(samples[kept + 1 :: 2])
-        return cls(samples[:kept], [part for part in parts if part])
+        parts = [list(samples[kept::2]), list(samples[kept + 1 :: 2])]
+        if held_out < _ENOUGH_TO_MEASURE:
+            parts.append(list(samples[: min(kept, _ENOUGH_TO_MEASURE)]))
+        return cls(samples[:kept], [part for part in parts if part], held_out)
 
     @classmethod
     def made_up_for(cls, program: Program, hints: InputHints) -> Self:
@@ -58,7 +59,8 @@ class CalibrationSet:
         with snapshot(program.document) as model:
             source = make_samples(model, *hints)
         samples = SampleSet(source.of_kind(0, _MADE_UP), model.inputs)
-        return cls(samples, [source.of_kind(kind, HELD_OUT) for kind in (1, 2)], made_up=source.description)
+        parts = [source.of_kind(kind, HELD_OUT) for kind in (1, 2)]
+        return cls(samples, parts, sum(map(len, parts)), source.description)
 
     @contextmanager
     def running_the_original(self) -> Iterator[None]:

@@ -26,13 +26,15 @@ class Outcome(NamedTuple):
         names, samples = {layer.name for layer in widened}, [sample for part in data.measuring for sample in part]
         if data.made_up:
             measured_on = f"{len(samples)} samples of {data.made_up}"
+        elif data.held_out == len(samples):
+            measured_on = count(len(samples), "held-out sample")
         else:
-            measured_on = count(len(samples), "held-out sample" if data.is_held_out else "calibration sample")
+            measured_on = f"{count(len(samples), 'sample')}, with {data.held_out or 'none'} held out from calibration"
         report = replace(
             self.report,
             layers=[replace(layer, widened=layer.name in names) for layer in self.report.layers],
             output_error=score.error,
-            held_out_samples=len(samples) if data.is_held_out else 0,
+            held_out_samples=data.held_out,
             measure=gate.judge.description,
             measured_on=measured_on,
             made_up_samples=data.made_up is not None,

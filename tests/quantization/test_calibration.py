@@ -124,7 +124,7 @@ def test_widths_limit_what_a_search_may_choose(measure, samples):
 
 def test_too_few_samples_to_hold_out_are_named_as_such(samples):
     report = graphopt.load(DIGITS).quantize(max_error=0.1, calibration=samples[:2])
-    assert (report.held_out_samples, report.measured_on) == (0, "2 calibration samples")
+    assert (report.held_out_samples, report.measured_on) == (0, "2 samples, with none held out from calibration")
 
 
 def test_a_search_over_a_tied_table_and_its_saved_recipe(cli, tmp_path):
