@@ -42,7 +42,7 @@ def run_with_children(command, stdout=subprocess.DEVNULL):
 class Result(NamedTuple):
     nbytes: int
     error: float
-    same_lines: float | None = None
+    lines: list[str] | None = None
     cost: Measurement | None = None
 
     def __str__(self):
@@ -63,17 +63,26 @@ class Subject:
         self.lines = self.read(self.model) if self.name == READER else None
 
     def read(self, model):
-        """The characters of each line, by greedy CTC decoding, in which 0 is a blank."""
+        """Each line by greedy CTC decoding, with a stand-in for each letter. Class 0 is none, and the last a space."""
+        lines = []
         with loaded(model) as runtime:
-            best = [runtime.run(sample)[model.outputs[0]].argmax(-1).ravel() for sample in self.samples]
-        return [[character for character, _ in itertools.groupby(each) if character] for each in best]
+            for sample in self.samples:
+                (scores,) = runtime.run(sample)[model.outputs[0]]
+                classes = (each for each, _ in itertools.groupby(scores.argmax(-1)) if each)
+                lines.append("".join(" " if each == scores.shape[-1] - 1 else chr(0x4E00 + each) for each in classes))
+        return lines
+
+    def agreement(self, result):
+        """The float model itself wavers on whether the blank paper after a line is a space."""
+        pairs = list(zip(self.lines, result.lines or (), strict=False))
+        exact, trimmed = sum(a == b for a, b in pairs), sum(a.strip() == b.strip() for a, b in pairs)
+        return f"{trimmed} ({exact} if spaces at the ends count)"
 
     def judged(self, path, cost=None):
         model = Runnable.of(path)
         with loaded(model.giving(self.reference.judge.outputs)) as runtime:
             error = self.reference.error(runtime)
-        same = self.lines and statistics.mean(a == b for a, b in zip(self.lines, self.read(model), strict=True))
-        return Result(model.nbytes, error, same, cost)
+        return Result(model.nbytes, error, self.lines and self.read(model), cost)
 
     def new_path(self):
         for stale in self.work.glob("out.mnn*"):
@@ -113,8 +122,8 @@ def small_models(title, subjects):
         rows.append((theirs4.error, ours4.error, share, theirs8.error, ours8.error, ratio))
         if subject.lines:
             notes.append(
-                f"Of {len(subject.lines)} lines, {subject.name} at 4 bits reads {ours4.same_lines or 0:.0%} as the "
-                f"float model does, and MNNConvert's reads {theirs4.same_lines or 0:.0%}."
+                f"Of {len(subject.lines)} lines, {subject.name} at 4 bits reads {subject.agreement(ours4)} as the "
+                f"float model does. MNNConvert's reads {subject.agreement(theirs4)}."
             )
     cells = [summary(column, digits) for column, digits in zip(zip(*rows, strict=True), (3, 3, 2) * 2, strict=True)]
     row("Median; worst", *cells[:3], "", *cells[3:])

@@ -133,6 +133,27 @@ def test_text_has_the_tokens_that_the_weights_single_out(tmp_path):
     assert all(np.array_equal(sample["attention_mask"], np.ones_like(sample["input_ids"])) for sample in samples)
 
 
+@pytest.mark.parametrize(
+    "body",
+    [
+        "kept = Slice(ids, zero, one, one) x = Gather(table, kept) y = MatMul(x, w)",
+        "x = Gather(table, ids) high = Greater(ids, hundred) at = Squeeze(high, zero) "
+        "kept = Compress<axis=1>(x, at) y = MatMul(kept, w)",
+    ],
+    ids=["only one token is embedded", "sizes depend on the tokens"],
+)
+def test_a_model_that_hides_its_vocabulary_still_gets_ids(body):
+    weights = {"table": normal(400, 8), "w": normal(8, 4), "zero": ints(0), "one": ints(1), "hundred": ints(100)}
+    with OnnxModel(parsed(f"(int64[1,L] ids) => (y) {{ {body} }}", **weights)).as_source().reference() as model:
+        ids = make_samples(model, NO_SCALE, {}).sample(0, 0)["ids"]
+    assert 0 <= ids.min() < ids.max() < 400
+
+
+def test_the_description_admits_an_input_that_never_varies(tmp_path):
+    graph = "(float[1,8] x, int64[1,8] codes) => (y) { c = Cast<to=1>(codes) y = Mul(x, c) }"
+    assert samples_of(parsed(graph), tmp_path).description == "made-up noise, and ones for 'codes'"
+
+
 def test_a_cache_and_its_mask_agree(tmp_path):
     graph = """(float[1,S] x, float[1,P] past, float[1,T] mask) => (y) {
         all = Concat<axis=1>(past, x) t = Transpose(mask) y = MatMul(all, t) }"""

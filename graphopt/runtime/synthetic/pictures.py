@@ -61,19 +61,21 @@ def _dead_leaves(random: Generator, height: int, width: int) -> Array:
     radii = np.minimum(0.4 * side / np.sqrt(count * random.uniform(0, 1, count)), 0.5 * side) * 1.5
     centers = random.uniform(0, 1, (count, 2)) * [width, height]
     for leaf in range(1, count):
-        corners = int(random.choice([3, 4, 4, 24, 24]))
+        corners = (3, 4, 4, 24, 24)[random.integers(5)]
         angles = (np.arange(corners) + 0.5) * 2 * np.pi / corners
         stretch, turn = np.exp(random.normal(0, 0.5)), random.uniform(0, np.pi) * (random.random() < 0.7)
         points = radii[leaf] * (np.cos(angles) * stretch + 1j * np.sin(angles) / stretch) * np.exp(1j * turn)
-        draw.polygon((np.stack([points.real, points.imag], 1) + centers[leaf]).ravel().tolist(), leaf)
+        draw.polygon((points + complex(*centers[leaf])).view(float).tolist(), leaf)
     leaves = np.asarray(labels)
     radii[0] = side
     slopes = random.normal(0, 0.1, (count, 2)) / radii[:, None]
-    rows, columns = np.ogrid[:height, :width]
-    shading = (columns - centers[leaves, 0]) * slopes[leaves, 0] + (rows - centers[leaves, 1]) * slopes[leaves, 1]
-    texture = _clouds(random, height, width, random.uniform(0.5, 1.3)) * random.exponential(0.05, count)[leaves]
+    rows, columns = np.indices((height, width), np.float32, sparse=True)
+    across, down, level = np.array([*slopes.T, (centers * slopes).sum(1)], np.float32).take(leaves, 1)
+    shading = columns * across + rows * down - level
+    texture = _clouds(random, height, width, random.uniform(0.5, 1.3))
+    texture *= random.exponential(0.05, count).astype(np.float32).take(leaves)
     light = 1 + 0.15 * _clouds(random, height, width, 2)
-    return np.asarray((_colors(random, count)[leaves] + (shading + texture)[..., None]) * light[..., None])
+    return np.asarray((_colors(random, count).take(leaves, 0) + (shading + texture)[..., None]) * light[..., None])
 
 
 def _terrain(random: Generator, height: int, width: int) -> Array:
@@ -83,7 +85,7 @@ def _terrain(random: Generator, height: int, width: int) -> Array:
     stripes = np.sin(fields[2] * random.uniform(5, 30)) * random.exponential(0.04, 8)[regions]
     roughness = _clouds(random, height, width, 1) * random.exponential(0.07, 8)[regions]
     shading = fields[3] * random.normal(0, 0.1, 8)[regions]
-    return np.asarray(_colors(random, 8)[regions] + (stripes + roughness + shading)[..., None])
+    return np.asarray(_colors(random, 8).take(regions, 0) + (stripes + roughness + shading)[..., None])
 
 
 def _still_life(random: Generator, height: int, width: int) -> Array:

@@ -32,6 +32,8 @@ def pixel_ranges(model: Runnable, runtime: Runtime, name: str, centered: Sequenc
     entry = model.operands[first][0]
     runtime.load(model.giving([each for each in dict.fromkeys([entry, first, *early]) if each != name]))
     one, other = map(runtime.run, centered)
+    if any(one[layer].shape != other[layer].shape or not one[layer].size for layer in one):  # they follow a selection
+        return SMALL
     # A difference has none of what a bias, a built-in mean or the padding adds.
     deviation, norm = np.sqrt(np.mean((one[first] - other[first]) ** 2) / 2), np.linalg.norm
     is_blind = all(norm(one[layer] - other[layer]) < _LEAST_DIFFERENCE * norm(one[layer]) for layer in early)
@@ -39,5 +41,5 @@ def pixel_ranges(model: Runnable, runtime: Runtime, name: str, centered: Sequenc
     ranges = LARGE if 0 < deviation < _LEAST_DEVIATION / (1 if is_blind else 8) else SMALL
     # A model that subtracts a mean itself takes pixels as they are.
     given, entered = centered[0][name], one.get(entry, centered[0][name])
-    subtracts = entered.mean() < (given.mean() / given.std() - _LEAST_SHIFT) * entered.std()
+    subtracts = entered.mean() < (given.mean() / (given.std() or 1) - _LEAST_SHIFT) * entered.std()
     return ranges[:1] if subtracts else ranges

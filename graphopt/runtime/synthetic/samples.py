@@ -19,6 +19,7 @@ from graphopt.runtime.synthetic.adjustments import Adjustment
 from graphopt.runtime.synthetic.pictures import picture
 from graphopt.runtime.synthetic.roles import Role, mel_axis
 from graphopt.runtime.synthetic.tokens import Vocabulary
+from graphopt.text import some_names
 
 HELD_OUT = 8  # so many of a kind are enough to measure on
 _STATE_DEVIATION = 0.3
@@ -43,7 +44,11 @@ class SyntheticSamples:
     @property
     def contents(self) -> str:
         phrases = dict.fromkeys(self._phrase(port) for port in self.ports if self.roles[port.name].is_data)
-        return f"{' and '.join(phrases) or 'inputs'}{self.adjustment.words}"
+        # They may be the model's real data, such as ids that only a subgraph looks up.
+        unknown = [port.name for port in self.ports if self.roles[port.name] == Role.INTEGERS]
+        ones = [name for name in unknown if name not in self.adjustment.names]
+        fixed = f", and ones for {some_names(ones)}" if ones else ""
+        return f"{' and '.join(phrases) or 'inputs'}{self.adjustment.words}{fixed}"
 
     def of_kind(self, kind: int, count: int) -> list[Arrays]:
         """The same on every run. A longer list starts with the shorter one."""

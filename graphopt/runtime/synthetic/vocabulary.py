@@ -4,11 +4,13 @@ A few tokens, such as BERT's [SEP], take most of the attention and give activati
 that were rounded for text without them are worse on real text than weights that were not calibrated at all.
 """
 
+import math
 from collections.abc import Callable, Iterator
 from dataclasses import replace
 
 import numpy as np
 
+from graphopt.errors import RunError
 from graphopt.mnn.interface import Port
 from graphopt.mnn.values import Array
 from graphopt.runtime.process import Arrays, Runtime
@@ -60,9 +62,15 @@ def _table(model: Runnable, runtime: Runtime, port: Port, sample: Arrays) -> Cal
 
     def rows(ids: Array) -> Array:
         (found,) = runtime.run(sample | {port.name: ids.astype(np.int32).reshape(shape)}).values()
-        return found.reshape(len(ids), -1).astype(np.float32)
+        return _as_rows(found, len(ids))
 
     return rows
+
+
+def _as_rows(values: Array, count: int) -> Array:
+    if math.prod(values.shape[:-1]) != count:
+        raise RunError("it does not embed each token once")
+    return values.reshape(count, -1).astype(np.float32, copy=False)
 
 
 def _measures(rows: Array, mean: Array, position: Array) -> Array:
@@ -88,7 +96,7 @@ def _first_position(model: Runnable, runtime: Runtime, port: Port, sample: Array
             embedded = name
     runtime.load(model.giving([embedded]))
     (values,) = runtime.run(sample | {port.name: np.full_like(ids, ids.flat[0])}).values()
-    rows = values.reshape(ids.size, -1)[: ids.shape[-1]]
+    rows = _as_rows(values, ids.size)[: ids.shape[-1]]
     return np.asarray(rows[0] - np.median(rows, 0))
 
 
@@ -111,9 +119,10 @@ def _last_token(model: Runnable, runtime: Runtime, port: Port, sample: Arrays, k
         runs.append(runtime.run(sample | {port.name: ids}))
     influence = np.zeros(len(runs))
     for name in watched:
-        values = np.stack([run[name] for run in runs])
-        if shape[-1] in values.shape[1:]:
-            others = np.delete(values, -1, values.shape.index(shape[-1], 1)).reshape(len(runs), -1)
+        sizes, *other_sizes = {run[name].shape for run in runs}  # a voice's sound is as long as it makes it
+        if shape[-1] in sizes and not other_sizes:
+            values = np.stack([run[name] for run in runs])
+            others = np.delete(values, -1, 1 + sizes.index(shape[-1])).reshape(len(runs), -1)
             usual = others[len(candidates) :].mean(0)
             influence += np.linalg.norm(others - usual, axis=1) / (np.linalg.norm(usual) + 1e-30)
     best = int(influence[: len(candidates)].argmax())
