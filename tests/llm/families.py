@@ -19,6 +19,7 @@ IDS = np.random.RandomState(2).randint(0, VOCABULARY, 150).tolist()
 CALLS = [30, 31, 32, 33, 140, 141, 142, 148, 149, 150]
 ROWS = [0, 1, 11, 12, 29, 30, 31, 32, 33, 139, 140, 141, 142, 149]  # of the logits, that are stored
 COLUMNS = slice(0, 96)
+QUIET_EPSILON = 1e-7
 SWITCH = 24  # the original length of the longrope scalings
 
 _FULL, _SLIDING = "full_attention", "sliding_attention"
@@ -131,6 +132,12 @@ def loud_gemma(shapes=None):
     return weights
 
 
+def quiet_gemma(shapes=None):
+    """The products in its MLPs are tiny, as a trained Gemma's are for the first token."""
+    weights = weights_of("gemma3", shapes)
+    return {name: values / 4096 if "up_proj" in name else values for name, values in weights.items()}
+
+
 def make_family(folder, name, weights=None, dtype="float32", **changes):
     """The `changes` go into config.json, and do not alter the weights."""
     return write_checkpoint(folder, CONFIGS[name] | changes, weights or weights_of(name), dtype=dtype)
@@ -173,6 +180,7 @@ def _store_what_transformers_gives(scratch):
             stored[f"{name}, short"] = logits(model, IDS[:SWITCH])
             stored[f"{name}, just long"] = logits(model, IDS[: SWITCH + 1])
     stored["loud gemma3"] = logits(loaded("gemma3", loud_gemma(shapes["gemma3"])))[ROWS]
+    stored["quiet gemma3"] = logits(loaded("gemma3", quiet_gemma(shapes["gemma3"]), rms_norm_eps=QUIET_EPSILON))[ROWS]
     np.savez_compressed(STORED, shapes=json.dumps(shapes).encode(), **stored)
 
 

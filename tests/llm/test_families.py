@@ -4,7 +4,19 @@ import numpy as np
 import pytest
 
 import graphopt
-from tests.llm.families import CALLS, COLUMNS, CONFIGS, IDS, ROWS, SWITCH, expected, loud_gemma, make_family
+from tests.llm.families import (
+    CALLS,
+    COLUMNS,
+    CONFIGS,
+    IDS,
+    QUIET_EPSILON,
+    ROWS,
+    SWITCH,
+    expected,
+    loud_gemma,
+    make_family,
+    quiet_gemma,
+)
 from tests.support.devices import avoidable, faults, launcher
 from tests.support.llm import edit_json, engine_of
 
@@ -46,6 +58,12 @@ def test_in_float16_on_arm(name, tmp_path):
     weights = loud_gemma() if name.startswith("loud") else None
     folder = converted(tmp_path, name.removeprefix("loud "), weights, fp16=True)
     assert error_of(folder, name, python=launcher("a76"), precision="low") < 0.03
+
+
+def test_tiny_products_survive_the_8_bit_activations_of_arm(tmp_path):
+    checkpoint = make_family(tmp_path / "in", "gemma3", quiet_gemma(), rms_norm_eps=QUIET_EPSILON)
+    graphopt.convert(checkpoint, tmp_path / "out", bits=8, plain=True)
+    assert error_of(tmp_path / "out", "quiet gemma3", python=launcher("a76"), precision="low", low_memory=True) < 0.1
 
 
 @pytest.mark.parametrize(

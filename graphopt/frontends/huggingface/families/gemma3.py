@@ -8,19 +8,25 @@ import numpy as np
 from graphopt.frontends.huggingface.architecture import FULL, SLIDING
 from graphopt.frontends.huggingface.block import Block, Tensors
 from graphopt.frontends.huggingface.families.llama import Llama
-from graphopt.frontends.huggingface.layers import HeadNorms
+from graphopt.frontends.huggingface.layers import HeadNorms, Linear
 from graphopt.frontends.huggingface.settings import Settings
+from graphopt.graph.op_graph import Tensor
 from graphopt.graph.ops.compute import unary
 from graphopt.mnn import tables as t
+from graphopt.mnn.values import Array
+from graphopt.storage.scaled import scaled
 
 _WRITERS = "post_attention_layernorm", "post_feedforward_layernorm"  # of the stream
+_BEFORE_MLP = "pre_feedforward_layernorm"
 _MOST_IN_THE_STREAM = 2**15  # half of float16's range; the rest is for the embedding
+_MOST_TYPICAL_PRODUCT = 2**12  # which leaves room for both factors to be four times as large
+_BOOSTS, _ROWS_AT_ONCE = (32, 16, 8, 4, 2), 256
 
 
 class Gemma3(Llama):
-    """The stream of a trained Gemma passes float16's range, so here it is held times a power of two.
+    """A trained Gemma's stream is too large for float16, and some products in its MLPs are too small.
 
-    That changes no result, since only norms read it, and only norms write it.
+    So here each is held times a power of two. That changes no result, since only norms read them.
     """
 
     class_names = "Gemma3ForCausalLM", "Gemma3ForConditionalGeneration"
@@ -42,6 +48,7 @@ class Gemma3(Llama):
         "attn_logit_softcapping": (),
         "final_logit_softcapping": (),
         "use_bidirectional_attention": (False,),
+        "mlp_bias": (False,),
     }
     kinds_of_block = FULL, SLIDING
     _scale = 1.0
@@ -65,13 +72,16 @@ class Gemma3(Llama):
 
     def write_block(self, block: Block) -> None:
         stream, tensors = block.stream, block.tensors
-        attention_norm, mlp_norm = (
-            tensors.rms_norm(name, self.hidden, self.epsilon, offset=1, factor=self._scale) for name in _WRITERS
-        )
-        x = stream.normed(self.norm(tensors, "input_layernorm", self.hidden))
-        stream.add(block.norm(self.mix_tokens(block, x), attention_norm))
-        x = stream.normed(self.norm(tensors, "pre_feedforward_layernorm", self.hidden))
-        stream.add(block.norm(block.mlp(x, *self.mlp_layers(tensors), partial(unary, "GELU")), mlp_norm))
+
+        def add(y: Tensor, norm: str, boost: float = 1) -> None:
+            stream.add(block.norm(y, tensors.rms_norm(norm, self.hidden, self.epsilon * boost**2, 1, self._scale)))
+
+        add(self.mix_tokens(block, stream.normed(self.norm(tensors, "input_layernorm", self.hidden))), _WRITERS[0])
+        gate, up, down = self.mlp_layers(tensors)
+        boost = _boost(gate, up, 1 + tensors.array(f"{_BEFORE_MLP}.weight", self.hidden))
+        up = up._replace(weight=scaled(up.weight, np.array([[boost]])))
+        x = stream.normed(self.norm(tensors, _BEFORE_MLP, self.hidden))
+        add(block.mlp(x, gate, up, down, partial(unary, "GELU")), _WRITERS[1], boost)
 
     def norm(self, tensors: Tensors, name: str, size: int) -> t.LayerNorm:
         """Of the stream."""
@@ -82,3 +92,18 @@ class Gemma3(Llama):
         factor = math.sqrt(self.head_size / self.config.number("query_pre_attn_scalar", 256))
         q = tensors.rms_norm("self_attn.q_norm", self.head_size, self.epsilon, offset=1, factor=factor)
         return q, tensors.rms_norm("self_attn.k_norm", self.head_size, self.epsilon, offset=1)
+
+
+def _boost(gate: Linear, up: Linear, gain: Array) -> float:
+    """A factor for the products that the down layer reads, as large as their typical size allows.
+
+    In float16, MNN cannot round activations of about 1e-4 to 8 bits, and the next norm would magnify that error.
+    """
+
+    def typical_outputs(layer: Linear) -> Array:
+        sizes = [min(_ROWS_AT_ONCE, layer.outputs - at) for at in range(0, layer.outputs, _ROWS_AT_ONCE)]
+        parts = (part.weight.array(np.float32).reshape(part.outputs, -1) for part in layer.split(sizes))
+        return np.sqrt(np.concatenate([np.square(rows) @ np.square(gain) for rows in parts]))
+
+    typical = (typical_outputs(gate) * typical_outputs(up)).max()
+    return next((boost for boost in _BOOSTS if boost * typical <= _MOST_TYPICAL_PRODUCT), 1)
