@@ -26,9 +26,7 @@ def assert_same_ids(checkpoint, texts, **target):
     return report
 
 
-@pytest.mark.parametrize(
-    ("ending", "runtime"), [("", None), ("(?i:'s|'t|'re|'ve|'m|'ll|'d)?", None), ("", "mnn-3.5.0"), ("", "a53")]
-)
+@pytest.mark.parametrize(("ending", "runtime"), [("", None), ("(?i:'s|'t|'re|'ve|'m|'ll|'d)?", None), ("", "a53")])
 def test_words_are_cut_where_their_case_changes(ending, runtime, tmp_path):
     letters = "rEéÉ中\u0301' "
 

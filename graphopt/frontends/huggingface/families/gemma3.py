@@ -103,7 +103,7 @@ def _boost(gate: Linear, up: Linear, gain: Array) -> float:
     def typical_outputs(layer: Linear) -> Array:
         sizes = [min(_ROWS_AT_ONCE, layer.outputs - at) for at in range(0, layer.outputs, _ROWS_AT_ONCE)]
         parts = (part.weight.array(np.float32).reshape(part.outputs, -1) for part in layer.split(sizes))
-        return np.sqrt(np.concatenate([np.square(rows) @ np.square(gain) for rows in parts]))
+        return np.concatenate([np.sqrt(np.square(rows) @ np.square(gain)) for rows in parts])
 
     typical = (typical_outputs(gate) * typical_outputs(up)).max()
     return next((boost for boost in _BOOSTS if boost * typical <= _MOST_TYPICAL_PRODUCT), 1)
