@@ -11,7 +11,10 @@ from graphopt.quantization.float16.overflow import keep_in_range
 from graphopt.quantization.float16.propagation import Scaling
 from graphopt.quantization.float16.simulation import failure_in_float16
 from graphopt.quantization.weights.layers import find_layers
+from graphopt.runtime.judge import Judge
+from graphopt.runtime.observation import observe
 from graphopt.runtime.ranges import Range
+from graphopt.runtime.runnable import Runnable
 from graphopt.runtime.samples import SampleSet
 from tests.frontends.onnx.models import ints, normal, parsed
 from tests.support.mnn import relative_error
@@ -225,6 +228,16 @@ def test_on_the_way_an_overflow_is_fixed(options, run, there, tmp_path):
     expected = run(tmp_path / "before.mnn", sample)["y"]
     assert "rescaled" in note and relative_error(expected, run(after, sample)["y"]) < 1e-6
     assert relative_error(expected, there("a76")(after, sample, precision="low")["y"]) < 0.02
+
+
+def test_on_the_way_the_scores_before_an_argmax_keep_their_values(tmp_path):
+    nodes = "a = MatMul(x, u) r = Relu(a) scores = MatMul(r, w) y = ArgMax<axis=1>(scores)"
+    source, shape = model((6, 32), nodes, u=dense(32, 1e5), w=dense(32, 0.1))
+    notes, _ = kept_in_range(source, shape, tmp_path)
+    before, after = (Runnable.of(tmp_path / name) for name in ("before.mnn", "after.mnn"))
+    (scores,) = Judge.of(before).outputs
+    (old,), (new,) = (observe(each, [scores], samples(shape, 1)[:1]) for each in (before, after))
+    assert "rescaled" in notes[0] and old[scores].max() > 65504 / 8 and np.array_equal(old[scores], new[scores])
 
 
 def test_on_the_way_nothing_is_refused(tmp_path):
