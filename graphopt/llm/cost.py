@@ -8,6 +8,7 @@ import numpy as np
 from graphopt.llm.samples import Samples, tokens_in
 from graphopt.llm.stages import RUNTIMES, Stage, Stages, weights_of
 from graphopt.mnn.tables import Op
+from graphopt.quantization.algorithms.moments import segment_length
 from graphopt.quantization.algorithms.threads import WORKERS
 from graphopt.quantization.plan import Plan
 from graphopt.text import count, size
@@ -15,6 +16,7 @@ from graphopt.text import count, size
 # What other work costs, in the multiply-adds of a large matrix product that take as long.
 _ROUNDING_A_WEIGHT = 4000
 _RUNNING_A_WEIGHT = 1.6  # for each token, in a stage or on the engine
+_A_PRODUCT_IN_A_COVARIANCE = 0.8  # half are not needed, but it is factorized too
 _WRITING_WITH_A_WEIGHT = 5  # a token at a time
 _PROCESSES = 300e6  # bytes, for Python, NumPy and MNN
 
@@ -33,7 +35,7 @@ def _multiply_adds(stages: Stages, samples: Samples, plan: Plan, tokens: int, to
     in_blocks, in_head = sum(map(_weights_in, stages.stages)), _size(stages.head)
     held_out = tokens_in(samples.held_out)
     work = _RUNNING_A_WEIGHT * in_blocks * (tokens + held_out)
-    work += sum(width**2 * (tokens / 2 + width) for stage in stages.stages for width in _input_widths(stages, stage))
+    work += sum(_covariances_in(stages, stage) for stage in stages.stages) * tokens * _A_PRODUCT_IN_A_COVARIANCE
     for layer, encodings in plan.encodings.items():
         integers = sum(encoding.bits <= 8 for encoding in encodings)
         work += layer.values.size * integers * (_ROUNDING_A_WEIGHT + layer.row_length / 2)
@@ -58,10 +60,7 @@ def _peak_bytes(stages: Stages, samples: Samples, plan: Plan, tokens: int, token
     vocabulary, hidden = weights_of(stages.head).shape[:2]
     states = 8 * hidden * (tokens + tokens_in(samples.held_out))
     probes = 16 * hidden * tokens_in(samples.probes) * len(stages.stages) * bool(plan.searched)
-    calibrating = max(
-        8 * _weights_in(stage) * RUNTIMES + 10 * sum(width**2 for width in _input_widths(stages, stage))
-        for stage in stages.stages
-    )
+    calibrating = 8 * max(_weights_in(stage) * RUNTIMES + _covariances_in(stages, stage) for stage in stages.stages)
     # The engine holds the whole result, with 5 to 7 bits as 8.
     is_narrow = not (tokens_to_write or plan.searched) and all(each.bits <= 4 for each in plan.fixed.values())
     weights = sum(map(_weights_in, stages.stages)) + _size(stages.head)
@@ -77,8 +76,10 @@ def _weights_in(stage: Stage) -> int:
     return sum(map(_size, stage.layers))
 
 
-def _input_widths(stages: Stages, stage: Stage) -> list[int]:
-    return list({stages.graph.input(op): weights_of(op).shape[1] for op in stage.layers}.values())
+def _covariances_in(stages: Stages, stage: Stage) -> int:
+    """Their number of values. Layers with the same input share one."""
+    widths = {stages.graph.input(op): weights_of(op).shape[1] for op in stage.layers}
+    return sum(width * segment_length(width) for width in widths.values())
 
 
 def _rounded(nbytes: float) -> int:

@@ -39,7 +39,8 @@ def test_calibrating_on_text_beats_plain_rounding(name, min_runtime, short_text,
     assert report.verification.outputs[0].kl_divergence < 0.7 * kl(source, tmp_path / "plain", text)
 
 
-def test_a_folder_calibrates_on_its_own_samples(cli, folder, text, tmp_path):
+def test_a_folder_calibrates_on_its_own_samples(cli, folder, short_text, text, monkeypatch, tmp_path):
+    monkeypatch.setattr("graphopt.llm.quantize._OWN_TOKENS", 2048)
     # On the 80 tokens of TEXT, chance moves the loss by as much as calibration does.
     text.write_text("".join(random.Random(0).choices(TEXT, k=2000)))
     graphopt.quantize(folder, tmp_path / "plain", bits=4, block=64, plain=True)

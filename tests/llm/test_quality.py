@@ -24,8 +24,8 @@ from graphopt.runtime.metrics import Distance
 from graphopt.runtime.process import Runtime
 from tests.llm.checkpoints import IDS, TEXT, make_checkpoint
 from tests.llm.families import make_family
-from tests.support.devices import faults
-from tests.support.llm import edit_json, engine_of, make_llm_folder
+from tests.support.devices import faults, launcher
+from tests.support.llm import edit_json, engine_of, greedy_answer, make_llm_folder
 
 
 def files_of(folder):
@@ -128,3 +128,26 @@ def test_a_long_text_is_split_and_a_short_one_only_calibrates(folder, text, tmp_
     starts = [tuple(ids[:20]) for part in long[:3] for ids in part]
     assert long.are_measured_on_given_text and len(set(starts)) == len(starts) == 80
     assert samples.tokens_in(long.held_out) >= 1024 and len(long.calibration) >= 60
+
+
+@pytest.fixture
+def odd_widths(checkpoint, tmp_path):
+    recipe = tmp_path / "recipe.toml"
+    recipe.write_text('[[rule]]\nlayers = "*mlp*"\nbits = 5\n')
+    graphopt.convert(checkpoint, tmp_path / "out", bits=6, recipe=recipe, plain=True)
+    return tmp_path / "out"
+
+
+def test_5_and_6_bits_survive_a_second_launch_with_mmap(odd_widths, tmp_path):
+    (tmp_path / "cache").mkdir()
+    first, second = (greedy_answer(odd_widths, IDS, use_mmap=True, tmp_path=str(tmp_path / "cache")) for _ in range(2))
+    assert first == second == greedy_answer(odd_widths, IDS) != "[]"
+
+
+def test_5_and_6_bits_run_on_arm_in_float16(odd_widths):
+    def logits(**target):
+        with engine_of(odd_widths, **target) as engine:
+            return np.concatenate(list(engine.logits(IDS)))
+
+    on_arm = logits(python=launcher("a76"), precision="low", low_memory=True)
+    assert Distance.between(logits(), on_arm).relative_l2 < 0.05
