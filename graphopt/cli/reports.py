@@ -11,7 +11,7 @@ from graphopt.api.reports import Files, SaveReport
 from graphopt.cli.command import Call
 from graphopt.cli.display import figure, say, say_some, say_table, shape
 from graphopt.cli.language_report import say_language
-from graphopt.runtime.options import EXACT_ERROR, FLOAT16_ERROR, INTEGER_ERROR, default_limit
+from graphopt.runtime.options import EXACT_ERROR, FLOAT16_ERROR, INTEGER_ERROR, TARGET_MARGIN, default_limit
 from graphopt.text import count, size, some, some_names
 
 if TYPE_CHECKING:
@@ -54,7 +54,7 @@ def show_saved(report: SaveReport, call: Call) -> None:
         say_language(report.quantize.language)
     if report.quantize and report.quantize.embedding:
         _say_cosines(report.quantize.embedding)
-    if advice := _next_step(report):
+    if advice := _next_step(report, call):
         say(f"Next: {advice}")
 
 
@@ -69,21 +69,32 @@ def _total(files: Files) -> int:
     return files.model_bytes + files.weight_bytes
 
 
-def _next_step(report: SaveReport) -> str | None:
-    before, after = report.before, report.after
-    if report.quantize and report.quantize.language:  # it has been measured
+def _next_step(report: SaveReport, call: Call) -> str | None:
+    before, after, quantized = report.before, report.after, report.quantize
+    if quantized and (quantized.language or quantized.unmeasured or not quantized.layers):
         return None
-    is_lossy = report.quantize is not None or (report.optimize is not None and report.optimize.lossy)
-    is_measured = report.quantize and report.quantize.held_out_samples and not report.quantize.made_up_samples
-    if is_lossy and not (report.verification or is_measured) and before.model and before.model != after.model:
-        encodings = {layer.encoding_after for layer in report.quantize.layers} if report.quantize else set()
-        tolerance = FLOAT16_ERROR if encodings <= {"float16", "float32"} else INTEGER_ERROR
-        flags = "--inputs", "SAMPLES", "--tolerance", f"{tolerance:g}"
-        command = shlex.join(["graphopt", "verify", before.model, str(after.model), *flags])
-        return f"see how far the answers moved on real inputs, with `{command}`."
+    is_lossy = quantized is not None or (report.optimize is not None and report.optimize.lossy)
+    is_measured = quantized and quantized.output_error is not None and not quantized.made_up_samples
+    if is_lossy and not (report.verification or is_measured):
+        if not before.model or before.model == after.model:
+            return "try the model on real inputs before you ship it."
+        command = ["graphopt", "verify", before.model, str(after.model), "--inputs", "SAMPLES"]
+        command += _verify_flags(quantized, call.keywords.get("metric"))
+        return f"see how far the answers moved on real inputs, with `{shlex.join(command)}`."
     if report.external_records and not before.weights:
         return "ship both files in one folder. MNN finds the weight file by its name."
     return None
+
+
+def _verify_flags(report: QuantizeReport | None, metric: str | None) -> list[str]:
+    """Those that hold `verify` to what `quantize` promised or measured."""
+    if report and (limit := report.max_error or report.output_error):
+        tolerance = TARGET_MARGIN * limit
+    elif report and {layer.encoding_after for layer in report.layers} - {"float16", "float32"}:
+        tolerance = default_limit(metric, INTEGER_ERROR)
+    else:
+        tolerance = default_limit(metric, FLOAT16_ERROR)
+    return ["--tolerance", f"{tolerance:.2g}", *(["--metric", metric] if metric else [])]
 
 
 def _say_placement(report: SaveReport, verbose: bool) -> None:
@@ -115,8 +126,8 @@ def _say_optimized(report: OptimizeReport, verbose: bool) -> None:
 
 def _say_quantized(report: QuantizeReport, verbose: bool) -> None:
     after, counts = sum(report.bytes_after.values()), Counter(layer.encoding_after for layer in report.layers)
-    encodings = " and ".join(f"{count(number, 'layer')} as {encoding}" for encoding, number in counts.most_common())
-    say(f"Encoded {encodings}, in {size(after)} of weights." if report.layers else "No layer changed.")
+    encodings = ", ".join(f"{count(number, 'layer')} as {encoding}" for encoding, number in counts.most_common())
+    say(f"Encoded {encodings}." if report.layers else "No layer changed.")
     if int8 := report.int8:
         say(
             f"In int8: {int8.convolutions:,} of {count(int8.all_convolutions, 'convolution')} and "
@@ -223,7 +234,7 @@ def say_comparison(report: VerifyReport, verbose: bool) -> None:
     if len(shown) < len(report.outputs):
         say(f"  These are the worst of {len(report.outputs):,} outputs; --verbose shows all.")
     if inner := [f"'{output.measured_at}' for {output.name}" for output in shown if output.measured_at]:
-        say(f"The figures are those of {some(inner, 3)}. What follows was checked by itself.")
+        say(f"The figures are those of {some(inner, 3)}. The ops after that were checked separately.")
     if report.perplexity:
         reference, other = (figure(each, ".4g") for each in report.perplexity)
         say(f"The perplexity is {reference} for the reference, and {other} for the other model.")
@@ -239,4 +250,4 @@ def say_comparison(report: VerifyReport, verbose: bool) -> None:
         and not any(output.problem for output in report.outputs)
     ):
         tolerance = default_limit(report.metric, INTEGER_ERROR)
-        say(f"Next: if the model is quantized, some error is expected. Accept it with --tolerance {tolerance:g}.")
+        say(f"Next: if the model is quantized, some error is expected. The usual limit is --tolerance {tolerance:g}.")

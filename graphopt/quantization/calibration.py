@@ -33,8 +33,12 @@ Compensations = Iterator[tuple[Layer, Compensation | None]]
 def calibrate(plan: Plan, model: Runnable, data: CalibrationSet, progress: Progress) -> Compensations:
     """`model` is a snapshot of the plan's program."""
     taps: dict[Tap, list[Layer]] = {}
+    twins: dict[Layer, list[Layer]] = {}
+    for twin, layer in plan.tied.items():
+        twins.setdefault(layer, []).append(twin)
     for layer, encodings in plan.encodings.items():
-        if any(isinstance(encoding, BitPacked) for encoding in encodings) and (tap := _tap(plan, layer)):
+        has_integers = any(isinstance(encoding, BitPacked) for encoding in encodings)
+        if has_integers and (tap := _tap(plan, layer, twins.get(layer, []))):
             taps.setdefault(tap, []).append(layer)
         else:
             yield layer, None
@@ -46,13 +50,15 @@ def calibrate(plan: Plan, model: Runnable, data: CalibrationSet, progress: Progr
             yield from ((layer, compensation) for layer in taps[tap])
 
 
-def _tap(plan: Plan, layer: Layer) -> Tap | None:
+def _tap(plan: Plan, layer: Layer, twins: list[Layer]) -> Tap | None:
     """A subgraph's tensors cannot be read, and rounding for one use would harm weights that also embed tokens."""
     weights = Weights.of(layer.op)
     if weights is None or layer.place.graph or layer.op.type not in CONVOLUTIONS or layer.feeds_the_llm_engine:
         return None
     window = ReceptiveField.of(weights)
-    return window and Tap(plan.program.graphs[0].input(layer.op).name, window)
+    if any((own := Weights.of(twin.op)) is None or ReceptiveField.of(own) != window for twin in twins):
+        return None
+    return window and Tap(tuple(plan.program.graphs[0].input(each.op).name for each in (layer, *twins)), window)
 
 
 def _in_groups(taps: Mapping[Tap, list[Layer]]) -> list[list[Tap]]:

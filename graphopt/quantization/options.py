@@ -132,7 +132,8 @@ class QuantizeOptions(LimitOptions):
     def refuse_incomplete(self, has_samples: bool) -> None:
         """The checks that hold only once we are to quantize, and know whether there are calibration samples."""
         if not (self.bit_width or self.int8 or self.searches or self.recipe is not None):
-            targets = ", ".join(map(option, ("bits", "int8", "fp16", "fp32", "max_error", "max_size")))
+            limits = ("max_error", "max_size") if self.max_error is None else ()  # `none` is no target
+            targets = ", ".join(map(option, ("bits", "int8", "fp16", "fp32", *limits)))
             raise OptionError(f"give one of {targets} or {option('recipe')}")
         if not has_samples and self.int8:
             raise OptionError(f"{option('int8')} needs {option('calibration')}: real samples to run the model on")

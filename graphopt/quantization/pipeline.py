@@ -48,7 +48,8 @@ def quantize(
 ) -> Outcome:
     """`external` says how the model will be saved, which a search for a size must know."""
     plan = make_plan(program, options, min_runtime, has_samples=calibration is not None)
-    if options.plain or (plan.narrowest > SAFE_BITS and not options.has_target):
+    is_lossy = plan.narrowest <= SAFE_BITS or (options.searches and plan.encodings)
+    if options.plain or not (is_lossy or options.has_target):
         return _without_running(plan, progress)
     try:
         if calibration is None:
@@ -81,6 +82,7 @@ def _quantize_weights(plan: Plan, data: CalibrationSet, external: bool, progress
         for layer in rounding.candidates
         if plan.options.bits and results[layer].encoded.encoding.bits > plan.searched[layer][0].bits
     ]
+    widened += [twin for twin, layer in plan.tied.items() if layer in widened]
     return _apply(plan, rounding).measured(data, gate, score, widened)
 
 

@@ -17,7 +17,7 @@ from graphopt.quantization.options import PORTABLE_BIT_WIDTHS, QuantizeOptions
 from graphopt.quantization.recipe import RecipeRule, Setting, assign, read_recipe
 from graphopt.quantization.reports import UntouchedLayer
 from graphopt.quantization.weights.encoding_choice import choose
-from graphopt.quantization.weights.layers import Layer, find_layers, layers_by_tensor
+from graphopt.quantization.weights.layers import Layer, find_layers, layers_by_tensor, twins_among
 
 _IN_FLOAT = "it computes in float: "
 
@@ -33,7 +33,7 @@ class Plan:
     untouched: list[UntouchedLayer]  # weights that can have no other encoding
     fixed: dict[Layer, Writable] = field(default_factory=dict)
     searched: dict[Layer, list[Writable]] = field(default_factory=dict)  # with the encodings to choose from
-    tied: dict[Layer, Layer] = field(default_factory=dict)  # output layers that take an embedding table's weights
+    tied: dict[Layer, Layer] = field(default_factory=dict)  # each takes the weights of a table, or of its twin
     int8: list[Layer] = field(default_factory=list)  # the fixed layers that may compute in int8
     equalizable: list[Layer] = field(default_factory=list)  # those whose weights int8 may rescale
     layer_notes: dict[Layer, str | None] = field(default_factory=dict)  # why one does not get what was asked for
@@ -80,6 +80,8 @@ def make_plan(
     # Embedding tables go first, since an output layer may be tied to one.
     for layer in sorted(plan.layers, key=lambda layer: layer.role != "embedding"):
         _add_layer(plan, layer, rules.get(layer.name), obstacle(layer.op) if obstacle else None)
+    if not (options.plain or uses_int8):
+        _tie_twins(plan)
 
     if min_runtime:
         changing = {layer.op for layer in (*plan.encodings, *plan.tied)}
@@ -148,6 +150,17 @@ def _add_layer(plan: Plan, layer: Layer, rule: RecipeRule | None, int8_obstacle:
     else:
         note = _fix_encoding(plan, layer, setting, bits_rule)
         plan.layer_notes[layer] = _IN_FLOAT + int8_obstacle if wants_int8 and int8_obstacle else note
+
+
+def _tie_twins(plan: Plan) -> None:
+    """Equal weights are stored once. Calibrating them apart, or widening only one, would undo that."""
+    encodings = plan.encodings
+    for first, *others in twins_among(encodings):
+        for layer in others:
+            if encodings[layer] == encodings[first] and layer.place.graph == first.place.graph:
+                plan.fixed.pop(layer, None)
+                plan.searched.pop(layer, None)
+                plan.tied[layer], plan.layer_notes[layer] = first, f"it shares the weights of '{first.name}'"
 
 
 def _setting_of(plan: Plan, layer: Layer, rule: RecipeRule | None) -> Setting:

@@ -98,7 +98,7 @@ class Search:
         damage = damages(probes, self.trials.patched, self.gate.references[0], self.progress)
 
         def option_of(layer: Layer, version: Rounded) -> Option:
-            copies = 1 if self.external else len(probes[layer].changes)
+            copies = len(probes[layer].changes) if layer.is_a_table and not self.external else 1
             return Option(version.encoded.nbytes * copies, damage[layer] * _relative_loss(version, tried[layer]))
 
         return [[option_of(layer, version) for version in own] for layer, own in candidates.items()]

@@ -1,6 +1,6 @@
 """What a model's tensors hold on the calibration samples."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple, Protocol
 
@@ -28,9 +28,9 @@ class Watcher(Protocol):
 
 
 class Tap(NamedTuple):
-    """A tensor, and how some layers look at it."""
+    """The tensors that some weights meet, and how. There are several only where layers share their weights."""
 
-    tensor: str
+    tensors: tuple[str, ...]
     field: ReceptiveField
 
 
@@ -74,9 +74,9 @@ def gather_statistics(
     watchers: Mapping[str, Watcher] | None = None,
 ) -> CalibrationStatistics:
     """Run the model once on each sample. A watcher is shown its tensor on each one that is not an outlier."""
-    names = [*(tap.tensor for tap in taps), *(watchers or ())]
+    names = [*(name for tap in taps for name in tap.tensors), *(watchers or ())]
     statistics = CalibrationStatistics(
-        {name: [] for name in names}, {tap: Moments(tap.field, samples=len(samples)) for tap in taps}
+        {name: [] for name in names}, {tap: Moments(tap.field, samples=len(samples) * len(tap.tensors)) for tap in taps}
     )
     with np.errstate(all="ignore"):
         for number, seen in enumerate(observe(model, statistics.spreads, samples)):
@@ -86,10 +86,10 @@ def gather_statistics(
                 if not np.isfinite(spreads[-1]).all():
                     where = f"on {samples.names[number]}, the tensor '{name}'"
                     raise NotFinite(f"{model.name}: {where} holds NaN or infinity")
-            for (name, _), moments in statistics.moments.items():
-                if seen[name].size:
-                    weight = outliers[number].weight if number in outliers else 1
-                    moments.add(_channels_first(seen, name), weight)
+            weight = outliers[number].weight if number in outliers else 1
+            for tap, moments in statistics.moments.items():
+                for x in _inputs_of(tap, seen):
+                    moments.add(x, weight)
             for name, watcher in (watchers or {}).items():
                 if number not in outliers and seen[name].size:
                     watcher.add(seen[name], number)
@@ -101,13 +101,16 @@ def some_rows(model: Runnable, taps: Sequence[Tap], samples: Sequence[Arrays], c
     """About `count` of the rows that each tap's weights meet on these samples, as [groups, rows, values]."""
     random, each = np.random.default_rng(0), -(-count // len(samples))
     found: dict[Tap, list[Array]] = {}
-    for seen in observe(model, dict.fromkeys(tap.tensor for tap in taps), samples):
+    for seen in observe(model, dict.fromkeys(name for tap in taps for name in tap.tensors), samples):
         for tap in taps:
-            if seen[tap.tensor].size:
-                found.setdefault(tap, []).append(tap.field.rows(_channels_first(seen, tap.tensor), random, each))
+            for x in _inputs_of(tap, seen):
+                found.setdefault(tap, []).append(tap.field.rows(x, random, -(-each // len(tap.tensors))))
     joined = {tap: np.concatenate(parts, axis=1) for tap, parts in found.items()}
     return {tap: rows for tap, rows in joined.items() if np.isfinite(rows).all()}
 
 
-def _channels_first(seen: Outputs, name: str) -> Array:
-    return np.moveaxis(seen[name], -1, 1) if seen.layouts[name] == "NHWC" else seen[name]
+def _inputs_of(tap: Tap, seen: Outputs) -> Iterator[Array]:
+    """With the channels first."""
+    for name in tap.tensors:
+        if (x := seen[name]).size:
+            yield np.moveaxis(x, -1, 1) if seen.layouts[name] == "NHWC" else x

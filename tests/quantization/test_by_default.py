@@ -71,6 +71,19 @@ def test_a_limit_that_a_recipe_rules_out_writes_nothing(tmp_path):
     assert listing(tmp_path) == ["m.mnn", "r.toml"]
 
 
+def test_shared_weights_stay_shared(run, tmp_path):
+    b = Builder()
+    x, weights = b.input(1, 64, 4, 4), b.normal(64, 64) / 8
+    left, right = (b.conv(each, 64, 64, kernel=1, weights=weights) for each in (x, b.unary("ABS", x)))
+    b.binary("SUB", left, right, name="y")
+    path = b.write(tmp_path / "m.mnn")
+    plain = graphopt.quantize(path, tmp_path / "plain.mnn", 8, plain=True)
+    report = graphopt.quantize(path, tmp_path / "q.mnn", 4, max_error=0.02)
+    assert report.after.model_bytes == plain.after.model_bytes < 2 * 64 * 64
+    assert [layer.widened for layer in report.quantize.layers] == [True, True]
+    assert relative_error(run(path, b.sample)["y"], run(tmp_path / "q.mnn", b.sample)["y"]) < 0.02
+
+
 def test_only_pointwise_layers_get_blocks():
     b = Builder()
     x = b.conv(b.input(1, 128, 4, 4), 128, 128, kernel=1, name="pointwise")

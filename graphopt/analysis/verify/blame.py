@@ -83,9 +83,9 @@ def _rounded_layers(model: Runnable) -> set[str]:
     }
 
 
-def has_lossier_weights(model: Runnable, reference: Runnable) -> bool:
-    """Whether it stores weights in fewer than 32 bits, and otherwise than the reference does."""
-    return not _narrow_weights(model) <= _narrow_weights(reference)
+def lossier_encodings(model: Runnable, reference: Runnable) -> set[str]:
+    """Those of fewer than 32 bits in which it stores weights otherwise than the reference does."""
+    return {encoding for _, encoding in _narrow_weights(model) - _narrow_weights(reference)}
 
 
 def _narrow_weights(model: Runnable) -> set[tuple[str, str]]:

@@ -6,7 +6,7 @@ from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
-from graphopt.analysis.verify.blame import has_lossier_weights, layer_behind
+from graphopt.analysis.verify.blame import layer_behind, lossier_encodings
 from graphopt.analysis.verify.branches import has_ifs, notes_on_branches
 from graphopt.analysis.verify.divergence import first_difference
 from graphopt.analysis.verify.expectation import EXACT, Expectation
@@ -53,7 +53,10 @@ def compare(
     if old_names is None:
         reference, options = matched(reference, candidate, options)
     # What onnxruntime's own rounding does to a quantized model is known only at the outputs.
-    is_lossy = not reference.unrounded and (expected.error > EXACT_ERROR or has_lossier_weights(candidate, reference))
+    lossier = lossier_encodings(candidate, reference)
+    is_lossy = not reference.unrounded and (expected.error > EXACT_ERROR or bool(lossier))
+    if is_lossy and lossier - {"float16"}:  # integers are judged as `quantize` judges them
+        expected = expected._replace(is_pooled=True)
     if reference.unrounded and options.tolerance is None and not candidate.is_onnx:
         reference, rounding = _without_rounding(reference, reference.unrounded, options, progress)
         expected = expected.at_least(_LIKE_ROUNDING * rounding)._replace(is_pooled=False)
@@ -90,7 +93,7 @@ def _standard(pair: Pair, options: Verify, expected: Expectation, is_lossy: bool
     return Standard(
         metric,
         tolerance if options.tolerance is None else options.tolerance,
-        (expected.is_pooled and is_default) or metric == "top1",
+        expected.is_pooled or metric == "top1",
         {name: noise_floor(source) * is_default for name, source in pair.reference.sources.items()},
         SharedTails(pair) if looks_before_tails else None,
         FLOAT16_ARITHMETIC_ERROR if in_float16 else 2 * EXACT_ERROR,  # its constants may be stored in float16

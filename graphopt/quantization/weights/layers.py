@@ -12,7 +12,7 @@ from graphopt.graph.op_graph import Graph
 from graphopt.graph.program import Program
 from graphopt.mnn.contents import element_count, encoding_name, weights_in
 from graphopt.mnn.document import Document
-from graphopt.mnn.encodings import Encoding
+from graphopt.mnn.encodings import FLOAT16, FLOAT32, Encoding
 from graphopt.mnn.int8 import int8_convolutions
 from graphopt.mnn.records import Record, op_records, size_of
 from graphopt.mnn.tables import MNN_DATA_FORMAT as Layout
@@ -109,6 +109,19 @@ def layers_by_tensor(program: Program, layers: Iterable[Layer]) -> dict[str, set
                 y for op, positions in x.uses.items() if op.type in MOVERS and 0 in positions for y in graph.outputs(op)
             ]
     return found
+
+
+def twins_among(layers: Iterable[Layer]) -> list[list[Layer]]:
+    """The sets of convolutions that have the same float weights, as the branches of a Siamese net do."""
+    found: dict[object, list[list[Layer]]] = {}
+    for layer in layers:
+        if layer.role == "convolution" and layer.stream and layer.encoding in (FLOAT16, FLOAT32):
+            alike = found.setdefault((layer.op.type, layer.shape, layer.encoding, sample(layer.stream)), [])
+            own = next((each for each in alike if each[0].stream and same_bytes(each[0].stream, layer.stream)), None)
+            if own is None:
+                alike.append(own := [])
+            own.append(layer)
+    return [twins for alike in found.values() for twins in alike if len(twins) > 1]
 
 
 def _find_ties(layers: list[Layer]) -> None:
