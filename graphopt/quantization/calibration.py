@@ -38,7 +38,7 @@ def calibrate(plan: Plan, model: Runnable, data: CalibrationSet, progress: Progr
         twins.setdefault(layer, []).append(twin)
     for layer, encodings in plan.encodings.items():
         has_integers = any(isinstance(encoding, BitPacked) for encoding in encodings)
-        if has_integers and (tap := _tap(plan, layer, twins.get(layer, []))):
+        if has_integers and data.is_range_known and (tap := _tap(plan, layer, twins.get(layer, []))):
             taps.setdefault(tap, []).append(layer)
         else:
             yield layer, None

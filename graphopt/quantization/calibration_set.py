@@ -37,6 +37,7 @@ class CalibrationSet:
     measuring: list[list[Arrays]]
     held_out: int  # how many of those, from the first part on, take no part in calibration
     made_up: str | None = None  # what they are, in words
+    is_range_known: bool = True  # if not, their statistics may be far from those of real inputs
     outliers: dict[int, Outlier] = field(default_factory=dict)  # among `samples`; calibration finds them
 
     @classmethod
@@ -60,7 +61,7 @@ class CalibrationSet:
             source = make_samples(model, *hints)
         samples = SampleSet(source.of_kind(0, _MADE_UP), model.inputs)
         parts = [source.of_kind(kind, HELD_OUT) for kind in (1, 2)]
-        return cls(samples, parts, sum(map(len, parts)), source.description)
+        return cls(samples, parts, sum(map(len, parts)), source.description, source.is_range_known)
 
     @contextmanager
     def running_the_original(self) -> Iterator[None]:

@@ -87,10 +87,10 @@ def convolutions(first_scale, mean=0.0, bias=1.0):
 @pytest.mark.parametrize(
     ("model", "ranges"),
     [
-        (convolutions(0.3), "in ranges within -1 to 1"),
-        (convolutions(0.015, bias=0), "in ranges within -1 to 1"),  # faint, as a transformer's patches are
+        (convolutions(0.3), "from 0 to 1 and from -1 to 1"),
+        (convolutions(0.015, bias=0), "from 0 to 1 and from -1 to 1"),  # faint, as a transformer's patches are
         (convolutions(0.3, mean=0.5), "from 0 to 1"),
-        (convolutions(0.003), "in ranges within -114 to 255"),
+        (convolutions(0.003), "from 0 to 255 and from -114 to 140"),
         (convolutions(0.003, mean=120), "from 0 to 255"),
     ],
 )
@@ -152,6 +152,43 @@ def test_a_model_that_hides_its_vocabulary_still_gets_ids(body):
 def test_the_description_admits_an_input_that_never_varies(tmp_path):
     graph = "(float[1,8] x, int64[1,8] codes) => (y) { c = Cast<to=1>(codes) y = Mul(x, c) }"
     assert samples_of(parsed(graph), tmp_path).description == "made-up noise, and ones for 'codes'"
+
+
+MEAN = np.tile(np.float32([52000, 41, 2015, 0.02]), 8)
+DEVIATION = np.tile(np.float32([20000, 12, 5, 0.01]), 8)
+
+
+def table_model(is_folded):
+    """It takes raw columns. Their scaler is in the graph, or folded into the first layer."""
+    first, bias = normal(32, 64, scale=0.15), normal(64, scale=0.1)
+    mean, deviation = MEAN, DEVIATION
+    if is_folded:
+        first = first / DEVIATION[:, None]
+        mean, deviation, bias = 0 * MEAN, 1 + 0 * MEAN, bias - MEAN @ first
+    graph = """(float[1,32] x) => (y) {
+        c = Sub(x, mean) z = Div(c, deviation) a = Gemm(z, first, bias) r = Relu(a) y = MatMul(r, second) }"""
+    return parsed(graph, mean=mean, deviation=deviation, first=first, bias=bias, second=normal(64, 32, scale=0.2))
+
+
+@pytest.mark.parametrize("is_folded", [False, True])
+def test_a_model_of_raw_columns_is_right_on_real_rows(is_folded, tmp_path):
+    rows = np.concatenate([each["x"] for each in samples_of(table_model(is_folded), tmp_path).of_kind(0, 64)])
+    standard = (rows - MEAN) / DEVIATION
+    assert np.abs(standard.mean(0)).max() < 1.5 and 0.5 < standard.std(0).min() < standard.std(0).max() < 2
+    real = list((normal(16, 1, 32) * DEVIATION + MEAN).astype("float32"))
+    graphopt.quantize(tmp_path / "m.mnn", tmp_path / "q.mnn", bits=4)
+    assert graphopt.verify(tmp_path / "m.mnn", tmp_path / "q.mnn", graphopt.Verify(inputs=real, tolerance=0.25)).ok
+
+
+def test_a_range_that_the_model_hides_is_called_unknown(tmp_path):
+    samples = samples_of(parsed("(float[1,32] x) => (y) { t = Tanh(x) y = MatMul(t, w) }", w=normal(32, 8)), tmp_path)
+    assert samples.description == "made-up noise of unknown range" and not samples.is_range_known
+
+
+def test_half_of_the_pairs_of_pictures_are_nearly_the_same():
+    ports = [Port(name, (1, 3, 32, 32), "uint8") for name in ("left", "right")]
+    pairs = SyntheticSamples(ports, roles_of(ports), {}, {}, {}).of_kind(1, 4)
+    assert [np.array_equal(np.roll(pair["left"], 1, 3), pair["right"]) for pair in pairs] == [True, True, False, False]
 
 
 def test_a_cache_and_its_mask_agree(tmp_path):

@@ -16,6 +16,7 @@ from graphopt.runtime.preprocessing import ImageInput, Preprocessing
 from graphopt.runtime.process import Arrays
 from graphopt.runtime.synthetic import signals
 from graphopt.runtime.synthetic.adjustments import Adjustment
+from graphopt.runtime.synthetic.feature_range import FeatureRange
 from graphopt.runtime.synthetic.pictures import picture
 from graphopt.runtime.synthetic.roles import Role, mel_axis
 from graphopt.runtime.synthetic.tokens import Vocabulary
@@ -36,6 +37,12 @@ class SyntheticSamples:
     vocabularies: Mapping[str, Vocabulary]  # for each input of token ids
     adjustment: Adjustment = field(default_factory=Adjustment)
     short_shapes: Shapes | None = None  # for every other sample, since texts differ in length
+    ranges: Mapping[str, FeatureRange] = field(default_factory=dict)  # of the features that are not near 0 and 1
+    unknown_ranges: Sequence[str] = ()  # the inputs of features whose range the model does not show
+
+    @property
+    def is_range_known(self) -> bool:
+        return not self.unknown_ranges
 
     @property
     def description(self) -> str:
@@ -59,7 +66,12 @@ class SyntheticSamples:
             return replace(self, shapes=self.short_shapes, short_shapes=None).sample(kind, number)
         sample = {}
         for place, port in enumerate(self.ports):
-            values = self._values(port, np.random.default_rng([kind, number, place]), kind, number)
+            random = np.random.default_rng([kind, number, place])
+            values = np.asarray(self._values(port, random, kind, number))
+            if port.name in self.ranges:
+                if self.roles[port.name] == Role.SPECTROGRAM:
+                    values = (values - values.mean()) / (values.std() or 1)
+                values = self.ranges[port.name].apply(values, random, kind)
             sample[port.name] = np.array(np.broadcast_to(values, self._shape(port)), port.dtype, order="C")
         return self.adjustment.of(sample)
 
@@ -113,8 +125,14 @@ class SyntheticSamples:
 
     def _pictures(self, port: Port, random: Generator, kind: int, number: int) -> Array:
         image = ImageInput.of(port, self._shape(port))
+        twins = [other for other in self.ports if self._are_twins(port, other)]
+        is_shifted = len(twins) > 1 and number // 2 % 2 == 0  # as stereo pairs and frames of a film are
+        if is_shifted:
+            random = np.random.default_rng([kind, number, self.ports.index(twins[0])])
         batch = [picture(random, kind, number, image.height, image.width) for _ in range(math.prod(image.leading))]
         pixels = np.reshape(batch, (*image.leading, image.height, image.width, 3))
+        if is_shifted:
+            pixels = np.roll(pixels, twins.index(port) * (1 + image.width // 64), -2)
         if image.channels == 1:
             pixels = pixels.mean(-1, keepdims=True)
         elif image.channels == 4:
@@ -123,6 +141,9 @@ class SyntheticSamples:
         scales = self.scales.get(port.name, [signed])
         # The fourth sample of every four is writing, which must not always get the same range.
         return scales[(number + number // 4) % len(scales)].apply(pixels, image)
+
+    def _are_twins(self, port: Port, other: Port) -> bool:
+        return self.roles[other.name] == Role.PICTURE and self._shape(other) == self._shape(port)
 
     def _length(self) -> int:
         """That of the sequence that the model works on."""
@@ -135,11 +156,12 @@ class SyntheticSamples:
     def _phrase(self, port: Port) -> str:
         role, shape = self.roles[port.name], self._shape(port)
         if role != Role.PICTURE:
-            return str(role.value)
+            if port.name in self.unknown_ranges and not self.adjustment.is_of_range:
+                return f"{role.value} of unknown range"
+            return f"{role.value}{' in the range that the first layer shows' * (port.name in self.ranges)}"
         image, scales = ImageInput.of(port, shape), self.scales.get(port.name)
         phrase = f"pictures of {image.width}x{image.height}"
         if scales is None or self.adjustment.is_of_range:
             return phrase
         ends = [((np.array([[0], [255]]) - scale.mean) / scale.std).mean(1) for scale in scales]
-        low, high = (round(float(end), 1 if abs(end) < 10 else None) for end in (np.min(ends), np.max(ends)))
-        return f"{phrase} {'from' if len(scales) == 1 else 'in ranges within'} {low + 0:g} to {high:g}"
+        return f"{phrase} " + " and ".join(f"from {low:.3g} to {high:.3g}" for low, high in ends)

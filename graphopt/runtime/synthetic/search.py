@@ -6,12 +6,15 @@ from dataclasses import replace
 import numpy as np
 
 from graphopt.errors import OptionError, RunError, option
+from graphopt.mnn.interface import Port
 from graphopt.options import Shapes
 from graphopt.runtime.input_arrays import refuse_unknown_inputs
 from graphopt.runtime.preprocessing import ImageInput, Preprocessing
 from graphopt.runtime.process import Runtime
 from graphopt.runtime.runnable import Runnable
 from graphopt.runtime.samples import image_options
+from graphopt.runtime.synthetic.feature_range import feature_range
+from graphopt.runtime.synthetic.layers import layers_of
 from graphopt.runtime.synthetic.pixel_range import CENTERED, pixel_ranges
 from graphopt.runtime.synthetic.roles import Role, roles_of
 from graphopt.runtime.synthetic.samples import SyntheticSamples
@@ -41,7 +44,24 @@ def make_samples(model: Runnable, preprocessing: Preprocessing, input_shapes: Sh
                     scales[port.name] = [replace(scale, bgr=preprocessing.bgr) for scale in found]
                 if port.name in vocabularies:
                     vocabularies[port.name] = vocabulary_of(model, runtime, port, samples.shortest())
-    return replace(samples, scales=scales, vocabularies=vocabularies)
+        samples = replace(samples, scales=scales, vocabularies=vocabularies)
+        for port in samples.ports:
+            has_features = samples.roles[port.name] in (Role.FEATURES, Role.SPECTROGRAM) and port.dtype == "float32"
+            if has_features and layers_of(model, port.name):
+                samples = _with_range(samples, model, runtime, port)
+    return samples
+
+
+def _with_range(samples: SyntheticSamples, model: Runnable, runtime: Runtime, port: Port) -> SyntheticSamples:
+    with suppress(RunError):
+        found = None if samples.adjustment.is_of_range else feature_range(model, runtime, port, samples.shortest())
+        if found and found.is_ordinary:
+            return samples
+        if found:
+            moved = replace(samples, ranges={**samples.ranges, port.name: found})
+            if Trial(model, runtime).suits(moved.shortest()):
+                return moved
+    return replace(samples, unknown_ranges=(*samples.unknown_ranges, port.name))
 
 
 def _first_guess(model: Runnable, preprocessing: Preprocessing, shapes: Shapes) -> SyntheticSamples:
