@@ -103,7 +103,9 @@ def _quantized(
     program: Program, attempt: _Attempt, sentences: Sentences | None, min_runtime: Release | None, progress: Progress
 ) -> Outcome:
     """A copy."""
-    version, options = program.copy(), attempt.options
+    # The tables inside the graph are those of positions. They are small, and a few huge channels make 8 bits coarse.
+    version = program.copy()
+    options = replace(attempt.options, embedding_bits=32 if attempt.options.bit_width == 32 else 16)
     table = put_table(version.document, attempt.table_bits)
     if options.max_size is not None:
         beside = bytes_beside_the_model(version.document)

@@ -124,6 +124,7 @@ def test_a_model_that_8_bits_would_harm_gets_float16(lines, tmp_path):
 def test_a_limit_on_the_error_is_met(model, lines, tmp_path):
     report = graphopt.convert(model, tmp_path / "out", max_error=0.02, calibration=lines).quantize
     assert report.output_error <= 0.02 and "int4" in report.bytes_after
+    assert {layer.name: layer.encoding_after for layer in report.layers}["/embeddings/positions"] == "float16"
 
 
 def test_a_limit_on_the_size_is_for_the_whole_folder(model, lines, converted, tmp_path):
