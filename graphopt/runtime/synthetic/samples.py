@@ -1,8 +1,11 @@
 """Draw samples, once it is known what each input takes."""
 
 import math
+import os
 from collections.abc import Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field, replace
+from functools import partial
 
 import numpy as np
 from numpy.random import Generator
@@ -59,7 +62,8 @@ class SyntheticSamples:
 
     def of_kind(self, kind: int, count: int) -> list[Arrays]:
         """The same on every run. A longer list starts with the shorter one."""
-        return [self.sample(kind, number) for number in range(count)]
+        with ThreadPoolExecutor(os.cpu_count()) as pool:  # each has its own seed
+            return list(pool.map(partial(self.sample, kind), range(count)))
 
     def sample(self, kind: int, number: int) -> Arrays:
         if self.short_shapes and number % 2:
