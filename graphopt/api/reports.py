@@ -60,6 +60,7 @@ class SaveReport:
     optimize: OptimizeReport | None = None
     cut: CutReport | None = None
     quantize: QuantizeReport | None = None
+    other_bytes: int = 0  # of `other_files`
 
 
 @dataclass(frozen=True)
@@ -125,6 +126,7 @@ def save_report(
         shared_bytes=written.shared_bytes,
         kept_inline=_by_reason(left_inline),
         other_files=saved.other_files,
+        other_bytes=sum(Path(name).stat().st_size for name in saved.other_files),
         removed_files=saved.removed_files,
         notes=[*saved.notes, *document.source.notes, *portability.warnings],
         verification=verification,

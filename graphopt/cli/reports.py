@@ -32,7 +32,7 @@ def show_saved(report: SaveReport, call: Call) -> None:
     wrote = " and ".join(f"{name} ({size(nbytes)})" for name, nbytes in files if name)
     say(f"Wrote {wrote}. The input was {size(_total(before))}.")
     if report.other_files:
-        say(f"Also wrote {some(report.other_files, 8)}.")
+        say(f"Also wrote {some(report.other_files, 8)}, which makes {size(_total(after) + report.other_bytes)} in all.")
     if report.removed_files:
         say(f"Removed {some(report.removed_files, 5)}.")
     if report.optimize:
@@ -127,7 +127,7 @@ def _say_optimized(report: OptimizeReport, verbose: bool) -> None:
 def _say_quantized(report: QuantizeReport, verbose: bool) -> None:
     after, counts = sum(report.bytes_after.values()), Counter(layer.encoding_after for layer in report.layers)
     encodings = ", ".join(f"{count(number, 'layer')} as {encoding}" for encoding, number in counts.most_common())
-    say(f"Encoded {encodings}." if report.layers else "No layer changed.")
+    say(f"Encoded {encodings}." if report.layers else "No layer needed another encoding.")
     if int8 := report.int8:
         say(
             f"In int8: {int8.convolutions:,} of {count(int8.all_convolutions, 'convolution')} and "
@@ -136,8 +136,10 @@ def _say_quantized(report: QuantizeReport, verbose: bool) -> None:
     _say_error(report)
     if verbose:
         _say_layers(report)
-    elif report.layers and report.output_error is None:
+    elif report.layers and report.output_error is None and not (report.language or report.embedding):
         worst = max(report.layers, key=lambda layer: layer.error)
+        if any(layer.encoding_after.startswith("int") for layer in report.layers) and not report.unmeasured:
+            say("The model was not run, so the error of its outputs is unmeasured.")
         say(f"The weights of the layer '{worst.name}' changed most, by {worst.error:.2%}. --verbose lists every layer.")
         for reason, number in Counter(layer.note for layer in report.layers if layer.note).most_common(_MAX_REASONS):
             say(f"For {count(number, 'layer')}: {reason}.")

@@ -40,7 +40,7 @@ def test_the_default_says_its_cost_first_and_its_loss_last(cli, checkpoint, tmp_
     assert reply.startswith('Asked "What is the capital of France?", it replies: ')
     # `verify` runs the whole float model on the engine, and so shares no step with the stages.
     measured = graphopt.verify(checkpoint, tmp_path / "out", Verify(low_memory=True)).outputs[0].kl_divergence
-    assert float(loss.removeprefix("The KL from the input is ").split()[0]) == pytest.approx(measured, rel=0.01)
+    assert float(loss.removeprefix("The KL from the original is ").split()[0]) == pytest.approx(measured, rel=0.01)
     graphopt.convert(checkpoint, tmp_path / "plain", plain=True)
     assert measured < 0.7 * graphopt.verify(checkpoint, tmp_path / "plain").outputs[0].kl_divergence
 

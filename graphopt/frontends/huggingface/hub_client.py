@@ -65,7 +65,7 @@ class Repository:
                 return f"it is not in the cache, and {constants.ENDPOINT} cannot be reached ({_first_line(error)})"
         if isinstance(error, errors.HfHubHTTPError):
             status = error.response.status_code
-            advice = "; check your token with `hf auth whoami`" if status in (401, 403) else ""
+            advice = "; check the spelling, and your token with `hf auth whoami`" if status in (401, 403) else ""
             return f"{constants.ENDPOINT} answered with the status {status}{advice}"
         return _first_line(error)
 
