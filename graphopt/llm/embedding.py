@@ -26,6 +26,8 @@ VECTOR = "sentence_embeddings"  # the model's output
 PROMPTS = "prompts"
 LEAST_COSINE = 0.999  # with the original's vector, that the defaults keep to
 VECTOR_ERROR = round(math.sqrt(2 * (1 - LEAST_COSINE)), 3)  # the same, as a relative L2 error
+# This hides a token as well as the engine's lowest float does, and is not taken for an overflow of float16.
+_MASKED = -4000
 _TEXTS_AT_ONCE, _MOST_TOKENS = 16, 512
 
 
@@ -85,7 +87,7 @@ def arrays_for(document: Document, texts: Sequence[str]) -> list[Arrays]:
     for ids in filter(None, (ids[:_MOST_TOKENS] for ids in tokenized)):
         fixed = fixed_inputs(llm, len(ids))
         mask = fixed["attention_mask"]
-        mask = mask if llm.setting("attention_mask") == "float" else np.ones_like(mask)
+        mask = mask.clip(_MASKED) if llm.setting("attention_mask") == "float" else np.ones_like(mask)
         samples.append(
             {"input_ids": look_up(ids)[:, None], "attention_mask": mask, "position_ids": fixed["position_ids"]}
         )

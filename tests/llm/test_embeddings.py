@@ -105,6 +105,7 @@ def test_the_command_calibrates_measures_and_verifies(lines, tmp_path, cli):
     model = make_embedding_model(tmp_path / "in", "qwen3")
     said = cli("convert", model, "-o", tmp_path / "out", "--calibration", lines, "--verify").stdout
     assert "as int8" in said and "8 held-out sentences" in said and "at worst" in said and "Verified" in said
+    assert "float16" not in said.partition("Note")[2]  # its mask is no overflow
     assert errors(graphopt.embed(on_one_thread(tmp_path / "out"), TEXTS), np.load(EXPECTED)["qwen3"]).max() < 0.045
     assert not faults(tmp_path / "out")
 
