@@ -22,8 +22,7 @@ from graphopt.api.state import HasState, ModelSource, document_of
 from graphopt.errors import OptionError, RunError, option
 from graphopt.files.load import LoadOptions
 from graphopt.llm import engine
-from graphopt.llm.embedding import VECTOR
-from graphopt.llm.folder import MODULES, is_checkpoint, llm_folder_around
+from graphopt.llm.folder import MODULES, VECTOR, is_checkpoint, llm_folder_around
 from graphopt.llm.texts import is_text
 from graphopt.mnn.model_file import is_onnx
 from graphopt.runtime.options import Verify

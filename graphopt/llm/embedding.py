@@ -10,7 +10,7 @@ import numpy as np
 
 from graphopt.errors import OptionError
 from graphopt.llm.engine import Engine, tokenizer_of
-from graphopt.llm.folder import llm_folder_of
+from graphopt.llm.folder import VECTOR, llm_folder_of
 from graphopt.llm.inputs import fixed_inputs, table_of
 from graphopt.mnn.document import Document
 from graphopt.mnn.interface import interface_of
@@ -21,7 +21,6 @@ from graphopt.runtime.runnable import Runnable
 from graphopt.runtime.target import Target
 from graphopt.storage.stream import Progress
 
-VECTOR = "sentence_embeddings"  # the model's output
 # In llm_config.json: the model's prompts by name, or null if its graph is made for the default prompt alone.
 PROMPTS = "prompts"
 LEAST_COSINE = 0.999  # with the original's vector, that the defaults keep to

@@ -26,6 +26,7 @@ MODEL = "llm.mnn"  # unless the configuration gives it another name
 CONFIG = "config.json"
 LLM_CONFIG = "llm_config.json"  # unless CONFIG gives it another name
 MODULES = "modules.json"  # which marks the checkpoint of a sentence-transformers model
+VECTOR = "sentence_embeddings"  # the output of an embedding model
 _TIE = "tie_embeddings"
 # The order of the list that older exports write.
 _TIE_KEYS = ("weight_offset", "alpha_offset", "alpha_size", "quant_bit", "quant_block", "alpha_dtype")

@@ -13,6 +13,7 @@ from graphopt.external.writer import Objections, Written, stage_model
 from graphopt.llm.folder import (
     CONFIG,
     LLM_CONFIG,
+    VECTOR,
     LlmFolder,
     cache_patterns,
     json_payload,
@@ -30,6 +31,7 @@ from graphopt.storage.payload import Payload, same_bytes
 # In llm_config.json: the settings that `convert` put in config.json. Those that differ from them are the user's.
 DEFAULTS = "graphopt_defaults"
 _FILE_KEYS = ("llm_model", "llm_weight", "llm_config", "tokenizer_file", "embedding_file", "tie_embeddings")
+_ROUNDING_KEYS = ("memory", "dynamic_option", "attention_mode", "quant_qkv")  # of activations
 _ARCHITECTURE_KEYS = ("model_type", "hidden_size", "layer_nums")
 # llm.mnn.json spells out each inline weight as text.
 _MAX_INLINE_BYTES_IN_JSON = 16 << 20
@@ -133,7 +135,7 @@ class LlmOutput:
             defaults = {key: value for key, value in configs[CONFIG].items() if key not in _FILE_KEYS}
             configs[LLM_CONFIG] |= {DEFAULTS: defaults}
         if old and self.replaces_the_same_model and not self._in_place and CONFIG in configs:
-            settings = self._settings_of_the_user(old)
+            settings = self._without_rounding(self._settings_of_the_user(old), configs[CONFIG])
             if kept := [key for key, value in settings.items() if configs[CONFIG].get(key) != value]:
                 self._notes.append(f"these settings were kept from the {CONFIG} that was there: {', '.join(kept)}")
             configs[CONFIG] |= settings
@@ -144,6 +146,17 @@ class LlmOutput:
                     raise UnsupportedError(f"{name} must change too, but is in a subfolder; move it beside the model")
                 files[name] = json_payload(config)
         return files
+
+    def _without_rounding(self, settings: dict[str, Any], new: dict[str, Any]) -> dict[str, Any]:
+        """An embedding model's vectors were measured with its own settings for these, so the old ones must go."""
+        if VECTOR not in (self._document.net.outputName or ()):
+            return settings
+        if reset := [key for key in _ROUNDING_KEYS if key in settings and settings[key] != new.get(key)]:
+            self._notes.append(
+                f"these settings were not kept from the {CONFIG} that was there, since they change the vectors: "
+                f"{', '.join(reset)}"
+            )
+        return {key: value for key, value in settings.items() if key not in _ROUNDING_KEYS}
 
     def _settings_of_the_user(self, old: LlmFolder) -> dict[str, Any]:
         defaults = old.setting(DEFAULTS)

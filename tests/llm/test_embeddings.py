@@ -145,6 +145,15 @@ def test_a_folder_can_be_rewritten_and_compared(converted, tmp_path):
     assert graphopt.inspect(small).outputs == ["sentence_embeddings"]
 
 
+def test_converting_again_keeps_no_setting_that_was_not_measured(converted, tmp_path):
+    shutil.copytree(converted("bert"), tmp_path / "out")
+    edit_json(tmp_path / "out" / "config.json", memory="low")
+    report = graphopt.convert(converted("bert").with_name("in"), tmp_path / "out", plain=True)
+    config = json.loads((tmp_path / "out" / "config.json").read_bytes())
+    assert (config["memory"], config["thread_num"]) == ("high", 1)
+    assert any("not kept" in note and "memory" in note for note in report.notes)
+
+
 def test_check_finds_a_decoder_whose_mask_is_not_causal(converted, tmp_path):
     shutil.copytree(converted("qwen3"), tmp_path / "out")
     edit_json(tmp_path / "out" / "llm_config.json", attention_mask=None)

@@ -5,8 +5,8 @@ from pathlib import Path
 from graphopt.analysis.verify.measure import summary_of
 from graphopt.analysis.verify.report import VerifyReport
 from graphopt.errors import OptionError, RunError, option
-from graphopt.llm.embedding import VECTOR, VECTOR_ERROR, EmbeddingEngine, EmbeddingRuntime, Likeness
-from graphopt.llm.folder import llm_folder_around
+from graphopt.llm.embedding import VECTOR_ERROR, EmbeddingEngine, EmbeddingRuntime, Likeness
+from graphopt.llm.folder import VECTOR, llm_folder_around
 from graphopt.llm.sentences import default_sentences, sentences_in
 from graphopt.llm.texts import is_text
 from graphopt.runtime.capability import examine

@@ -25,9 +25,9 @@ from graphopt.graph.ops.arrange import cut, gather, length, reshape
 from graphopt.graph.ops.compute import clamp
 from graphopt.graph.program import Program
 from graphopt.inference.sizes import fresh
-from graphopt.llm.embedding import PROMPTS, VECTOR
+from graphopt.llm.embedding import PROMPTS
 from graphopt.llm.engine import written_out
-from graphopt.llm.folder import CONFIG, LLM_CONFIG, MODEL, MODULES, LlmFolder
+from graphopt.llm.folder import CONFIG, LLM_CONFIG, MODEL, MODULES, VECTOR, LlmFolder
 from graphopt.mnn import tables as t
 from graphopt.mnn.document import Document
 from graphopt.mnn.metadata import label
