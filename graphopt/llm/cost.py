@@ -18,7 +18,7 @@ _ROUNDING_A_WEIGHT = 4000
 _RUNNING_A_WEIGHT = 1.6  # for each token, in a stage or on the engine
 _A_PRODUCT_IN_A_COVARIANCE = 0.8  # half are not needed, but it is factorized too
 _WRITING_WITH_A_WEIGHT = 5  # a token at a time
-_PROCESSES = 300e6  # bytes, for Python, NumPy and MNN
+_PROCESSES = 450e6  # bytes, for Python, NumPy and MNN, and what they have freed but not given back
 
 
 def announcement(stages: Stages, samples: Samples, plan: Plan, tokens_to_write: int) -> str:
