@@ -36,7 +36,7 @@ def test_the_default_says_its_cost_first_and_its_loss_last(cli, checkpoint, tmp_
     result = cli("convert", checkpoint, "-o", tmp_path / "out")
     assert result.exit_code == 0, result.output
     assert "will take about" in result.stderr.splitlines()[0] and "of memory" in result.stderr.splitlines()[0]
-    loss, reply = result.stdout.splitlines()[-2:]
+    loss, _, reply = result.stdout.splitlines()[-3:]
     assert reply.startswith('Asked "What is the capital of France?", it replies: ')
     # `verify` runs the whole float model on the engine, and so shares no step with the stages.
     measured = graphopt.verify(checkpoint, tmp_path / "out", Verify(low_memory=True)).outputs[0].kl_divergence
