@@ -9,6 +9,7 @@ from graphopt.errors import RunError, option
 from graphopt.graph.program import Program
 from graphopt.mnn.encodings import FLOAT16, FLOAT32
 from graphopt.mnn.version import Release
+from graphopt.quantization.algorithms.threads import one_blas_thread
 from graphopt.quantization.apply import put_weights
 from graphopt.quantization.calibration import calibrate
 from graphopt.quantization.calibration_set import CalibrationSet, InputHints
@@ -52,20 +53,30 @@ def quantize(
     if options.plain or not (is_lossy or options.has_target):
         return _without_running(plan, progress)
     try:
-        if calibration is None:
-            data = CalibrationSet.made_up_for(program, hints or InputHints(Preprocessing(), {}))
-        else:
-            data = CalibrationSet.given(calibration, program)
-        mended, notes = (program, []) if is_float16_safe else keep_in_range(program, data.samples, progress)
-        final = plan if mended is program else make_plan(mended, options, min_runtime, has_samples=not data.made_up)
-        if final.int8:
-            outcome = quantize_to_int8(final, data, progress)
-        else:
-            outcome = _quantize_weights(final, data, external, progress)
+        return _measured(program, plan, calibration, hints, external, is_float16_safe, progress)
     except NoSamplesError as error:
         return _unmeasured(plan, error, progress)
-    outcome.report.notes.extend(notes)
-    return outcome
+
+
+@one_blas_thread()  # so that no sum depends on the number of cores, and no idle thread competes with the runtime
+def _measured(
+    program: Program,
+    plan: Plan,
+    calibration: Samples | None,
+    hints: InputHints | None,
+    external: bool,
+    is_float16_safe: bool,
+    progress: Progress,
+) -> Outcome:
+    if calibration is None:
+        data = CalibrationSet.made_up_for(program, hints or InputHints(Preprocessing(), {}))
+    else:
+        data = CalibrationSet.given(calibration, program)
+    mended, notes = (program, []) if is_float16_safe else keep_in_range(program, data.samples, progress)
+    if mended is not program:
+        plan = make_plan(mended, plan.options, plan.min_runtime, has_samples=not data.made_up)
+    plan.notes += notes
+    return quantize_to_int8(plan, data, progress) if plan.int8 else _quantize_weights(plan, data, external, progress)
 
 
 def _quantize_weights(plan: Plan, data: CalibrationSet, external: bool, progress: Progress) -> Outcome:

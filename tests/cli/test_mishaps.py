@@ -78,6 +78,7 @@ def test_a_full_temporary_folder(digits, tmp_path):
     result = subprocess.run(
         [*command, archive(tmp_path / "sample.npz")],
         preexec_fn=lambda: resource.setrlimit(resource.RLIMIT_FSIZE, (1000, 1000)),
+        env=os.environ | {"PYTHONDONTWRITEBYTECODE": "1"},  # the limit would cut a .pyc file short
         capture_output=True,
         text=True,
     )

@@ -6,6 +6,7 @@ import shutil
 import signal
 import subprocess
 import sys
+from functools import partial
 
 import pytest
 from tokenizers import Tokenizer
@@ -107,7 +108,8 @@ def test_ctrl_c_ends_a_typed_conversation(folder, max_tokens, code):
     edit_json(folder / "config.json", logit_bias={"70": 1e4})
     keyboard, terminal = os.openpty()
     pipes = {"stdin": terminal, "stdout": subprocess.PIPE, "stderr": subprocess.PIPE}
-    with subprocess.Popen([*COMMAND, folder, "--max-tokens", max_tokens], **pipes) as process:
+    heeds_ctrl_c = partial(signal.signal, signal.SIGINT, signal.SIG_DFL)  # a job in the background ignores it
+    with subprocess.Popen([*COMMAND, folder, "--max-tokens", max_tokens], preexec_fn=heeds_ctrl_c, **pipes) as process:
         os.write(keyboard, b"Hello\n")
         assert process.stdout.read(1)
         said = b""

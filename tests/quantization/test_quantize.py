@@ -363,7 +363,7 @@ def test_from_onnx_to_a_quantized_external_model_in_one_step(cli, tmp_path):
 @pytest.mark.parametrize("as_list", [False, True])
 def test_an_llm_folder_is_kept_true(as_list, tmp_path):
     path = make_llm_folder(tmp_path / "llm", as_list)
-    quantized(path, path, 6, block=32, fp16_scales=True, plain=True)
+    quantized(path, path, 6, block=32, fp16_scales=True)
     quan = graphopt.load(path).net.oplists[-1].main.quanParameter
     assert quan.aMin == 1 and embedding_bytes(path.parent)[0] == quan.buffer.read()[-3200:] + quan.alphaFp16.read()
     tie = json.loads((path.parent / "llm_config.json").read_bytes())["tie_embeddings"]
@@ -376,7 +376,7 @@ def test_an_llm_folder_is_kept_true(as_list, tmp_path):
 )
 def test_a_real_llm_still_answers(options, tmp_path):
     (tmp_path / "new").mkdir()
-    quantized(SHARED / "data" / "smollm2" / "llm.mnn", tmp_path / "new" / "llm.mnn", plain=True, **options)
+    quantized(SHARED / "data" / "smollm2" / "llm.mnn", tmp_path / "new" / "llm.mnn", **options)
     assert "Paris" in greedy_answer(tmp_path / "new")
 
 

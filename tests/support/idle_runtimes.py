@@ -10,6 +10,7 @@ from collections import defaultdict
 from contextlib import ExitStack, contextmanager
 from unittest import mock
 
+from graphopt.errors import RunError
 from graphopt.runtime.process import Runtime
 
 _MOST_IDLE = 4
@@ -61,7 +62,10 @@ class IdleRuntimes:
         setting = getattr(runtime, "setting", None)
         if not (runtime._child and setting == _setting_of(runtime) and len(self._idle[setting]) < _MOST_IDLE):
             return _close(runtime)
-        _ask(runtime, "remove", {"verb": "clean"})
+        try:
+            _ask(runtime, "remove", {"verb": "clean"})
+        except RunError:  # a bad model has damaged it, which shows only as that is freed
+            return _close(runtime)
         runtime._log.seek(0)
         runtime._log.truncate()
         self._idle[setting].append((runtime._child, runtime._log, runtime._folder_name))

@@ -41,6 +41,11 @@ class FeatureRange(NamedTuple):
             and np.abs(self.mean).max() < _ORDINARY_MEAN
         )
 
+    @property
+    def is_faint(self) -> bool:
+        """Large first weights suggest such inputs, but may just as well make ordinary ones large. So both are drawn."""
+        return bool(self.deviation.max() < _LEAST_ORDINARY and (np.abs(self.mean) < _LEAST_ORDINARY).all())
+
     def apply(self, values: Array, random: Generator, kind: int) -> Array:
         """From values with a deviation of 1. The kinds that measure lie a little apart, as real inputs will."""
         offset = random.normal(0, 0.3, self.mean.shape) * self.deviation + self.doubt * random.choice([-1, 1])

@@ -72,7 +72,7 @@ class SyntheticSamples:
         for place, port in enumerate(self.ports):
             random = np.random.default_rng([kind, number, place])
             values = np.asarray(self._values(port, random, kind, number))
-            if port.name in self.ranges:
+            if port.name in self.ranges and not (number % 4 == 2 and self.ranges[port.name].is_faint):
                 if self.roles[port.name] == Role.SPECTROGRAM:
                     values = (values - values.mean()) / (values.std() or 1)
                 values = self.ranges[port.name].apply(values, random, kind)

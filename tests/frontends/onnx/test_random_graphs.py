@@ -62,6 +62,7 @@ def faults_of(runtime, seed, folder):
     return faults
 
 
+@pytest.mark.fresh_runtimes  # the peer's models can damage a process
 @pytest.mark.parametrize("part", range(4))
 def test_random_graphs(part, runtime, tmp_path):
     tried = {
