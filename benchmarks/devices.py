@@ -51,7 +51,7 @@ def written(step, source, folder, min_runtime):
         model = graphopt.load(source)
     model.optimize(min_runtime=min_runtime)
     if step == "4 bits":
-        model.quantize(4)
+        model.quantize(4, plain=True)
     model.save(folder / source.name, external=False)
     return folder / source.name
 

@@ -18,6 +18,7 @@ _ROUNDING_A_WEIGHT = 4000
 _RUNNING_A_WEIGHT = 1.6  # for each token, in a stage or on the engine
 _A_PRODUCT_IN_A_COVARIANCE = 0.8  # half are not needed, but it is factorized too
 _WRITING_WITH_A_WEIGHT = 5  # a token at a time
+_SHARE_OF_THE_PEAK = 0.75  # speed that a whole run keeps up
 _PROCESSES = 450e6  # bytes, for Python, NumPy and MNN, and what they have freed but not given back
 
 
@@ -53,7 +54,7 @@ def _multiply_adds_a_second() -> float:
         start = time.perf_counter()
         np.matmul(left, right)
         best = min(best, time.perf_counter() - start)
-    return len(left) ** 3 / best * math.pow(WORKERS, 0.75)
+    return _SHARE_OF_THE_PEAK * len(left) ** 3 / best * math.pow(WORKERS, 0.75)
 
 
 def _peak_bytes(stages: Stages, samples: Samples, plan: Plan, tokens: int, tokens_to_write: int) -> float:
