@@ -78,7 +78,8 @@ def peer(model, folder, case, method):
 
 def ours(model, folder, *flags):
     out, report = folder / "ours.mnn", folder / "report.json"
-    command = [*GRAPHOPT, "quantize", model, "-o", out, "--int8", "--calibration", folder / "calibration", *flags]
+    limit = flags or ("--max-error", "none")
+    command = [*GRAPHOPT, "quantize", model, "-o", out, "--int8", "--calibration", folder / "calibration", *limit]
     with report.open("w") as file:
         cost = run_with_children([*command, "--json"], file)
     int8 = json.loads(report.read_text())["quantize"]["int8"]
