@@ -12,6 +12,7 @@ from onnx import TensorProto
 
 from graphopt.errors import FormatError, PassError, Refusal
 from graphopt.frontends.common.assembly import Assembly, Names
+from graphopt.frontends.common.control import Subgraphs, open_assembly
 from graphopt.frontends.common.quantization import Quantization
 from graphopt.frontends.common.refusals import Refused
 from graphopt.frontends.onnx import functions
@@ -20,15 +21,14 @@ from graphopt.frontends.onnx.empties import may_give_nothing
 from graphopt.frontends.onnx.integers import magnitude_after, refuse_overflow, with_origin
 from graphopt.frontends.onnx.model import OnnxModel
 from graphopt.frontends.onnx.nans import keeping_nan, tested_for_nan
-from graphopt.frontends.onnx.node import LOWERINGS, Branch, Build, Node, Value
+from graphopt.frontends.onnx.node import LOWERINGS, Node, Value
 from graphopt.frontends.onnx.protos import COMPUTED_TYPES, HELD_AS, fed_inputs, needed_nodes, opsets_of
 from graphopt.frontends.onnx.validation import ONLY_REARRANGE, output_types, refuse_other_types, shape_with
-from graphopt.graph.op_graph import Graph, Tensor
+from graphopt.graph.op_graph import Tensor
 from graphopt.graph.ops.builder import declare
 from graphopt.graph.ops.constants import Constant
 from graphopt.graph.program import Program
 from graphopt.inference import Fact
-from graphopt.mnn.scope import Scope
 from graphopt.mnn.tables import OpType, SubGraphProto
 from graphopt.mnn.version import Release
 
@@ -100,21 +100,12 @@ class GraphLowering:
         inner.values.update(zip((entry.name for entry in parameters), arguments, strict=True))
         return inner.lower_all(graph.node, [output.name for output in graph.output])
 
-    def subgraph(self, name: str, build: Build, parameters: Sequence[Fact] = ()) -> Branch:
-        unique = self.conversion.names.unique
-        table = SubGraphProto(name=unique(name), tensors=[], nodes=[])
-        with Assembly(Graph.of(Scope(table), self.conversion.program), unique) as assembly:
-            assembly.node = self.assembly.node
-            given = [assembly.add_input(unique(f"{table.name}/input"), fact) for fact in parameters]
-            results = build(replace(self, assembly=assembly), given)
-            returned = [assembly.place(value.tensor) for value in results]
-            facts = [x.fact._replace(value=None) for x in returned]
-            if given:  # MNN feeds each output of a loop's body to the next iteration, so it hands on what it captured
-                returned[len(given) - 1 : len(given) - 1] = assembly.captured.values()
-            assembly.finish(returned, [unique(f"{table.name}/output") for _ in returned], given)
-        table.inputs = [x.index for x in (*given, *assembly.captured.values())]
-        self.conversion.subgraphs.append(table)
-        return Branch(table, {outer: x.name for outer, x in assembly.captured.items()}, results, facts)
+    @property
+    def subgraphs(self) -> Subgraphs:
+        return Subgraphs(self.conversion.names.unique, self.conversion.subgraphs)
+
+    def inside(self) -> GraphLowering:
+        return replace(self, assembly=open_assembly())
 
     def add_initializers(self, graph: onnx.GraphProto) -> None:
         for sparse in graph.sparse_initializer:

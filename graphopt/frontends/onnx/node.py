@@ -7,11 +7,10 @@ from typing import Any, NamedTuple, Protocol, TypeVar
 import onnx
 
 from graphopt.errors import Refusal
+from graphopt.frontends.common.control import Subgraphs
 from graphopt.frontends.common.quantization import Quantization
 from graphopt.graph.op_graph import Tensor
 from graphopt.graph.ops.builder import constant
-from graphopt.inference import Fact
-from graphopt.mnn.tables import SubGraphProto
 from graphopt.mnn.version import Release
 
 
@@ -62,19 +61,15 @@ class Surroundings(Protocol):
     def shows_rounding(self, name: str) -> bool:
         """Whether a tensor is cast or compared as it is, so that its exact value counts."""
 
-    def subgraph(self, name: str, build: "Build", parameters: Sequence[Fact] = ()) -> "Branch":
-        """Have `build` make a subgraph. One with parameters is the body of a loop."""
+    @property
+    def subgraphs(self) -> Subgraphs: ...
+
+    def inside(self) -> "Surroundings":
+        """Those of the subgraph that is being built."""
 
 
 Build = Callable[[Surroundings, list[Tensor]], Sequence[Value]]
 """Gets the subgraph's surroundings and its parameters, and returns its results."""
-
-
-class Branch(NamedTuple):
-    table: SubGraphProto
-    captured: dict[Tensor, str]  # the outer tensors that it reads, and what it calls each
-    results: Sequence[Value]
-    facts: list[Fact]  # of those
 
 
 @dataclass

@@ -7,6 +7,7 @@ from graphopt.graph.op_graph import Tensor
 from graphopt.graph.ops.arrange import reshape
 from graphopt.graph.ops.builder import emit
 from graphopt.graph.ops.compute import (
+    absolute,
     exact_product,
     exp,
     log1p,
@@ -71,3 +72,12 @@ def log_softmax(x: Tensor, axis: int) -> Tensor:
     is_peak = shifted >= 0
     others = reduce("SUM", select(is_peak, 0, exp(shifted)), [axis])
     return shifted - log1p(others + to_float(reduce("SUM", is_peak, [axis]) - 1))
+
+
+def precise_tanh(x: Tensor) -> Tensor:
+    # MNN's TANH has a fixed absolute error, so near zero x itself is closer.
+    return select(absolute(x) < 0.01, x, unary("TANH", x))
+
+
+def elu(x: Tensor, alpha: float = 1.0) -> Tensor:
+    return select(x < 0, unary("EXPM1", x) * alpha, x)

@@ -87,6 +87,10 @@ def reshape(x: Tensor, shape: Tensor | Sequence[int]) -> Tensor:
     return _relabel(OpType.Reshape, [x], t.Reshape(dims=wanted, dimType=Layout.NCHW)) if wanted else _scalar(x)
 
 
+def as_scalar(x: Tensor) -> Tensor:
+    return x if x.shape == () else reshape(x, [])
+
+
 def _scalar(x: Tensor) -> Tensor:
     # A subgraph loses its empty vectors when it is loaded, and a Reshape without `dims` crashes.
     return squeeze(reshape(x, [1]), [0]) if x.shape is None else squeeze(x, range(x.rank))

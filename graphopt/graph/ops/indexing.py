@@ -1,9 +1,22 @@
 """Gathers and scatters that are exact on tensors of any size. No index may be negative."""
 
 from graphopt.graph.op_graph import Tensor
-from graphopt.graph.ops.arrange import gather, gather_elements, length, move_axis, positions, reshape, shape_of, vector
+from graphopt.graph.ops.arrange import (
+    along,
+    arange,
+    expand,
+    gather,
+    gather_elements,
+    length,
+    move_axis,
+    positions,
+    reshape,
+    shape_of,
+    unsqueeze,
+    vector,
+)
 from graphopt.graph.ops.builder import constant, emit
-from graphopt.graph.ops.compute import EXACT_IN_FLOAT, exact_product
+from graphopt.graph.ops.compute import EXACT_IN_FLOAT, equal, exact_product, select
 from graphopt.graph.ops.scatter import scatter_runs
 from graphopt.graph.ops.shapes import product_of
 from graphopt.inference.base import INT_MAX, INT_MIN
@@ -77,3 +90,16 @@ def scatter_elements(x: Tensor, indices: Tensor, updates: Tensor, axis: int, mai
     # GPUs crash if the op is given an axis, so bring that one first.
     operands = [move_axis(operand, axis, 0) for operand in (x, indices, updates)]
     return move_axis(emit(OpType.ScatterElements, operands, main), 0, axis)
+
+
+def is_class(indices: Tensor, depth: Tensor, axis: int) -> Tensor:
+    """The one-hot mask of the indices, along a new axis."""
+    indices = unsqueeze(indices, [axis])
+    return equal(indices, along(arange(0, depth), indices.axis(axis), indices.rank))
+
+
+def reversed_sequences(x: Tensor, lengths: Tensor, time: int, batch: int) -> Tensor:
+    """Each item along the axis `batch`, with as many of its first steps reversed as `lengths` says."""
+    at, lengths = positions(x, time), along(lengths, batch, x.rank)
+    indices = expand(select(at < lengths, lengths - 1 - at, at), shape_of(x))
+    return elements_at(x, indices, time).assume(dims=x.shape)

@@ -2,6 +2,7 @@
 
 from graphopt.graph.op_graph import Tensor
 from graphopt.graph.ops.arrange import arange, cut, gather, length
+from graphopt.graph.ops.builder import constant
 from graphopt.graph.ops.compute import clamp, maximum, minimum, select
 from graphopt.inference.sizes import is_positive
 
@@ -31,3 +32,12 @@ def slice_axis(x: Tensor, axis: int, start: Tensor, stop: Tensor, stride: Tensor
     start = clamp(from_start(start), 0, size - backwards)
     stop = clamp(from_start(stop), 0 - backwards, size - backwards)
     return gather(x, arange(start, stop, stride), axis)
+
+
+def split_at_run_time(x: Tensor, axis: int, lengths: list[Tensor]) -> list[Tensor]:
+    start, parts = constant(0), []
+    for part_length in lengths:
+        stop = start + part_length
+        parts.append(cut(x, axis, start, stop))
+        start = stop
+    return parts

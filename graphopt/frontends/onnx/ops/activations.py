@@ -10,7 +10,17 @@ from graphopt.errors import Refusal
 from graphopt.frontends.onnx.empties import axes_that_may_be_empty
 from graphopt.frontends.onnx.node import Lowered, Node, lowers
 from graphopt.graph.op_graph import Tensor
-from graphopt.graph.ops.activations import between, clipped, leaky, log_softmax, prelu, rectified, tanh_gelu
+from graphopt.graph.ops.activations import (
+    between,
+    clipped,
+    elu,
+    leaky,
+    log_softmax,
+    precise_tanh,
+    prelu,
+    rectified,
+    tanh_gelu,
+)
 from graphopt.graph.ops.arrange import fill, literal, positions, reshape, shape_of
 from graphopt.graph.ops.builder import constant
 from graphopt.graph.ops.compute import absolute, equal, select, softmax, to_float, unary
@@ -60,8 +70,7 @@ def tanh(node: Node) -> Tensor:
     x = node[0]
     if node.context.readers(node.proto.output[0]) == {"Add"}:  # as in GELU; a sum keeps no more digits anyway
         return unary("TANH", x)
-    # MNN's TANH has a fixed absolute error, so near zero x itself is closer.
-    return select(absolute(x) < 0.01, x, unary("TANH", x))
+    return precise_tanh(x)
 
 
 @lowers("Gelu")
@@ -86,7 +95,7 @@ _NAMED = {
     "softsign": Activation(lambda x: x / (absolute(x) + 1)),
     "leakyrelu": Activation(leaky, (0.01,)),
     "thresholdedrelu": Activation(lambda x, alpha: select(x > alpha, x, 0), (1.0,)),
-    "elu": Activation(lambda x, alpha: select(x < 0, unary("EXPM1", x) * alpha, x), (1.0,)),
+    "elu": Activation(elu, (1.0,)),
     "affine": Activation(lambda x, alpha, beta: x * alpha + beta, (1.0, 0.0)),
     "scaledtanh": Activation(lambda x, alpha, beta: unary("TANH", x * beta) * alpha, (1.0, 1.0)),
     "hardsigmoid": Activation(lambda x, alpha, beta: clipped(x * alpha + beta, 0.0, 1.0), (0.2, 0.5)),
@@ -105,7 +114,7 @@ def exponential(node: Node) -> Tensor:
     x, is_scaled = node[0], node.op == "Selu"
     alpha = node.attribute("alpha", float(np.float32(1.6732632423543772)) if is_scaled else 1.0)
     gamma = node.attribute("gamma", float(np.float32(1.0507009873554805)) if is_scaled else 1.0)
-    return select(x < 0, unary("EXPM1", x) * float(alpha), x) * float(gamma)
+    return elu(x, float(alpha)) * float(gamma)
 
 
 @lowers("Softmax", "LogSoftmax", "Hardmax")

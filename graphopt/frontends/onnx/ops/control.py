@@ -8,19 +8,13 @@ from graphopt.errors import Refusal
 from graphopt.frontends.onnx.integers import TOO_WIDE, after_iterations, overflows
 from graphopt.frontends.onnx.node import Build, Lowered, Node, Surroundings, Value, lowers
 from graphopt.graph.op_graph import Tensor
-from graphopt.graph.ops.arrange import cut, flipped, gather, length, move_axis, reshape, squeeze, unsqueeze
-from graphopt.graph.ops.builder import constant, declare
+from graphopt.graph.ops.arrange import as_scalar, cut, flipped, gather, length, move_axis
+from graphopt.graph.ops.builder import constant
 from graphopt.graph.ops.compute import maximum, select
 from graphopt.graph.ops.indexing import within_int32
-from graphopt.inference import Fact
 from graphopt.inference.base import INT_MAX
-from graphopt.inference.control import either
-from graphopt.inference.sizes import fresh
-from graphopt.mnn import tables as t
-from graphopt.mnn.scope import Scope
 
 _NEEDS_MODULES = "Needs MNN's Module API"
-_SCALAR = Fact((), "int32", t.MNN_DATA_FORMAT.NCHW)
 
 Body = Callable[[Surroundings, Tensor, Tensor, list[Value]], Sequence[Value]]
 """From the iteration, the condition and the carried values: the next condition, those values, and any to stack."""
@@ -37,109 +31,42 @@ def conditional(node: Node) -> Lowered:
 def _choose(node: Node, condition: Tensor, then: Build, otherwise: Build) -> Sequence[Value]:
     if condition.number is not None:
         return (then if condition.number else otherwise)(node.context, [])
-    first = node.context.subgraph(f"{node.name}/then", then)
-    second = node.context.subgraph(f"{node.name}/else", otherwise)
-    if any(map(overflows, (*first.results, *second.results))):
-        raise Refusal(TOO_WIDE)
-    captured = list(first.captured | second.captured)
-    passed = [[branch.captured[x] for branch in (first, second) if x in branch.captured] for x in captured]
-    returned = [[scope.tensor_names[x] for x in scope.outputs()] for scope in (Scope(first.table), Scope(second.table))]
-    main = t.IfParam(
-        then_graph=first.table.name,
-        else_graph=second.table.name,
-        aliases_inputs=[t.StringVec(), *(t.StringVec(data=names) for names in passed)],
-        aliases_outputs=[t.StringVec(data=list(pair)) for pair in zip(*returned, strict=True)],
-    )
-    outputs = declare(t.OpType.If, [condition, *captured], main, list(map(either, first.facts, second.facts)))
+    sides: list[Sequence[Value]] = []
+
+    def lowered(build: Build) -> list[Tensor]:
+        sides.append(build(node.context.inside(), []))
+        if any(map(overflows, sides[-1])):
+            raise Refusal(TOO_WIDE)
+        return [value.tensor for value in sides[-1]]
+
+    outputs = node.context.subgraphs.choose(node.name, condition, lambda: lowered(then), lambda: lowered(otherwise))
     return [
         Value(x, a.onnx_type, is_clamped=a.is_clamped or b.is_clamped, may_be_empty=a.may_be_empty or b.may_be_empty)
-        for x, a, b in zip(outputs, first.results, second.results, strict=True)
+        for x, a, b in zip(outputs, *sides, strict=True)
     ]
 
 
 def repeat(node: Node, count: Tensor, going: Tensor | None, start: Sequence[Value], body: Body) -> list[Value]:
-    """MNN's While. It gives the carried values, then the stacked ones, which need at least one iteration.
+    """`Subgraphs.repeat`, with what ONNX knows of each tensor."""
+    values: list[Value] = []
 
-    Without `going`, it runs for `count` iterations whatever the body says.
-    """
-
-    # In float16 and on GPUs a body goes on seeing MNN's own iteration number as 0. So the last carried value counts.
-    initial = [*start, Value(constant(0))]
-
-    def build(inner: Surroundings, parameters: list[Tensor]) -> list[Value]:
-        _, condition, *tensors, number = parameters
+    def build(number: Tensor, condition: Tensor, tensors: list[Tensor]) -> list[Tensor]:
         carried = [Value(x, value.onnx_type) for x, value in zip(tensors, start, strict=True)]
-        goes_on, *results = body(inner, number, condition, carried)
-        if len(results) < len(start):
-            raise Refusal(f"its body has {len(results)} results, but needs {len(start)}: one for each loop variable")
-        if any(map(overflows, results)):
+        goes_on, *values[:] = body(node.context.inside(), number, condition, carried)
+        if any(map(overflows, values)):
             raise Refusal(TOO_WIDE)
-        following = number + 1
-        rows = [value._replace(tensor=_new_row(value.tensor, following)) for value in results[len(start) :]]
-        goes_on = Value(condition if going is None else _scalar(goes_on.tensor))
-        return [goes_on, *results[: len(start)], Value(following), *rows]
+        return [value.tensor for value in (goes_on, *values)]
 
-    # A length that the body changes is dynamic in it. That may change another, so repeat until none does.
-    carried, varying = [value.tensor.fact._replace(value=None) for value in initial], set[tuple[int, int]]()
-    while True:
-        branch = node.context.subgraph(f"{node.name}/body", build, [_SCALAR, _SCALAR, *carried])
-        if not (changed := _changed_axes(carried, branch.facts[1:]) - varying):
-            break
-        varying |= changed
-        carried = _with_dynamic_axes(carried, changed)
-
-    iterations = count.elements[0] if going is None and count.elements else fresh()
-    stacked = [
-        fact._replace(dims=None if fact.dims is None else (iterations, 1, *fact.dims[1:]))
-        for fact in branch.facts[1 + len(initial) :]
-    ]
-    inputs = [count, going or constant(1), *(value.tensor for value in initial), *branch.captured]
-    facts = [*_with_dynamic_axes(carried, varying), *(x.fact._replace(value=None) for x in branch.captured), *stacked]
-    outputs = declare(t.OpType.While, inputs, t.WhileParam(body_graph=branch.table.name), facts)
-    tensors = [*outputs[: len(start)], *(squeeze(x, [1]) for x in outputs[len(outputs) - len(stacked) :])]
-    values = [*branch.results[1 : len(initial)], *branch.results[1 + len(initial) :]]
+    tensors = node.context.subgraphs.repeat(node.name, count, going, [value.tensor for value in start], build)
     pairs = zip(tensors, values, strict=True)
     return [Value(x, value.onnx_type, after_iterations(value), may_be_empty=value.may_be_empty) for x, value in pairs]
-
-
-def _new_row(x: Tensor, iterations_done: Tensor) -> Tensor:
-    """`x` under an axis of 1, through a slice that depends on the iteration, so that MNN makes a new tensor.
-
-    Otherwise all iterations give the same object, and in float16 or on a GPU the first is stacked for them all.
-    """
-    return cut(unsqueeze(x, [0]), 0, 0, iterations_done)
-
-
-def _changed_axes(before: Sequence[Fact], after: Sequence[Fact]) -> set[tuple[int, int]]:
-    """Each as the number of a carried value, and one of its axes."""
-    changed = set()
-    for number, (old, new) in enumerate(zip(before, after, strict=False)):
-        if old.dims is not None and new.dims is not None and old.rank != new.rank:
-            raise Refusal("the rank of a loop variable changes between iterations")
-        changed |= {
-            (number, axis) for axis, size in enumerate(old.dims or ()) if not new.dims or new.dims[axis] != size
-        }
-    return changed
-
-
-def _with_dynamic_axes(facts: Sequence[Fact], axes: set[tuple[int, int]]) -> list[Fact]:
-    return [
-        fact._replace(
-            dims=fact.dims and tuple(fresh() if (number, at) in axes else n for at, n in enumerate(fact.dims))
-        )
-        for number, fact in enumerate(facts)
-    ]
-
-
-def _scalar(x: Tensor) -> Tensor:
-    return x if x.shape == () else reshape(x, [])
 
 
 @lowers("Loop", limits=f"{_NEEDS_MODULES}. Loop variables keep their rank, and do not start empty")
 def loop(node: Node) -> Lowered:
     graph, limit, condition = node.attribute("body"), node.optional(0), node.optional(1)
-    count = constant(INT_MAX) if limit is None else within_int32(_scalar(limit))
-    going, start = condition and _scalar(condition), [node.value(at) for at in range(2, len(node.values))]
+    count = constant(INT_MAX) if limit is None else within_int32(as_scalar(limit))
+    going, start = condition and as_scalar(condition), [node.value(at) for at in range(2, len(node.values))]
 
     def body(inner: Surroundings, number: Tensor, going: Tensor, carried: list[Value]) -> list[Value]:
         return inner.branch(graph, [Value(number, TensorProto.INT64), Value(going, TensorProto.BOOL), *carried])

@@ -11,6 +11,7 @@ from graphopt.frontends.onnx.integers import as_float, has_exact_remainder, magn
 from graphopt.frontends.onnx.node import Node, lowers
 from graphopt.frontends.onnx.protos import FLOAT_TYPES
 from graphopt.graph.op_graph import Tensor
+from graphopt.graph.ops.arithmetic import power, remainder
 from graphopt.graph.ops.arrange import fill, shape_of
 from graphopt.graph.ops.builder import binary, constant
 from graphopt.graph.ops.compute import (
@@ -25,7 +26,6 @@ from graphopt.graph.ops.compute import (
     round_to_even,
     round_to_format,
     select,
-    to_float,
     to_int,
     unary,
     unequal,
@@ -110,22 +110,8 @@ def bitwise_not(node: Node) -> Tensor:
 
 
 @lowers("Pow")
-def power(node: Node) -> Tensor:
-    base, exponent = node[0], node[1]
-    # Products are cheaper, and Vulkan's POW is undefined for a negative base.
-    if exponent.number in (2, 3, 4) and (exponent.rank == 0 or exponent.rank <= len(base.shape or ())):
-        square = unary("SQUARE", base)
-        if exponent.number == 3:
-            return square * base if base.is_float else exact_product(square, base)
-        return square if exponent.number == 2 else unary("SQUARE", square)
-    if base.is_float and not base.is_constant and exponent.number is not None and float(exponent.number).is_integer():
-        is_negative = base < 0  # ABS would lose NaN
-        size = binary("POW", select(is_negative, unary("NEG", base), base), to_float(exponent))
-        return select(is_negative, unary("NEG", size), size) if exponent.number % 2 else size
-    if base.is_float == exponent.is_float:
-        return binary("POW", base, exponent)
-    result = binary("POW", to_float(base), to_float(exponent))
-    return result if base.is_float else to_int(result)
+def raised(node: Node) -> Tensor:
+    return power(node[0], node[1])
 
 
 @lowers("Mod")
@@ -134,11 +120,7 @@ def modulo(node: Node) -> Tensor:
     truncates = node.choice("fmod", 0, 1)
     if has_exact_remainder(node) and (magnitude := node.value(0).magnitude) and magnitude.remainder:
         return magnitude.remainder(b.number)
-    if not a.is_float:
-        return a - exact_product(a / b, b) if truncates else a % b
-    rest = a % b  # with the sign of `a` on a CPU, and of `b` on a GPU
-    is_astray = unary("SIGN", rest) * unary("SIGN", a if truncates else b) < 0
-    return select(is_astray, rest - b if truncates else rest + b, rest)
+    return remainder(a, b, truncates=bool(truncates))
 
 
 @lowers("Round")

@@ -6,9 +6,10 @@ from graphopt.errors import Refusal
 from graphopt.frontends.onnx.node import Lowered, Node, lowers
 from graphopt.frontends.onnx.protos import FLOAT_TYPES
 from graphopt.graph.op_graph import Tensor
-from graphopt.graph.ops.arrange import arange, fill, positions, reshape
+from graphopt.graph.ops.arithmetic import progression
+from graphopt.graph.ops.arrange import fill, positions, reshape
 from graphopt.graph.ops.builder import constant
-from graphopt.graph.ops.compute import equal, to_float, to_int, unary
+from graphopt.graph.ops.compute import equal, to_float
 
 
 @lowers("Constant", limits="Not sparse, and not text")
@@ -33,10 +34,7 @@ def constant_of_shape(node: Node) -> Tensor:
 def sequence(node: Node) -> Tensor:
     node.ignore("stash_type")
     start, stop, stride = (value if value.shape == () else reshape(value, []) for value in node.operands)
-    if not start.is_float:
-        return arange(start, stop, stride)
-    # MNN's op adds the step again and again, and drifts.
-    return to_float(arange(0, to_int(unary("CEIL", (stop - start) / stride)))) * stride + start
+    return progression(start, stop, stride)
 
 
 @lowers("EyeLike")

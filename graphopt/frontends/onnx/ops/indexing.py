@@ -4,9 +4,6 @@ from graphopt.errors import Refusal
 from graphopt.frontends.onnx.node import Node, lowers
 from graphopt.graph.op_graph import Tensor
 from graphopt.graph.ops.arrange import (
-    along,
-    arange,
-    expand,
     gather,
     item,
     length,
@@ -16,11 +13,18 @@ from graphopt.graph.ops.arrange import (
     reshape,
     shape_of,
     squeeze,
-    unsqueeze,
 )
 from graphopt.graph.ops.builder import constant
-from graphopt.graph.ops.compute import equal, floats_only, select, to_int, unequal
-from graphopt.graph.ops.indexing import elements_at, gather_nd, scatter_elements, scatter_nd, within_int32
+from graphopt.graph.ops.compute import floats_only, select, to_int, unequal
+from graphopt.graph.ops.indexing import (
+    elements_at,
+    gather_nd,
+    is_class,
+    reversed_sequences,
+    scatter_elements,
+    scatter_nd,
+    within_int32,
+)
 from graphopt.graph.ops.slices import is_natural, slice_axis
 from graphopt.mnn import tables as t
 
@@ -122,14 +126,10 @@ def triangle(node: Node) -> Tensor:
 @lowers("OneHot")
 def one_hot(node: Node) -> Tensor:
     indices, depth, values = to_int(node[0]), to_int(reshape(node[1], [])), node[2]
-    indices = unsqueeze(indices + (indices < 0) * depth, [axis := node.attribute("axis", -1)])
-    classes = along(arange(0, depth), indices.axis(axis), indices.rank)
-    return select(equal(indices, classes), item(values, 1), item(values, 0))
+    indices = indices + (indices < 0) * depth
+    return select(is_class(indices, depth, node.attribute("axis", -1)), item(values, 1), item(values, 0))
 
 
 @lowers("ReverseSequence")
 def reverse_sequence(node: Node) -> Tensor:
-    x, time, batch = node[0], node.attribute("time_axis", 0), node.attribute("batch_axis", 1)
-    at, lengths = positions(x, time), along(node[1], batch, x.rank)
-    indices = expand(select(at < lengths, lengths - 1 - at, at), shape_of(x))
-    return elements_at(x, indices, time).assume(dims=x.shape)
+    return reversed_sequences(node[0], node[1], node.attribute("time_axis", 0), node.attribute("batch_axis", 1))

@@ -5,9 +5,10 @@ import numpy as np
 from graphopt.frontends.onnx.node import Lowered, Node, Value, lowers
 from graphopt.graph.op_graph import Tensor
 from graphopt.graph.ops import arrange
-from graphopt.graph.ops.arrange import cut, item, length, literal, permute, reshape, shape_of
+from graphopt.graph.ops.arrange import item, length, literal, permute, reshape, shape_of
 from graphopt.graph.ops.builder import constant, emit
 from graphopt.graph.ops.shapes import flatten, move_blocks, product_of
+from graphopt.graph.ops.slices import split_at_run_time
 from graphopt.inference.base import INT_MAX, INT_MIN, fits_int32
 from graphopt.mnn import tables as t
 from graphopt.mnn.tables import OpType
@@ -87,12 +88,7 @@ def split(node: Node) -> Lowered:
         return arrange.split(x, axis, [max(0, min(each, total - each * position)) for position in range(count)])
     else:
         lengths = [(length(x, axis) + (count - 1)) / count] * count
-    start, parts = constant(0), []
-    for part_length in lengths:
-        stop = start + part_length
-        parts.append(cut(x, axis, start, stop))
-        start = stop
-    return parts
+    return split_at_run_time(x, axis, lengths)
 
 
 @lowers("Expand")
