@@ -1,4 +1,4 @@
-"""Write graphopt/mnn/tables.py from the .fbs files beside this script.
+"""Write the tables of each format from its .fbs files: MNN's beside this script, and TFLite's in tflite/.
 
     python schema/generate.py
 
@@ -12,7 +12,11 @@ from dataclasses import dataclass
 from pathlib import Path
 
 SCHEMA = Path(__file__).resolve().parent
-TARGET = SCHEMA.parent / "graphopt" / "mnn" / "tables.py"
+PACKAGE = SCHEMA.parent / "graphopt"
+TARGETS = {
+    ".mnn": (SCHEMA, PACKAGE / "mnn" / "tables.py"),
+    ".tflite": (SCHEMA / "tflite", PACKAGE / "frontends" / "tflite" / "tables.py"),
+}
 
 SCALARS = {
     "bool": ("?", bool),
@@ -22,6 +26,7 @@ SCALARS = {
     "int32": ("i", int),
     "uint32": ("I", int),
     "int64": ("q", int),
+    "uint64": ("Q", int),
     "float32": ("f", float),
 }
 DECLARATION = re.compile(
@@ -34,9 +39,9 @@ FIELD = re.compile(
 MEMBER = re.compile(r"(?P<name>\w+) = (?P<number>\d+),")
 
 HEADER = '''\
-"""The tables and enums of the .mnn format.
+"""The tables and enums of the {suffix} format.
 
-Generated from schema/*.fbs by `python schema/generate.py`. Do not edit.
+Generated from {folder}/*.fbs by `python schema/generate.py`. Do not edit.
 """
 
 from __future__ import annotations
@@ -115,8 +120,10 @@ def python_class(declaration: Declaration, base: str, members: list[str]) -> str
     return f"class {declaration.name}({base}):\n{textwrap.indent(body, '    ')}\n"
 
 
-def generate() -> str:
-    known = {found.name: found for path in sorted(SCHEMA.glob("*.fbs")) for found in parse(path.read_text("utf-8"))}
+def generate(suffix: str) -> str:
+    folder, _ = TARGETS[suffix]
+    header = HEADER.format(suffix=suffix, folder=folder.relative_to(SCHEMA.parent).as_posix())
+    known = {found.name: found for path in sorted(folder.glob("*.fbs")) for found in parse(path.read_text("utf-8"))}
     enums, tables, unions, fields = [], [], [], []
     for name, declaration in known.items():
         entries = declaration.entries
@@ -133,8 +140,9 @@ def generate() -> str:
             if rows:
                 fields.append(f"{name}.FIELDS = (\n{rows})\n")
     # Tables refer to each other in cycles, so their fields are attached once all classes exist.
-    return "\n\n".join([HEADER, *enums, *tables, *unions, "".join(fields)])
+    return "\n\n".join([header, *enums, *tables, *unions, "".join(fields)])
 
 
 if __name__ == "__main__":
-    TARGET.write_text(generate(), "utf-8", newline="\n")
+    for suffix, (_, target) in TARGETS.items():
+        target.write_text(generate(suffix), "utf-8", newline="\n")

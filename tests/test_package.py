@@ -13,7 +13,8 @@ from tests.support.places import FIXTURES, ROOT, SHARED, needs_shared
 
 def test_the_generated_tables_are_fresh():
     script = runpy.run_path(str(ROOT / "schema" / "generate.py"))
-    assert script["generate"]() == script["TARGET"].read_text("utf-8"), "run `python schema/generate.py`"
+    for suffix, (_, target) in script["TARGETS"].items():
+        assert script["generate"](suffix) == target.read_text("utf-8"), "run `python schema/generate.py`"
 
 
 def test_folders_import_only_from_those_below():

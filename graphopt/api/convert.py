@@ -1,4 +1,4 @@
-"""Turn an ONNX model into an MNN one, and a checkpoint into an LLM folder."""
+"""Turn an ONNX or TFLite model into an MNN one, and a checkpoint into an LLM folder."""
 
 from __future__ import annotations
 
@@ -21,6 +21,7 @@ from graphopt.api.signature import public
 from graphopt.api.state import ModelState, fixed_shapes, state_of
 from graphopt.errors import OptionError, naming, option, path_of
 from graphopt.files.load import LoadOptions
+from graphopt.files.tflite_file import is_tflite
 from graphopt.frontends.huggingface.repository_name import repository_of
 from graphopt.llm.folder import MODULES, is_checkpoint
 from graphopt.mnn.metadata import label
@@ -92,6 +93,24 @@ def _from_onnx(
     return state
 
 
+def _imported(
+    model: PathOrBytes | ModelProto, options: ConvertOptions, target: ModelOptions, loading: LoadOptions
+) -> ModelState:
+    if not is_tflite(model):
+        return _from_onnx(model, options, target, loading)
+    from graphopt.frontends.tflite.importer import import_tflite
+    from graphopt.frontends.tflite.model import TfliteModel
+
+    source = TfliteModel(model)
+    with naming(source.name):
+        if options.outputs:
+            source.keep_only(options.outputs)
+        state = ModelState(import_tflite(source, target.input_shapes, target.min_runtime or DEFAULT_MIN_RUNTIME))
+    state.input_shapes = fixed_shapes(target.input_shapes)
+    state.require_runtime(target.min_runtime)
+    return state
+
+
 @public(
     options=ConvertOptions,
     target=ModelOptions,
@@ -119,7 +138,8 @@ def convert(
     `input_shapes` replaces the shapes that the inputs declare; -1 makes a dimension dynamic.
 
     Args:
-        model: An ONNX model, as a path, bytes or an `onnx.ModelProto`; or a Model, which takes only the later steps.
+        model: An ONNX or TFLite model, as a path or bytes; an `onnx.ModelProto`; or a Model, which takes only the
+            later steps.
             The path of a Hugging Face checkpoint gives an LLM folder, by default at 4 bits in blocks of 64.
             So does the `str` "OWNER/NAME", which is downloaded from the hub unless it seems to be a path.
         output: Where to write the model, or the folder.
@@ -151,7 +171,7 @@ def convert(
 
     refuse_adapters(model, options.lora)
     refuse_unwritable(path_of(output, "the output"))
-    state = state_of(model) if isinstance(model, Model) else _from_onnx(model, options, target, loading)
+    state = state_of(model) if isinstance(model, Model) else _imported(model, options, target, loading)
     if isinstance(model, Model) and options.outputs:
         cut_state(state, CutOptions(outputs=options.outputs))
     refuse_early(state, output, saving)

@@ -13,7 +13,7 @@ from graphopt.wire.flatbuf.table import Table, present
 
 _SIGNATURES = [
     (0, b"version https://git-lfs", "a Git LFS pointer; run `git lfs pull` to get the model"),
-    (4, b"TFL3", "a TFLite model; convert it with MNNConvert first"),
+    (4, b"TFL3", "a TFLite model; convert it with `graphopt convert` first"),
     (0, b"PK\x03\x04", "a zip archive (as PyTorch checkpoints and .npz files are)"),
     (0, b"\x1f\x8b\x08", "a gzip archive"),
     (0, b"GGUF", "a GGUF model"),

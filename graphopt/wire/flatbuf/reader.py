@@ -37,7 +37,7 @@ _MAX_LAYOUTS = 10_000  # real models have about a hundred
 _uint32 = struct.Struct("<I").unpack_from
 _int32 = struct.Struct("<i").unpack_from
 _SHORT_LIST = struct.Struct("<I4i")
-_TAG = "_union_tag"  # a table has at most one union
+_TAG = " tag"  # after the name of a union
 _new = object.__new__
 _vtable_head = struct.Struct("<HH").unpack_from
 
@@ -49,7 +49,7 @@ class _Layout(NamedTuple):
     names: tuple[str, ...]
     enums: tuple[tuple[str, Any, Any], ...]  # name, members by number, enum
     pointers: tuple[tuple[str, int, Callable[..., Any], Field], ...]  # name, offset in the table, decoder, field
-    union: tuple[Field, int] | None  # and its offset in the table, which is 0 if only the tag is there
+    unions: tuple[tuple[Field, int], ...]  # each with its offset in the table, which is 0 if only the tag is there
     unknown: tuple[tuple[int, int, int], ...]  # slot, offset in the table, room up to the next field
 
 
@@ -98,7 +98,7 @@ class _Reader:
         self._tables += 1
 
         vtable = at - _int32(buffer, at)[0]
-        scalars, names, enums, pointers, union, unknown = self._layouts.get((cls, vtable)) or self._layout(cls, vtable)
+        scalars, names, enums, pointers, unions, unknown = self._layouts.get((cls, vtable)) or self._layout(cls, vtable)
         if at + scalars.size > end:
             raise self._broken(f"a {cls.__name__} table", at)
         table = _new(cls)
@@ -110,8 +110,8 @@ class _Reader:
             if not (distance := values[name]):
                 raise self._broken(f"{cls.__name__}.{name}", at + offset)
             values[name] = decode(self, field, at + offset + distance, depth)
-        if union:
-            self._union(values, union[0], at + union[1], depth)
+        for field, offset in unions:
+            self._union(values, field, at + offset, depth)
         for slot, offset, room in unknown:
             self._note_unknown(values, self._unknown_field(slot, at + offset, room))
         if self._unknown_met != unknown_before:
@@ -137,7 +137,7 @@ class _Reader:
 
     def _union(self, values: dict[str, Any], field: Field, at: int, depth: int) -> None:
         assert field.members is not None
-        tag, distance = values.pop(_TAG, 0), values.pop(field.name, None)
+        tag, distance = values.pop(field.name + _TAG, 0), values.pop(field.name, None)
         if not tag:
             return
         if distance is None:
@@ -266,9 +266,9 @@ def _members(enum: type[OpenEnum]) -> dict[int, OpenEnum]:
 def _plan(cls: type[Table], vtable: bytes) -> _Layout:
     _, table_size, *offsets = struct.unpack(f"<{len(vtable) // 2}H", vtable)
     fields = {field.slot: field for field in cls.FIELDS}
-    union = next((field for field in cls.FIELDS if field.kind is Kind.UNION), None)
-    if union:
-        fields[union.slot - 1] = Field(_TAG, union.slot - 1, Kind.SCALAR, "B")
+    unions = [field for field in cls.FIELDS if field.kind is Kind.UNION]
+    for union in unions:
+        fields[union.slot - 1] = Field(union.name + _TAG, union.slot - 1, Kind.SCALAR, "B")
     offset_of = {slot: offset for slot, offset in enumerate(offsets) if offset}
     for required in cls.FIELDS:
         if required.required and required.slot not in offset_of:
@@ -296,5 +296,5 @@ def _plan(cls: type[Table], vtable: bytes) -> _Layout:
             pointers.append((field.name, offset, _DECODERS[field.kind], field))
         elif field.enum:
             enums.append((field.name, _members(field.enum), field.enum))
-    union_at = (union, offset_of.get(union.slot, 0)) if union else None
-    return _Layout(struct.Struct(codes), tuple(names), tuple(enums), tuple(pointers), union_at, tuple(unknown))
+    unions_at = tuple((union, offset_of.get(union.slot, 0)) for union in unions)
+    return _Layout(struct.Struct(codes), tuple(names), tuple(enums), tuple(pointers), unions_at, tuple(unknown))

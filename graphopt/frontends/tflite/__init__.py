@@ -1,0 +1,1 @@
+"""TFLite to plain MNN ops. The passes do the optimizing."""
