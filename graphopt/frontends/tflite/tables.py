@@ -477,8 +477,8 @@ class Conv2DOptions(Table):
     stride_w: int = 0
     stride_h: int = 0
     fused_activation_function: ActivationFunctionType = ActivationFunctionType.NONE
-    dilation_wfactor: int = 1
-    dilation_hfactor: int = 1
+    dilation_w_factor: int = 1
+    dilation_h_factor: int = 1
     quantized_bias_type: TensorType = TensorType.FLOAT32
 
 
@@ -490,8 +490,8 @@ class DepthwiseConv2DOptions(Table):
     stride_h: int = 0
     depth_multiplier: int = 0
     fused_activation_function: ActivationFunctionType = ActivationFunctionType.NONE
-    dilation_wfactor: int = 1
-    dilation_hfactor: int = 1
+    dilation_w_factor: int = 1
+    dilation_h_factor: int = 1
 
 
 class Pool2DOptions(Table):
@@ -830,9 +830,9 @@ class Conv3DOptions(Table):
     stride_w: int = 0
     stride_h: int = 0
     fused_activation_function: ActivationFunctionType = ActivationFunctionType.NONE
-    dilation_dfactor: int = 1
-    dilation_wfactor: int = 1
-    dilation_hfactor: int = 1
+    dilation_d_factor: int = 1
+    dilation_w_factor: int = 1
+    dilation_h_factor: int = 1
 
 
 class VarHandleOptions(Table):
@@ -1053,8 +1053,8 @@ Conv2DOptions.FIELDS = (
     Field("stride_w", 1, Kind.SCALAR, "i"),
     Field("stride_h", 2, Kind.SCALAR, "i"),
     Field("fused_activation_function", 3, Kind.SCALAR, "b", enum=ActivationFunctionType),
-    Field("dilation_wfactor", 4, Kind.SCALAR, "i"),
-    Field("dilation_hfactor", 5, Kind.SCALAR, "i"),
+    Field("dilation_w_factor", 4, Kind.SCALAR, "i"),
+    Field("dilation_h_factor", 5, Kind.SCALAR, "i"),
     Field("quantized_bias_type", 6, Kind.SCALAR, "b", enum=TensorType),
 )
 DepthwiseConv2DOptions.FIELDS = (
@@ -1063,8 +1063,8 @@ DepthwiseConv2DOptions.FIELDS = (
     Field("stride_h", 2, Kind.SCALAR, "i"),
     Field("depth_multiplier", 3, Kind.SCALAR, "i"),
     Field("fused_activation_function", 4, Kind.SCALAR, "b", enum=ActivationFunctionType),
-    Field("dilation_wfactor", 5, Kind.SCALAR, "i"),
-    Field("dilation_hfactor", 6, Kind.SCALAR, "i"),
+    Field("dilation_w_factor", 5, Kind.SCALAR, "i"),
+    Field("dilation_h_factor", 6, Kind.SCALAR, "i"),
 )
 Pool2DOptions.FIELDS = (
     Field("padding", 0, Kind.SCALAR, "b", enum=Padding),
@@ -1265,9 +1265,9 @@ Conv3DOptions.FIELDS = (
     Field("stride_w", 2, Kind.SCALAR, "i"),
     Field("stride_h", 3, Kind.SCALAR, "i"),
     Field("fused_activation_function", 4, Kind.SCALAR, "b", enum=ActivationFunctionType),
-    Field("dilation_dfactor", 5, Kind.SCALAR, "i"),
-    Field("dilation_wfactor", 6, Kind.SCALAR, "i"),
-    Field("dilation_hfactor", 7, Kind.SCALAR, "i"),
+    Field("dilation_d_factor", 5, Kind.SCALAR, "i"),
+    Field("dilation_w_factor", 6, Kind.SCALAR, "i"),
+    Field("dilation_h_factor", 7, Kind.SCALAR, "i"),
 )
 VarHandleOptions.FIELDS = (
     Field("container", 0, Kind.STRING),
