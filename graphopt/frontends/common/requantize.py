@@ -17,8 +17,9 @@ def requantize(
     program: Program,
     weights: Iterable[Quantization],
     activations: Mapping[tuple[float, float], Int8Params],
+    recenters: bool = False,
 ) -> list[str]:
-    """Returns notes for the report."""
+    """Returns notes for the report. With `recenters`, depthwise weights give up their zero point, to compute in int8."""
     notes = []
     if left := restore_weights(program, weights):
         notes.append(
@@ -30,7 +31,7 @@ def requantize(
     if program.min_runtime < ZERO_POINTS.first:
         return [*notes, f"it computes in float, since int8 needs MNN {ZERO_POINTS.first}"]
     with program.rewriting() as graphs:
-        regions = adopt_int8_params(graphs[0], activations)
+        regions = adopt_int8_params(graphs[0], activations, recenters)
         layers = [(graph, op) for graph in graphs for op in graph if op.type in CONVOLUTIONS | DECONVOLUTIONS]
         in_float = [graph.scope.op_name(op) for graph, op in layers if op not in regions.ops]
     rest = f"; {some_names(in_float, 1)} and the ops that have no int8 variant compute in float" if in_float else ""

@@ -12,6 +12,7 @@ from graphopt.mnn.encodings import BitPacked, Encoded, ForInt8
 from graphopt.mnn.int8 import Int8Params, breaks_i8mm, spreads_quant_info
 from graphopt.mnn.records import segments
 from graphopt.mnn.tables import Op, OpType
+from graphopt.mnn.values import Array
 from graphopt.mnn.weights import DEPTHWISE, Weights
 from graphopt.quantization.int8.regions import LOOKUP_FUNCTIONS, Regions, arithmetic, lookup_function
 from graphopt.storage.payload import Memory, Payload
@@ -87,13 +88,17 @@ def _fit_convolution(weights: Weights, before: Int8Params, after: Int8Params) ->
 
 def _raise_tiny_scales(weights: Weights, before: Int8Params, after: Int8Params) -> None:
     """Those of dead channels, whose weights hardly count beside their bias."""
-    quan, rows = weights.table.quanParameter, weights.shape[0]
+    quan = weights.table.quanParameter
     assert quan is not None and quan.alpha is not None
     offsets = (np.abs(weights.bias) + 128 * after.scale) / before.scale
     least = np.maximum(offsets / _LARGEST_BIAS, _SMALLEST_DEPTHWISE_SCALE)
-    if ((scales := quan.alpha.array("float32")) >= least).all():
-        return
-    encoding, reach = ForInt8.with_rows_of(weights.area), (127 * np.maximum(scales, least)).astype(np.float32)
+    if not ((scales := quan.alpha.array("float32")) >= least).all():
+        store_depthwise(weights, np.maximum(scales, least))
+
+
+def store_depthwise(weights: Weights, scales: Array) -> None:
+    """Round its weights to these scales, one for each channel, with no zero point."""
+    encoding, rows, reach = ForInt8.with_rows_of(weights.area), weights.shape[0], (127 * scales).astype(np.float32)
     values, header = weights.values(), encoding.header(rows, rows * weights.area)
     piece = encoding.encode(values.read(0, values.size), encoding.spanning(-reach, reach))
     weights.replace(Encoded(encoding, Memory(header + piece.data), len(header), Memory(piece.scales), 0.0))

@@ -8,21 +8,27 @@ from graphopt.graph.op_graph import Graph, Tensor
 from graphopt.mnn.encodings import BitPacked
 from graphopt.mnn.int8 import Int8Params
 from graphopt.mnn.tables import Op, OpType, Relu6
+from graphopt.mnn.values import Array
 from graphopt.mnn.weights import DEPTHWISE, Weights
 from graphopt.passes.fuse.paths import MOVERS
-from graphopt.quantization.int8.annotation import lowest_value, mark
+from graphopt.quantization.int8.annotation import lowest_value, mark, store_depthwise
 from graphopt.quantization.int8.regions import Regions, lookup_function, obstacles_in, plan
 
 
-def adopt_int8_params(graph: Graph, known: Mapping[tuple[float, float], Int8Params]) -> Regions:
-    """`known` are by the bounds of their clips. Outside the regions those stay, and the values are not rounded."""
+def adopt_int8_params(
+    graph: Graph, known: Mapping[tuple[float, float], Int8Params], recenters: bool = False
+) -> Regions:
+    """`known` are by the bounds of their clips. Outside the regions those stay, and the values are not rounded.
+
+    MNN's depthwise kernel has no zero point for weights. `recenters` takes it out of them, or else they stay in float.
+    """
     clips = {
         op: known[bounds]
         for op in graph
         if op.type == OpType.ReLU6 and isinstance(op.main, Relu6) and (bounds := _bounds(op.main)) in known
     }
     obstacle = obstacles_in(graph)
-    convolutions = {op for op in graph if obstacle(op) is None and _has_int8_weights(op)}
+    convolutions = {op for op in graph if obstacle(op) is None and _has_int8_weights(op, recenters)}
     allowed = set(graph)
     while True:
         regions = plan(graph, convolutions, clips, allowed.__contains__)
@@ -31,11 +37,15 @@ def adopt_int8_params(graph: Graph, known: Mapping[tuple[float, float], Int8Para
         if not unfit:
             break
         allowed -= unfit
+    params_of = {x: _clamped(graph, x, params, clips) for x, params in params_of.items()}
     for op in [op for op in regions.ops if op in clips]:
         graph.bypass(op, graph.inputs(op))
     regions = plan(graph, convolutions, clips, regions.ops.__contains__)
+    for op in regions.ops:
+        if op.type in DEPTHWISE and (weights := Weights.of(op)):
+            _recenter(weights)
     lowest = {x: lowest_value(group, regions) for group in regions.groups for x in group}
-    mark(graph, regions, {x: params_of[x]._replace(low=low) for x, low in lowest.items()})
+    mark(graph, regions, {x: params_of[x]._replace(low=max(low, params_of[x].low)) for x, low in lowest.items()})
     return regions
 
 
@@ -43,24 +53,48 @@ def _bounds(clip: Relu6) -> tuple[float, float]:
     return float(np.float32(clip.minValue)), float(np.float32(clip.maxValue))
 
 
-def _has_int8_weights(op: Op) -> bool:
+def _has_int8_weights(op: Op, recenters: bool) -> bool:
     weights = Weights.of(op)
     if weights is None or weights.are_inputs or not isinstance(encoding := weights.encoding, BitPacked):
         return False
     if encoding.bits != 8 or encoding.groups(weights.table) != weights.shape[0]:
         return False
     if op.type in DEPTHWISE:
-        quan = weights.table.quanParameter
-        return bool(encoding.symmetric and quan and quan.alpha and (quan.alpha.array("float32") >= 0).all())
+        return (encoding.symmetric or recenters) and bool((_scales(weights) >= 0).all())
     # NEON adds two products in 16 bits, which overflows if all four factors are -128.
     return bool(
         ((encoding.quantized_values(weights.table).array().reshape(weights.shape[0], -1) == -128).sum(1) < 2).all()
     )
 
 
+def _scales(weights: Weights) -> Array:
+    quan = weights.table.quanParameter
+    assert quan is not None and quan.alpha is not None
+    return quan.alpha.array("float32").reshape(weights.shape[0], -1)[:, -1]
+
+
+def _recenter(weights: Weights) -> None:
+    """A channel keeps its values if they lie within 127 steps of zero. Any other gets the scale that just holds it."""
+    if isinstance(weights.encoding, BitPacked) and not weights.encoding.symmetric:
+        peaks = np.abs(weights.values().array()).reshape(weights.shape[0], -1).max(1)
+        store_depthwise(weights, np.maximum(_scales(weights), peaks / 127))
+
+
 def _widest(group: list[Tensor], clips: Mapping[Op, Int8Params]) -> Int8Params | None:
     """The parts of a Concat each had a scale of their own, and then were rounded again."""
     return max((clips[op] for x in group if (op := x.producer) and op in clips), default=None)
+
+
+def _clamped(graph: Graph, x: Tensor, params: Int8Params, clips: Mapping[Op, Int8Params]) -> Int8Params:
+    """A tensor that takes the scale of a wider one still ends where its own range did."""
+    readers = list(x.uses)
+    if x.is_exposed or len(readers) != 1 or not (readers[0] in clips or readers[0].type in MOVERS):
+        return params
+    params = _clamped(graph, graph.output(readers[0]), params, clips)
+    if (own := clips.get(readers[0])) is None:
+        return params
+    low, high = (round((end - own.zero) * own.scale / params.scale) + params.zero for end in (own.low, own.high))
+    return params._replace(low=max(low, params.low), high=min(high, params.high))
 
 
 def _can_run(

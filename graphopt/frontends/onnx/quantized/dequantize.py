@@ -14,9 +14,9 @@ import numpy as np
 import onnx
 from onnx import NodeProto, TensorProto, helper, numpy_helper
 
-from graphopt.compat.clip_bounds import LARGEST_FLOAT
 from graphopt.errors import FormatError, Refusal
 from graphopt.files.onnx_file import StoredTensor
+from graphopt.frontends.common.grids import Bounds, Grid
 from graphopt.frontends.onnx.protos import QUANTIZED_RANGES, graphs_in, needed_nodes, opsets_of
 from graphopt.frontends.onnx.quantized.expansions import EXPANSIONS, MICROSOFT
 from graphopt.mnn.int8 import Int8Params
@@ -30,7 +30,6 @@ _MOVERS = {
 _KEEP_THE_RANGE = {*_MOVERS, "AveragePool", "Concat", "GlobalAveragePool", "GlobalMaxPool"}
 _NEVER_NEGATIVE = {"Abs", "Exp", "HardSigmoid", "Relu", "Sigmoid", "Softmax"}
 
-Bounds = tuple[float, float]
 ReadTensor = Callable[[TensorProto], StoredTensor]
 
 
@@ -225,31 +224,28 @@ class _Rewriter:
         limits = QUANTIZED_RANGES.get(self._quantized_type(node))
         if x in self._constants or isinstance(zero, str) or limits is None or not 0 < scale < np.inf:
             return False
-        low, high = ((limit - zero) * float(scale) for limit in limits)
-        if max(-low, high) + float(scale) > LARGEST_FLOAT:
+        grid = Grid(float(scale), zero, limits)
+        if grid.overflows:
             raise _damaged(
                 node,
                 f"its scale '{node.input[1]}' is {scale:.3g}, so its values overflow float32",
             )
-        # Wider than the quantized range, so that it is never taken for an activation, and short enough for OpenCL.
-        slack = 0.4 * float(scale)
-        bounds = [round(bound, 6 if scale > 1e-5 else 30) for bound in (low - slack, high + slack)]
-        twin = self._clip(self._restore_activation(x, low, high, scale.dtype), bounds[0], bounds[1], scale.dtype)
-        if limits[1] - limits[0] == 255:
-            first, last = np.array(bounds, scale.dtype).tolist()
-            self.grids[first, last] = Int8Params(float(scale), zero - limits[0] - 128)
+        twin = self._clip(self._restore_activation(x, grid, scale.dtype), *grid.marker, scale.dtype)
+        if params := grid.int8_params:
+            first, last = np.array(grid.marker, scale.dtype).tolist()
+            self.grids[first, last] = params
         self._twins[node.output[0]] = _Twin(twin, scale, zero)
-        self._not_negative |= {twin} if low == 0 else set()
+        self._not_negative |= {twin} if grid.ends[0] == 0 else set()
         return False
 
-    def _restore_activation(self, x: str, low: float, high: float, dtype: np.dtype[Any]) -> str:
+    def _restore_activation(self, x: str, grid: Grid, dtype: np.dtype[Any]) -> str:
         """Quantizers drop a ReLU or a Clip, since quantizing clips too. A GPU does not quantize, and needs it."""
         producer = self._producers.get(x)
         if producer is None or producer.op_type in _NEVER_NEGATIVE | {"Clip", "Tanh"}:
             return x
-        span = high - low
-        if producer.op_type not in _KEEP_THE_RANGE and span > 0.1 and abs(2 * span - round(2 * span)) < 1e-5:
-            return self._clip(x, round(low, 6), round(high, 4), dtype)  # no range that was measured is so round
+        low, high = grid.ends
+        if producer.op_type not in _KEEP_THE_RANGE and grid.is_round:
+            return self._clip(x, round(low, 6), round(high, 4), dtype)
         return self.node("Relu", x) if low == 0 and x not in self._not_negative else x
 
     def _clip(self, x: str, low: float, high: float, dtype: np.dtype[Any]) -> str:
