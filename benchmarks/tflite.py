@@ -2,9 +2,9 @@
 
     python benchmarks/tflite.py FOLDER... [--only accuracy speed]
 
-An error is the relative L2 distance from LiteRT's default kernels, over a few samples, for the worst output. "Kernels" is
-the same distance for LiteRT's reference kernels, and "twin" for the file's weights on unrounded activations. A float file
-is right within 1e-3, and each output of a quantized one within twice the larger of those two, for that output.
+An error is the relative L2 distance from LiteRT's default kernels, over a few samples, for the worst output. "Kernels"
+is the same distance for LiteRT's reference kernels, and "twin" for the file's weights on unrounded activations. A float
+file is right within 1e-3, and each output of a quantized one within twice the larger of those two, for that output.
 """
 
 import argparse
@@ -169,7 +169,9 @@ def accuracy(paths, has_peer):
             refusals[path.name] = error
         verdicts = [case.verdict(each) if case else "LiteRT cannot run it" for each in (ours, theirs)]
         sizes = [f"{each.stat().st_size / path.stat().st_size:.2f}" if each.exists() else "" for each in (ours, theirs)]
-        spreads = ["" if each is None else f"{each.max():.2g}" for each in ((case.kernels, case.twin) if case else [None] * 2)]
+        spreads = [
+            "" if each is None else f"{each.max():.2g}" for each in ((case.kernels, case.twin) if case else [None] * 2)
+        ]
         right += [verdict.startswith("right") for verdict in verdicts]
         row(path.stem, verdicts[0] if ours.exists() else "refused", *spreads, sizes[0], layers, verdicts[1], sizes[1])
     print(f"\nOf {len(paths)} files, graphopt gets {right[0]} right, and MNNConvert {right[1]}.")

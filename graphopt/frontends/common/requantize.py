@@ -19,7 +19,7 @@ def requantize(
     activations: Mapping[tuple[float, float], Int8Params],
     recenters: bool = False,
 ) -> list[str]:
-    """Returns notes for the report. With `recenters`, depthwise weights give up their zero point, to compute in int8."""
+    """Returns notes for the report. With `recenters`, depthwise weights lose their zero point, to run in int8."""
     notes = []
     if left := restore_weights(program, weights):
         notes.append(

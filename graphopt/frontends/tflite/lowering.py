@@ -9,7 +9,7 @@ from graphopt.frontends.tflite import tables as t
 from graphopt.frontends.tflite.conversion import Conversion
 from graphopt.frontends.tflite.model import name_of
 from graphopt.frontends.tflite.node import LOWERINGS, Node
-from graphopt.frontends.tflite.quantized import is_quantized
+from graphopt.frontends.tflite.quantized import check_scales, is_quantized
 from graphopt.frontends.tflite.value import Value
 from graphopt.graph.op_graph import Tensor
 from graphopt.graph.ops.builder import builder
@@ -75,6 +75,7 @@ class GraphLowering:
         if node.op not in LOWERINGS:
             raise Refusal("graphopt does not convert this op")
         try:
+            check_scales(node.op, [self.tensors[number] for number in (*node.inputs, *node.outputs) if number != -1])
             given = LOWERINGS[node.op].lower(node)
             results = [given] if isinstance(given, Tensor | Value) else list(given)
             if len(results) != len(node.outputs):
@@ -82,7 +83,8 @@ class GraphLowering:
             values = [x if isinstance(x, Value) else Value(x, node.order) for x in results]
             for position, value in enumerate(values):
                 if is_quantized(info := node.output_info(position)):
-                    values[position] = self.conversion.quantized.result(info, value, node.op)
+                    source = node.info(0) if node.has(0) else None
+                    values[position] = self.conversion.quantized.result(info, value, node.op, source)
         except (ArithmeticError, LookupError, ValueError) as error:
             if isinstance(error, GraphoptError):
                 raise

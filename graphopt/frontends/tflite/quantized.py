@@ -1,33 +1,159 @@
-"""Tensors that have a scale and a zero point."""
+"""Tensors that have a scale and a zero point.
 
-from graphopt.errors import Refusal
+Ops are lowered on their real values, in float. A clip marks each quantized activation, and `finish` then puts the ops
+between those marks in int8.
+"""
+
+import math
+from collections.abc import Sequence
+
+import numpy as np
+
+from graphopt.errors import FormatError, Refusal
+from graphopt.frontends.common.grids import Bounds, Grid
+from graphopt.frontends.common.quantization import Quantization
 from graphopt.frontends.tflite import tables as t
 from graphopt.frontends.tflite.value import Value
 from graphopt.graph.op_graph import Tensor
+from graphopt.graph.ops.activations import clipped, rectified
+from graphopt.graph.ops.builder import constant
+from graphopt.graph.ops.compute import floats_only, to_float
 from graphopt.graph.ops.constants import Constant
 from graphopt.graph.program import Program
+from graphopt.mnn.int8 import Int8Params
+from graphopt.mnn.tables import OpType
+from graphopt.mnn.values import Array
+
+_LIMITS = {
+    t.TensorType.INT4: (-8, 7),
+    t.TensorType.INT8: (-128, 127),
+    t.TensorType.UINT8: (0, 255),
+    t.TensorType.INT16: (-32768, 32767),
+}
+# A mark after these would only stand in the optimizer's way, as between a padding and its convolution.
+_UNMARKED = {"EXPAND_DIMS", "PAD", "RESHAPE", "SQUEEZE", "TRANSPOSE"}
+# LiteRT runs these on the quantized values, without a look at their scale.
+_BLIND_TO_SCALES = {
+    *_UNMARKED,
+    *("AVERAGE_POOL_2D", "BATCH_TO_SPACE_ND", "BROADCAST_TO", "DEPTH_TO_SPACE", "GATHER", "GATHER_ND", "MAXIMUM"),
+    *("MAX_POOL_2D", "MINIMUM", "MIRROR_PAD", "PACK", "PADV2", "RESIZE_BILINEAR", "RESIZE_NEAREST_NEIGHBOR"),
+    *("REVERSE_V2", "SLICE", "SPACE_TO_BATCH_ND", "SPACE_TO_DEPTH", "SPLIT", "SPLIT_V", "STRIDED_SLICE"),
+    *("TILE", "UNPACK"),
+}
+_FUSE_ACTIVATIONS = {"ADD", "CONV_2D", "DEPTHWISE_CONV_2D", "FULLY_CONNECTED", "MUL", "SUB", "TRANSPOSE_CONV"}
 
 
 def is_quantized(info: t.TensorDef) -> bool:
-    return bool(info.quantization and info.quantization.scale) and "INT" in info.type.name
+    """Old files give a scale of 0 to plain integers."""
+    return "INT" in info.type.name and bool(_scales(info).any())
+
+
+def _scales(info: t.TensorDef) -> Array:
+    return np.array((info.quantization and info.quantization.scale) or (), np.float32)
+
+
+def _scales_and_zeros(info: t.TensorDef) -> tuple[Array, Array]:
+    own, scales = info.quantization, _scales(info)
+    zeros = np.array((own and own.zero_point) or [0], np.int64)
+    low, high = _LIMITS.get(info.type, (0, 0))
+    if not (np.isfinite(scales) & (scales >= 0)).all():
+        raise FormatError(f"'{info.name}' has a scale that is negative or not finite")
+    if zeros.size not in (1, scales.size):
+        raise FormatError(f"'{info.name}' has {scales.size} scales and {zeros.size} zero points")
+    if info.type in _LIMITS and not low <= zeros.min() <= zeros.max() <= high:
+        raise FormatError(f"'{info.name}' has a zero point that {info.type.name.lower()} cannot hold")
+    return scales, np.broadcast_to(zeros, scales.shape)
+
+
+def _grid_of(info: t.TensorDef) -> Grid:
+    scales, zeros = _scales_and_zeros(info)
+    if info.type not in _LIMITS or scales.size > 1:
+        raise Refusal(f"'{info.name}' is an activation that has {scales.size} scales, in {info.type.name.lower()}")
+    grid = Grid(float(scales[0]), int(zeros[0]), _LIMITS[info.type])
+    if grid.overflows:
+        raise FormatError(f"'{info.name}' has a scale of {grid.scale:.3g}, so its values overflow float32")
+    return grid
+
+
+def _is_within(inner: Grid, outer: Grid) -> bool:
+    """To the nearest step."""
+    return outer.ends[0] - outer.scale <= inner.ends[0] and inner.ends[1] <= outer.ends[1] + outer.scale
+
+
+def check_scales(kind: str, tensors: Sequence[t.TensorDef]) -> None:
+    """Refuse an op that would give quantized values another meaning. `tensors` are its inputs and outputs."""
+    if kind == "CAST" and any(map(is_quantized, tensors)):
+        raise Refusal("it casts the values of a quantized tensor without their scale")
+    # A table that is gathered from may have a scale for each row.
+    whole = [info for info in tensors if kind in _BLIND_TO_SCALES and is_quantized(info) and _scales(info).size == 1]
+    grids = list(map(_grid_of, whole))
+    if not all(_is_within(grid, grids[0]) and _is_within(grids[0], grid) for grid in grids):
+        raise Refusal("its inputs and its output are quantized differently")
+
+
+def _with_its_activation(x: Tensor, grid: Grid) -> Tensor:
+    """The converter drops a ReLU or a clip, since quantizing clips too. A GPU does not quantize, and needs it."""
+    (low, high), last = grid.ends, x.producer and x.producer.type
+    if last == OpType.ReLU6:
+        return x
+    if low == 0 and math.isclose(high, 6, abs_tol=grid.scale / 2):
+        return clipped(x, 0, 6)
+    if grid.is_round:
+        return clipped(x, round(low, 6), round(high, 4))
+    return rectified(x) if low == 0 and last != OpType.ReLU else x
 
 
 class Quantized:
     def __init__(self, program: Program) -> None:
-        self.program = program
+        self._program, self._is_used = program, False
+        self._weights: list[Quantization] = []
+        self._marks: dict[Bounds, Int8Params] = {}
 
     def constant(self, info: t.TensorDef, stored: Constant) -> Tensor:
         """The real values of a quantized constant."""
-        raise Refusal("it is quantized")
+        assert info.quantization is not None
+        (scales, zeros), dims = _scales_and_zeros(info), stored.fixed_dims()
+        axis = info.quantization.quantized_dimension if len(dims) > 1 else 0  # a bias may name its weights' axis
+        if scales.size > 1 and not (0 <= axis < len(dims) and dims[axis] == scales.size):
+            raise FormatError(f"'{info.name}' has {scales.size} scales for axis {axis} of the shape {list(dims)}")
+        along = [scales.size if each == axis else 1 for each in range(len(dims))]
+        scales, zeros = scales.reshape(along), zeros.reshape(along).astype(np.float32)
+        weights = np.asarray((stored.array.astype(np.float32) - zeros) * scales)
+        if not np.isfinite(weights).all():
+            raise FormatError(f"'{info.name}' has a scale of {scales.max():.3g}, so its values overflow float32")
+        if info.type in _LIMITS and dims:
+            self._weights.append(Quantization.of(weights, scales, zeros, _LIMITS[info.type]))
+        self._is_used = True
+        return constant(weights)
 
     def input(self, info: t.TensorDef, fed: Tensor) -> Value:
-        """The real values of a quantized input. `fed` is uint8 if the input is, and otherwise float."""
-        raise Refusal("it is quantized")
+        """The real values of a quantized input. `fed` is an integer if the input is uint8, and otherwise float."""
+        grid = _grid_of(info)
+        return Value(self._marked(fed if fed.is_float else (to_float(fed) - grid.zero) * grid.scale, grid))
 
-    def result(self, info: t.TensorDef, value: Value, kind: str) -> Value:
-        """What an op of this kind leaves in a quantized tensor."""
-        raise Refusal("it is quantized")
+    def result(self, info: t.TensorDef, value: Value, kind: str, source: t.TensorDef | None) -> Value:
+        """What an op of this kind leaves in a quantized tensor. `source` is the op's first input."""
+        x, grid = value.held, _grid_of(info)
+        floats_only(x)
+        if kind in _UNMARKED:
+            return value
+        if kind in _FUSE_ACTIVATIONS:
+            x = _with_its_activation(x, grid)
+        elif kind == "QUANTIZE" and source and is_quantized(source) and not _is_within(_grid_of(source), grid):
+            x = clipped(x, *(round(end, 6) for end in grid.ends))  # two marks in a row would count as the wider one
+        return Value(self._marked(x, grid), value.order)
+
+    def _marked(self, x: Tensor, grid: Grid) -> Tensor:
+        self._is_used = True
+        if params := grid.int8_params:
+            low, high = np.array(grid.marker, np.float32).tolist()
+            self._marks[low, high] = params
+        return clipped(x, *grid.marker)
 
     def finish(self) -> list[str]:
         """Called once the graph is whole. Returns notes for the report."""
-        return []
+        if not self._is_used:
+            return []
+        from graphopt.frontends.common.requantize import requantize  # a float model is spared importing the quantizer
+
+        return requantize(self._program, self._weights, self._marks, recenters=True)

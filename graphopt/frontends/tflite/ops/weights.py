@@ -4,7 +4,7 @@ from graphopt.frontends.tflite.node import Node, lowers
 from graphopt.frontends.tflite.value import Value
 
 
-@lowers("DENSIFY", "DEQUANTIZE")
+@lowers("DENSIFY", "DEQUANTIZE", "QUANTIZE")
 def expanded(node: Node) -> Value:
     """A tensor is dense, and in real units, from the moment that it is read."""
     return node.value(0)

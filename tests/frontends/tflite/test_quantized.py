@@ -1,0 +1,123 @@
+"""Quantized TFLite models. LiteRT's integer kernels are the reference."""
+
+import numpy as np
+import pytest
+
+import graphopt
+from graphopt.mnn.int8 import int8_convolutions
+from graphopt.mnn.scope import Scope
+from tests.frontends.tflite.models import Graph, options, run_litert
+from tests.frontends.tflite.quantized_models import SHAPE, grid, layer, mobile_block, sample_and_result, signed
+from tests.support.mnn import relative_error
+
+float_twin = pytest.importorskip("graphopt.frontends.tflite.twin").float_twin
+
+
+def converted(model, folder, tolerance=0.03, **how):
+    """Returns the result's tables."""
+    path, (sample, expected) = folder / "model.mnn", sample_and_result(model)
+    graphopt.convert(model, path, **how)
+    found = graphopt.run(path, sample)
+    for name, values in expected.items():
+        assert found[name].dtype == np.float32 and found[name].shape == values.shape
+        assert relative_error(values, found[name]) < tolerance, name
+    return graphopt.load(path).net
+
+
+@pytest.mark.parametrize("dtype", ["int8", "uint8"])
+def test_each_layer_computes_in_int8(dtype, tmp_path):
+    net = converted(mobile_block(dtype), tmp_path)
+    assert len(int8_convolutions(Scope(net))) == 4
+    (fed,) = (op.main for op in net.oplists if op.type.name == "Input")
+    assert fed.dtype.name == {"int8": "DT_FLOAT", "uint8": "DT_UINT8"}[dtype]
+
+
+def test_int16_computes_in_float(tmp_path):
+    assert not converted(mobile_block("int16"), tmp_path, 1e-3).extraTensorDescribe
+
+
+def test_a_runtime_without_int8_computes_in_float(tmp_path):
+    assert not converted(mobile_block("int8"), tmp_path, min_runtime="3.0.0").extraTensorDescribe
+
+
+def test_a_gpu_gets_the_relu6_that_a_grid_stood_for(tmp_path):
+    sample, expected = sample_and_result(model := mobile_block("uint8"))
+    graphopt.convert(model, tmp_path / "model.mnn")
+    bare = graphopt.load(tmp_path / "model.mnn")
+    bare.net.extraTensorDescribe = None
+    assert sum(op.main.common.relu6 for op in bare.net.oplists if "Convolution" in op.type.name) == 2
+    bare.save(tmp_path / "bare.mnn")
+    assert relative_error(expected["y"], graphopt.run(tmp_path / "bare.mnn", sample)["y"]) < 0.05
+
+
+@pytest.mark.parametrize(
+    ("kind", "given", "shape"),
+    [
+        ("CONV_2D", SHAPE, (64, 3, 3, 8)),
+        ("DEPTHWISE_CONV_2D", (1, 5, 5, 128), (1, 5, 5, 128)),
+        ("FULLY_CONNECTED", (2, 96), (64, 96)),
+    ],
+)
+def test_dynamic_range_weights_keep_their_values_and_size(kind, given, shape, tmp_path):
+    g, path = Graph(), tmp_path / "model.mnn"
+    model = g.returns(layer(g, kind, g.input(given, name="x"), shape, {"name": "y"}))
+    graphopt.convert(model, path)
+    sample, expected = sample_and_result(model)
+    found = graphopt.run(path, sample)["y"]
+    assert relative_error(run_litert(float_twin(model), sample)["y"], found) < 1e-5
+    assert relative_error(expected["y"], found) < 0.02
+    assert path.stat().st_size < 1.1 * len(model)
+
+
+def test_float_and_int8_layers_mix(tmp_path):
+    g = Graph()
+    x = g.op("QUANTIZE", [layer(g, "CONV_2D", g.input(SHAPE), (8, 1, 1, 8), {})], **signed("int8", 5.1))
+    x = g.op("DEQUANTIZE", [layer(g, "CONV_2D", x, (8, 3, 3, 8), signed("int8", 6.1), seed=1)])
+    net = converted(g.returns(layer(g, "CONV_2D", x, (8, 1, 1, 8), {}, seed=2)), tmp_path, 0.04)
+    assert len(int8_convolutions(Scope(net))) == 1
+
+
+@pytest.mark.parametrize(("first", "second"), [(1.1, 4.1), (4.1, 1.1)])
+def test_both_grids_of_a_quantize_clamp(first, second, tmp_path):
+    g = Graph()
+    x = g.op("QUANTIZE", [g.input(SHAPE, **signed("uint8", 4))], **signed("int8", 4))
+    x = g.op("QUANTIZE", [layer(g, "CONV_2D", x, (8, 1, 1, 8), signed("int8", first))], **signed("int8", second))
+    net = converted(g.returns(layer(g, "CONV_2D", x, (8, 1, 1, 8), signed("int8", 4.3), seed=1)), tmp_path)
+    assert len(int8_convolutions(Scope(net))) == 2
+
+
+def test_the_parts_of_a_concatenation_keep_their_ends(tmp_path):
+    g = Graph()
+    x = g.input(SHAPE, **signed("uint8", 4))
+    parts = [layer(g, "CONV_2D", x, (8, 1, 1, 8), grid("uint8", -0.7, 0.9 + 3 * n), seed=n) for n in range(2)]
+    x = g.op("CONCATENATION", parts, options("Concatenation", axis=3), **grid("uint8", -0.7, 3.9))
+    converted(g.returns(layer(g, "CONV_2D", x, (8, 1, 1, 16), signed("uint8", 4.3), seed=2)), tmp_path)
+
+
+@pytest.mark.parametrize(
+    ("kind", "result", "reason"), [("CAST", {}, "without their scale"), ("SQUEEZE", signed("int8", 9), "differently")]
+)
+def test_an_op_that_ignores_a_scale_is_refused(kind, result, reason, tmp_path):
+    g = Graph()
+    model = g.returns(g.op(kind, [g.input(SHAPE, **signed("int8", 4))], **result))
+    with pytest.raises(graphopt.UnsupportedError, match=f"{kind}.*{reason}"):
+        graphopt.convert(model, tmp_path / "model.mnn")
+
+
+@pytest.mark.parametrize(
+    ("details", "cause"),
+    [
+        ({"scale": float("nan")}, "not finite"),
+        ({"scale": -1}, "negative"),
+        ({"scale": 3e38}, "overflow"),
+        ({"scale": 1, "zero": 300}, "zero point"),
+        ({"scale": [1, 2, 3]}, "3 scales for axis 0"),
+        ({"scale": [1, 2], "axis": 5}, "2 scales for axis 5"),
+    ],
+)
+def test_damaged_scales(details, cause, tmp_path):
+    g = Graph()
+    weights = g.constant(np.full((2, 4), 100), "int8", **details)
+    model = g.returns(g.op("FULLY_CONNECTED", [g.input((1, 4)), weights, None], options("FullyConnected")))
+    with pytest.raises(graphopt.FormatError, match=cause):
+        graphopt.convert(model, tmp_path / "model.mnn")
