@@ -292,3 +292,71 @@ form(
     c=normal(2, 80).astype("float16"),
 )
 form("shared weights", {"x": (2, 64)}, "m = MatMul(x, w) y = MatMul(m, w)", w=normal(64, 64, scale=0.1))
+form(
+    "narrow outputs",
+    {"x": np.float32([0, 1.5, 127.5, 200, 255]), "i": ints(0, -129, 128, 255, 70001)},
+    "y = Cast<to=2>(x) z = Cast<to=3>(i) q = QuantizeLinear(x, scale)",
+    "y z q",
+    scale=number(4),
+)
+form(
+    "sequences",
+    {"xn": (3, 10), "at": np.array(1, "int64"), "count": np.array(3, "int64")},
+    "s = SplitToSequence<axis=1>(xn, four) y = SequenceAt(s, at) none = SequenceEmpty() rows, same = "
+    "Loop(count, , none, w) <body = b (int64 i, bool c, seq(float[10]) had, float[10,10] v) "
+    "=> (bool d, seq(float[10]) has, float[10,10] u) "
+    "{ d = Identity(c) r = Gather(xn, i) m = MatMul(r, v) has = SequenceInsert(had, m) u = Identity(v) }> "
+    "z = ConcatFromSequence<axis=0>(rows)",
+    "y z",
+    four=np.array(4, "int64"),
+    w=normal(10, 10, scale=0.3),
+)
+each(
+    "scatters by extremes",
+    {"x": (3, 900), "at": _random.integers(850, 900, (3, 100)), "z": (3, 100)},
+    [f'ScatterElements<axis=1, reduction="{name}">' for name in ("max", "min")],
+    "x, at, z",
+)
+each(
+    "scatters of integers by extremes",
+    {
+        "xn": _random.integers(-9, 9, (4, 3)) + 2**25,
+        "at": ints(1, 3, 1)[:, None],
+        "z": normal(3, 3, scale=9).astype("int64") + 2**25,
+    },
+    [f'ScatterND<reduction="{name}">' for name in ("max", "min")],
+    "xn, at, z",
+)
+form(
+    "pooling indices",
+    {"x": normal(2, 8, 14, 12, scale=3).round()},
+    "p, at = MaxPool<kernel_shape=[2,2], strides=[2,2]>(x) y = MaxUnpool<kernel_shape=[2,2], strides=[2,2]>(p, at) "
+    "q, z = MaxPool<kernel_shape=[3,3], pads=[1,1,1,1]>(x)",
+    "y at z",
+)
+each(
+    "antialiasing",
+    {"xn": (2, 3, 17, 19)},
+    [f'Resize<mode="{mode}", antialias=1, axes=[2,3]>' for mode in ("linear", "cubic")],
+    "xn, , , sizes",
+    sizes=ints(5, 8),
+)
+each(
+    "antialiasing at any size",
+    {"xn": (3001, 4)},
+    [f'Resize<mode="{mode}", antialias=1, axes=[0]>' for mode in ("linear", "cubic")],
+    "xn, , , sizes",
+    sizes=ints(700),
+)
+form(
+    "grouped attention",
+    {"q": (2, 1, 64), "k": (2, 1, 32), "v": (2, 1, 32), "keys": (2, 2, 5, 16), "values": (2, 2, 5, 16)}
+    | {"last": np.int32([5, 2]), "total": np.array(6, "int32")},
+    "y, z, u = com.microsoft.GroupQueryAttention<num_heads=4, kv_num_heads=2, do_rotary=1>"
+    "(q, k, v, keys, values, last, total, cosines, sines)",
+    "y z u",
+    cosines=np.cos(normal(8, 8)),
+    sines=np.sin(normal(8, 8)),
+)
+FORMS["grouped attention"][0].opset_import.add(domain="com.microsoft", version=1)
+form("cache update", {"x": (2, 2, 6, 4), "z": (2, 2, 2, 4), "at": ints(4, 1)}, "y = TensorScatter(x, z, at)", opset=24)

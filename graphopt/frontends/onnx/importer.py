@@ -55,7 +55,8 @@ def import_onnx(model: OnnxModel, input_shapes: Shapes, min_runtime: Release) ->
     if floating:
         from graphopt.frontends.common.requantize import requantize  # a float model is spared importing the quantizer
 
-        program.document.source.notes = requantize(program, conversion.quantizations, floating.grids)
+        source = program.document.source
+        source.notes = [*source.notes, *requantize(program, conversion.quantizations, floating.grids)]
     if model.has_float16:
         store_halves(program.document)
     own = {entry.key: entry.value for entry in model.proto.metadata_props}
@@ -105,6 +106,11 @@ def _convert(conversion: Conversion, assembly: Assembly, proto: onnx.ModelProto,
     if conversion.refused:
         ends = last_sound_tensors(graph, conversion.lost, lambda name: _can_be_output(lowering.values.get(name)))
         raise not_convertible(conversion.refused, [] if ends == output_names else ends)
+    conversion.program.document.source.notes = [
+        f"the output '{name}' is {type_name(value.onnx_type)} in ONNX; MNN gives the same values as int32"
+        for name, value in zip(output_names, results, strict=True)
+        if value.onnx_type in QUANTIZED_RANGES
+    ]
     assembly.finish([value.tensor for value in results], output_names, inputs)
     for x in inputs:
         hold_input(x)
@@ -146,8 +152,8 @@ def _check_output(value: Value) -> None:
         raise Refusal(TOO_WIDE)
     if value.may_wrap:
         raise Refusal(MAY_WRAP)
-    if value.onnx_type in QUANTIZED_RANGES:
-        raise Refusal(f"MNN does not compute on {type_name(value.onnx_type)}")
+    if value.items:
+        raise Refusal("it is a sequence, and MNN has none; join it with ConcatFromSequence")
     if value.tensor.is_constant:
         _ = value.tensor.payload  # refuses what does not fit
 

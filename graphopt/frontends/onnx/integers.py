@@ -27,7 +27,7 @@ _SMALL_FACTOR = 16
 _LARGEST_DIVISOR = 2**29
 
 _ARITHMETIC = {"Add", "Sub", "Mul", "Neg"}
-_GIVE_POSITIONS = {"Shape", "Size", "NonZero", "ArgMax", "ArgMin", "TopK", "NonMaxSuppression"}
+_GIVE_POSITIONS = {"Shape", "Size", "NonZero", "ArgMax", "ArgMin", "MaxPool", "TopK", "NonMaxSuppression"}
 _KEEP_THE_MAGNITUDE = {
     *("Abs", "Cast", "CastLike", "Clip", "Compress", "Max", "Min", "Range", "ReduceMax", "ReduceMean", "ReduceMin"),
     *("Relu", "Trilu", "Where", "Scatter", "ScatterElements", "ScatterND", *ONLY_REARRANGE),

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from collections import ChainMap
 from collections.abc import Iterable, Sequence
-from contextlib import suppress
 from dataclasses import dataclass, field, replace
 
 import onnx
@@ -18,12 +17,20 @@ from graphopt.frontends.common.refusals import Refused
 from graphopt.frontends.onnx import functions
 from graphopt.frontends.onnx import ops as ops  # fills LOWERINGS
 from graphopt.frontends.onnx.empties import may_give_nothing
+from graphopt.frontends.onnx.folding import Ambiguous, can_fold, folded
 from graphopt.frontends.onnx.integers import magnitude_after, refuse_overflow, with_origin
 from graphopt.frontends.onnx.model import OnnxModel
 from graphopt.frontends.onnx.nans import keeping_nan, tested_for_nan
-from graphopt.frontends.onnx.node import LOWERINGS, Node, Value
-from graphopt.frontends.onnx.protos import COMPUTED_TYPES, HELD_AS, fed_inputs, needed_nodes, opsets_of
-from graphopt.frontends.onnx.validation import ONLY_REARRANGE, output_types, refuse_other_types, shape_with
+from graphopt.frontends.onnx.node import LOWERINGS, Lowered, Node, Value
+from graphopt.frontends.onnx.protos import COMPUTED_TYPES, HELD_AS, RANDOM_OPS, fed_inputs, needed_nodes, opsets_of
+from graphopt.frontends.onnx.validation import (
+    ONLY_REARRANGE,
+    SEQUENCE_OPS,
+    output_types,
+    refuse_other_types,
+    refuse_sequences,
+    shape_with,
+)
 from graphopt.graph.op_graph import Tensor
 from graphopt.graph.ops.builder import declare
 from graphopt.graph.ops.constants import Constant
@@ -35,8 +42,8 @@ from graphopt.mnn.version import Release
 _CALL_SUBGRAPHS = {"If", "Loop", "Scan"}
 # ONNX's inference would copy the large attributes of these, and rejects the STFT that PyTorch exports.
 _SKIP_ONNX_INFERENCE = {"Constant", "STFT", "QuantizeLinear", "DequantizeLinear", *_CALL_SUBGRAPHS}
+_SKIP_ONNX_INFERENCE |= SEQUENCE_OPS  # we tell it only of tensors
 _COMPARISONS = {"Equal", "Greater", "GreaterOrEqual", "Less", "LessOrEqual", "IsInf"}
-_RANDOM = {"RandomNormal", "RandomNormalLike", "RandomUniform", "RandomUniformLike", "Multinomial"}
 _NO_NOISE = "MNN draws the same numbers on every call, so its noise has to be an input of the model"
 _ONNXRUNTIMES_WITHOUT_A_DOMAIN = {"LayerNormalization", "SimplifiedLayerNormalization"}
 
@@ -176,23 +183,26 @@ class GraphLowering:
 
     def _lower_or_refuse(self, proto: onnx.NodeProto, types: dict[str, onnx.TypeProto]) -> None:
         """Fills `types` even if it refuses: with those of this node's outputs, later nodes can be judged too."""
-        schema = self._schema(proto)
-        lowering = LOWERINGS.get(_key_of(proto))
-        if schema and lowering is None and not functions.has_function(schema):
-            with suppress(Refusal, Blocked):
-                types.update(output_types(self._node(proto), schema, self.opsets))
-            raise Refusal(_NO_NOISE if proto.op_type in _RANDOM else "the op is not supported")
-        node, graph = self._node(proto), self.assembly.graph
-        first_new = len(graph.scope.tensor_names)
-        if schema and proto.op_type not in _SKIP_ONNX_INFERENCE:
-            types.update(output_types(node, schema, self.opsets))
-        refuse_other_types(node, types)
-        refuse_overflow(node)
-        made = lowering.lower(node) if lowering else self.expand(node)
-        if isinstance(made, Tensor):
-            made = keeping_nan(node, made, proto.output[0] in self.tested)
-        if node.unread:
-            raise Refusal(f"its attribute '{min(node.unread)}' is not supported")
+        schema, graph = self._schema(proto), self.assembly.graph
+        first_new, unsupported = len(graph.scope.tensor_names), _unsupported(proto, schema)
+        try:
+            node = self._node(proto)
+            refuse_sequences(node)
+            if proto.op_type == "Identity" and any(value and value.items for value in node.values):
+                self.values[proto.output[0]] = node.value(0)
+                return
+            if schema and proto.op_type not in _SKIP_ONNX_INFERENCE and not _is_old_group_norm(schema):
+                types.update(output_types(node, schema, self.opsets))
+        except (Refusal, Blocked) as failure:
+            raise unsupported or failure from None
+        try:
+            if unsupported:
+                raise unsupported
+            made = self._apply_lowering(node, types)
+        except Refusal as refusal:
+            if isinstance(refusal, Ambiguous) or not can_fold(node, types):
+                raise
+            made = folded(node, types, self.opsets, refusal)
         results = dict(enumerate([made] if isinstance(made, Tensor) else made))
         for position, name in enumerate(proto.output):
             if node.wants(position):
@@ -203,6 +213,17 @@ class GraphLowering:
                 is_new = not isinstance(x, Constant) and x.graph is graph and x.index >= first_new
                 self._bind(name, value._replace(tensor=x.assume(dims=shape) if is_new else x), is_new)
 
+    def _apply_lowering(self, node: Node, types: dict[str, onnx.TypeProto]) -> Tensor | Lowered:
+        refuse_other_types(node, types)
+        refuse_overflow(node)
+        lowering = LOWERINGS.get(_key_of(node.proto))
+        made = lowering.lower(node) if lowering else self.expand(node)
+        if isinstance(made, Tensor):
+            made = keeping_nan(node, made, node.proto.output[0] in self.tested)
+        if node.unread:
+            raise Refusal(f"its attribute '{min(node.unread)}' is not supported")
+        return made
+
     def _node(self, proto: onnx.NodeProto) -> Node:
         return Node(proto, self.opsets.get("", 0), [self._value(name) if name else None for name in proto.input], self)
 
@@ -212,6 +233,17 @@ class GraphLowering:
         elif is_new:
             x.graph.rename(x, self.prefix + name)
         self.values[name] = value
+
+
+def _unsupported(proto: onnx.NodeProto, schema: onnx.defs.OpSchema | None) -> Refusal | None:
+    if schema is None or _key_of(proto) in LOWERINGS or functions.has_function(schema):
+        return None
+    return Refusal(_NO_NOISE if proto.op_type in RANDOM_OPS else "the op is not supported")
+
+
+def _is_old_group_norm(schema: onnx.defs.OpSchema) -> bool:
+    """ONNX's checker rejects it as deprecated, but it is the only one in opsets 18 to 20."""
+    return schema.name == "GroupNormalization" and schema.deprecated
 
 
 def _described(result: Tensor | Value, inferred: onnx.TypeProto, node: Node) -> Value:

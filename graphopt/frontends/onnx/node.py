@@ -35,6 +35,15 @@ class Value(NamedTuple):
     may_be_empty: bool = False  # or, for a small tensor of integers, may hold the length of one that is
     is_fed: bool = False  # computed from the values of an int64 input, which may be of any size
     may_wrap: bool = False  # holds a product of such values, with nothing to show that it is small
+    items: "Items | None" = None  # of a sequence; `tensor` is then its length
+
+
+class Items(NamedTuple):
+    """The ways in which the tensors of a sequence are known. It has at least one."""
+
+    listed: tuple[Value, ...] | None = None
+    pick: Callable[[Tensor], Value] | None = None  # by a position that is not negative
+    rows: Value | None = None  # all of them, stacked
 
 
 class Surroundings(Protocol):

@@ -1,7 +1,7 @@
 """Ask ONNX whether a node is valid, and what it knows of the outputs that our own inference cannot."""
 
 import onnx
-from onnx import helper
+from onnx import TensorProto, helper
 
 from graphopt.errors import Refusal
 from graphopt.frontends.onnx.node import Node, Value
@@ -21,6 +21,8 @@ ONLY_REARRANGE = {
     *("Pad", "Reshape", "Shape", "Size", "Slice", "SpaceToDepth", "Split", "Squeeze", "Tile", "Transpose"),
     "Unsqueeze",
 }
+_READ_A_SEQUENCE = {"ConcatFromSequence", "SequenceAt", "SequenceErase", "SequenceInsert", "SequenceLength"}
+SEQUENCE_OPS = {*_READ_A_SEQUENCE, "SequenceConstruct", "SequenceEmpty", "SplitToSequence"}
 
 
 def type_of(value: Value | None) -> onnx.TypeProto:
@@ -33,6 +35,9 @@ def type_of(value: Value | None) -> onnx.TypeProto:
 
 def output_types(node: Node, schema: onnx.defs.OpSchema, opsets: dict[str, int]) -> dict[str, onnx.TypeProto]:
     given = {name: value for name, value in zip(node.proto.input, node.values, strict=True) if value is not None}
+    if node.op in ("GatherND", "ScatterND") and any(node.values[1:2]) and node.value(1).onnx_type == TensorProto.INT32:
+        # ONNX allows only int64 indices, but exporters write these too, and the meaning is plain.
+        given[node.proto.input[1]] = node.value(1)._replace(onnx_type=TensorProto.INT64)
     data = {
         name: onnx.numpy_helper.from_array(x.array.astype(helper.tensor_dtype_to_np_dtype(onnx_type)))
         for name, (x, onnx_type, *_) in given.items()
@@ -54,12 +59,20 @@ def refuse_other_types(node: Node, outputs: dict[str, onnx.TypeProto]) -> None:
     types = [found.tensor_type.elem_type for found in outputs.values() if found.HasField("tensor_type")]
     if node.op not in _WIDEN:
         types += [value.onnx_type for value in node.values if value]
+    takes_bytes = node.op in ONLY_REARRANGE or node.op in SEQUENCE_OPS or node.op in ("Cast", "CastLike")
     for onnx_type in types:
-        if onnx_type and onnx_type not in (HELD_AS if node.op in ONLY_REARRANGE else COMPUTED_TYPES):
+        if onnx_type and onnx_type not in (HELD_AS if takes_bytes else COMPUTED_TYPES):
             raise Refusal(f"MNN does not compute on {type_name(onnx_type)}")
     harmless = range(len(node.values))[_TAKE_CLAMPED.get(node.op, slice(0))]
     if any(value and value.is_clamped and position not in harmless for position, value in enumerate(node.values)):
         raise Refusal("it reads an integer that does not fit MNN's int32")
+
+
+def refuse_sequences(node: Node) -> None:
+    """Unless the op takes one in that place."""
+    first_tensor = 1 if node.op in _READ_A_SEQUENCE or node.op == "Identity" else 0
+    if any(value and value.items for value in node.values[first_tensor : 2 if node.op == "Loop" else None]):
+        raise Refusal("it does not take a sequence")
 
 
 def shape_with(x: Tensor | None, theirs: onnx.TypeProto) -> Shape | None:

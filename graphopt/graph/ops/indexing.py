@@ -58,6 +58,17 @@ def _all_coordinates(indices: Tensor, axis: int) -> list[Tensor]:
     return [indices if each == axis else positions(indices, each) for each in range(indices.rank)]
 
 
+def offsets_of_elements(x: Tensor, indices: Tensor, axis: int) -> Tensor:
+    """Where in `x` each index of a scatter along `axis` points."""
+    return _offsets(x, _all_coordinates(indices, axis))
+
+
+def offsets_of_runs(x: Tensor, indices: Tensor, depth: int) -> Tensor:
+    """Where in `x` each element of the parts lies that rows of `depth` coordinates pick."""
+    run = product_of(x, depth, None)
+    return unsqueeze(exact_product(_offsets(x, _columns(indices, depth)), run), [-1]) + arange(0, run)
+
+
 def _columns(indices: Tensor, depth: int) -> list[Tensor]:
     return [gather(indices, constant(column), -1) for column in range(depth)]
 
@@ -85,8 +96,7 @@ def scatter_nd(x: Tensor, indices: Tensor, depth: int, updates: Tensor, main: t.
 
 def scatter_elements(x: Tensor, indices: Tensor, updates: Tensor, axis: int, main: t.BinaryOp) -> Tensor:
     if _may_be_huge(x):
-        offsets = _offsets(x, _all_coordinates(indices, axis))
-        return scatter_runs(x, offsets, reshape(updates, [-1, 1]), main)
+        return scatter_runs(x, offsets_of_elements(x, indices, axis), reshape(updates, [-1, 1]), main)
     # GPUs crash if the op is given an axis, so bring that one first.
     operands = [move_axis(operand, axis, 0) for operand in (x, indices, updates)]
     return move_axis(emit(OpType.ScatterElements, operands, main), 0, axis)

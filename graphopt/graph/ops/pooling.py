@@ -4,10 +4,12 @@ import math
 
 from graphopt.graph.op_graph import Tensor
 from graphopt.graph.ops.activations import between
-from graphopt.graph.ops.arrange import along, gather, length, squeeze, unsqueeze
+from graphopt.graph.ops.arrange import along, gather, length, positions, squeeze, unsqueeze
 from graphopt.graph.ops.builder import constant
 from graphopt.graph.ops.compute import clamp, floats_only, minimum, packed, reduce, select, to_float, unary
 from graphopt.graph.ops.extremes import may_be_very_low
+from graphopt.graph.ops.indexing import by_offsets, elements_at
+from graphopt.graph.ops.reductions import position_of_extreme
 from graphopt.graph.ops.windows import Window, padded_first, pads_of, same_padding
 from graphopt.inference.sizes import Size
 from graphopt.mnn import tables as t
@@ -73,15 +75,32 @@ def _by_mnn(x: Tensor, windows: list[Window], rounds_up: bool, is_max: bool) -> 
     return packed(OpType.Pooling, [x], main)
 
 
-def pool_axis(
-    x: Tensor, axis: int, window: Window, rounds_up: bool, operation: str, counts_padding: bool = False
-) -> Tensor:
+def _places(x: Tensor, axis: int, window: Window, rounds_up: bool) -> tuple[Tensor, Tensor]:
+    """The positions that each window reads, as a row, and the padding after the data."""
     size, stride = length(x, axis), window.stride
     before, after = same_padding(x, axis, window) if window.same else (constant(window.before), constant(window.after))
     count = (size + before + after + (stride - 1 if rounds_up else 0) - window.extent) / stride + 1
     if rounds_up:
         count = minimum(count, (size + before - 1) / stride + 1)
-    at = window._replace(before=0).taps(count) - before
+    return window._replace(before=0).taps(count) - before, after
+
+
+def offsets_of_maxima(x: Tensor, offsets: Tensor, windows: list[Window], rounds_up: bool) -> Tensor:
+    """`offsets` has the shape of `x`. Gives its element where each window has its first maximum, in row-major order."""
+    for axis, window in reversed(list(enumerate(windows, 2))):
+        size, (at, _) = length(x, axis), _places(x, axis, window, rounds_up)
+        inside, at = (at >= 0) * (at < size), clamp(at, 0, size - 1)
+        taps = select(along(inside, axis, x.rank + 1), gather(x, at, axis), -math.inf)
+        best = position_of_extreme(taps, axis + 1, largest=True, keep=False)
+        places = by_offsets(at, [positions(best, axis), best])
+        x, offsets = elements_at(x, places, axis), elements_at(offsets, places, axis)
+    return offsets
+
+
+def pool_axis(
+    x: Tensor, axis: int, window: Window, rounds_up: bool, operation: str, counts_padding: bool = False
+) -> Tensor:
+    size, (at, after) = length(x, axis), _places(x, axis, window, rounds_up)
     inside = (at >= 0) * (at < size)
     taps = gather(x, clamp(at, 0, size - 1), axis)
     taps = select(along(inside, axis, taps.rank), taps, -math.inf if operation == "MAXIMUM" else 0)

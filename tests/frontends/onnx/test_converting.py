@@ -100,7 +100,7 @@ def test_a_sentinel_may_reach_a_slice_but_nothing_else(agrees):
 
 def test_one_message_lists_every_node_that_is_refused(cli, tmp_path):
     graph = """(float[1,2,4,4] x, int64[2] n) => (float[] d, float[] e, int64[] f, float[] g) {
-        a = Det(x)   b = Relu(a)   c = Det(b)   d = Resize<antialias=1, mode="linear">(x, , , sizes)
+        a = Det(x)   b = Relu(a)   c = Det(b)   d = Resize<antialias=1>(x, , , sizes)
         e = own.Mystery(c)   f = Add(n, big)   unread = Det(x)
         g = LSTM<hidden_size=1, activations=["Tanh"]>(b3, w, w) }""".replace(
         "g = LSTM", "b3 = Reshape(b, shape) g = LSTM"
@@ -111,7 +111,7 @@ def test_one_message_lists_every_node_that_is_refused(cli, tmp_path):
     for part in (
         "m.onnx: cannot be converted faithfully",
         "Det 'a' and 1 more: the op is not supported",
-        "Resize 'd': antialias=1 is not supported",
+        "Resize 'd': antialias needs the mode linear or cubic",
         "Mystery 'e': ONNX does not define it in the domain own",
         f"Add 'f': the constant {2**40} does not fit",
         "LSTM 'g': it names too few activations",

@@ -6,7 +6,9 @@ from onnx import GraphProto, TensorProto
 
 from graphopt.errors import Refusal
 from graphopt.frontends.onnx.integers import TOO_WIDE, after_iterations, overflows
+from graphopt.frontends.onnx.loop_variables import sort_variables
 from graphopt.frontends.onnx.node import Build, Lowered, Node, Surroundings, Value, lowers
+from graphopt.frontends.onnx.ops.sequences import sequence_of_rows
 from graphopt.graph.op_graph import Tensor
 from graphopt.graph.ops.arrange import as_scalar, cut, flipped, gather, length, move_axis
 from graphopt.graph.ops.builder import constant
@@ -35,6 +37,8 @@ def _choose(node: Node, condition: Tensor, then: Build, otherwise: Build) -> Seq
 
     def lowered(build: Build) -> list[Tensor]:
         sides.append(build(node.context.inside(), []))
+        if any(value.items for value in sides[-1]):
+            raise Refusal("its branches give a sequence")
         if any(map(overflows, sides[-1])):
             raise Refusal(TOO_WIDE)
         return [value.tensor for value in sides[-1]]
@@ -64,15 +68,35 @@ def repeat(node: Node, count: Tensor, going: Tensor | None, start: Sequence[Valu
 
 @lowers("Loop", limits=f"{_NEEDS_MODULES}. Loop variables keep their rank, and do not start empty")
 def loop(node: Node) -> Lowered:
-    graph, limit, condition = node.attribute("body"), node.optional(0), node.optional(1)
+    start = [node.value(at) for at in range(2, len(node.values))]
+    graph, carried, grown = sort_variables(node.attribute("body"), start)
+    if len(graph.output) <= len(start):
+        raise Refusal(
+            f"its body has {len(graph.output) - 1} results, but needs {len(start)}: one for each loop variable"
+        )
+    order = [*carried, *grown, *range(len(start), len(graph.output) - 1)]  # of the outputs that MNN's loop gives
+
+    def body(inner: Surroundings, number: Tensor, going: Tensor, values: list[Value]) -> list[Value]:
+        variables = dict(enumerate(start)) | dict(zip(carried, values, strict=True))
+        counters = Value(number, TensorProto.INT64), Value(going, TensorProto.BOOL)
+        goes_on, *results = inner.branch(graph, [*counters, *variables.values()])
+        if any(results[at].items for at in order):
+            raise Refusal("its body gives a sequence in place of a tensor")
+        return [goes_on, *(results[at] for at in order)]
+
+    results = _run(node, [start[at] for at in carried], body, stacks=len(order) > len(carried)) if order else []
+    outputs = dict(enumerate(start)) | dict(zip(order, results, strict=True))
+    for at in grown:
+        outputs[at] = sequence_of_rows(outputs[at], all(isinstance(size, int) for size in outputs[at].tensor.dims[1:]))
+    return list(outputs.values())
+
+
+def _run(node: Node, start: list[Value], body: Body, stacks: bool) -> Sequence[Value]:
+    limit, condition = node.optional(0), node.optional(1)
     count = constant(INT_MAX) if limit is None else within_int32(as_scalar(limit))
-    going, start = condition and as_scalar(condition), [node.value(at) for at in range(2, len(node.values))]
-
-    def body(inner: Surroundings, number: Tensor, going: Tensor, carried: list[Value]) -> list[Value]:
-        return inner.branch(graph, [Value(number, TensorProto.INT64), Value(going, TensorProto.BOOL), *carried])
-
+    going = condition and as_scalar(condition)
     runs = (count > 0) * (going or 1)
-    if runs.number or len(graph.output) == 1 + len(start):
+    if runs.number or not stacks:
         return repeat(node, count, going, start, body)
     # MNN crashes on stacking nothing. So run at least one iteration, and discard it if there should be none.
     results = repeat(node, maximum(count, 1), going and constant(1), start, body)
@@ -103,7 +127,10 @@ def scan(node: Node) -> Lowered:
             value._replace(tensor=gather(value.tensor, count - 1 - number if backwards else number, axis))
             for value, (axis, backwards) in sequences
         ]
-        return [Value(going), *inner.branch(graph, [*carried, *rows])]
+        results = inner.branch(graph, [*carried, *rows])
+        if any(value.items for value in results):
+            raise Refusal("its body gives a sequence in place of a tensor")
+        return [Value(going), *results]
 
     results = repeat(node, count, None, values[:states], body)
     stacked = zip(results[states:], settings("output", len(results) - states), strict=True)

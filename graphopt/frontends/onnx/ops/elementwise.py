@@ -9,7 +9,7 @@ from onnx import TensorProto, helper
 
 from graphopt.frontends.onnx.integers import as_float, has_exact_remainder, magnitude_of
 from graphopt.frontends.onnx.node import Node, lowers
-from graphopt.frontends.onnx.protos import FLOAT_TYPES
+from graphopt.frontends.onnx.protos import FLOAT_TYPES, QUANTIZED_RANGES
 from graphopt.graph.op_graph import Tensor
 from graphopt.graph.ops.arithmetic import power, remainder
 from graphopt.graph.ops.arrange import fill, shape_of
@@ -153,7 +153,7 @@ def where(node: Node) -> Tensor:
     return select(node[0], node[1], node[2])
 
 
-@lowers("Cast", "CastLike", limits="To float, 32- and 64-bit integer and bool types")
+@lowers("Cast", "CastLike", limits="To float, 8-, 32- and 64-bit integer and bool types")
 def cast(node: Node) -> Tensor:
     node.ignore("saturate", "round_mode")  # of 8-bit floats
     x, to = node[0], node.attribute("to") if node.op == "Cast" else node.value(1).onnx_type
@@ -161,6 +161,11 @@ def cast(node: Node) -> Tensor:
         return x if node.value(0).onnx_type == to else unequal(x, 0)
     if x.is_constant and to == TensorProto.INT32 and not x.is_float and (x.size or math.inf) <= SMALL:
         return constant(x.array.astype(np.int32))  # wraps around, as ONNX says
+    if to in (TensorProto.UINT8, TensorProto.INT8) and node.value(0).onnx_type not in (to, TensorProto.BOOL):
+        lowest = QUANTIZED_RANGES[to][0]
+        if x.is_constant:
+            return constant((x.array.astype(np.int64) - lowest) % 256 + lowest)
+        return (to_int(x) - lowest) % 256 + lowest
     if to not in FLOAT_TYPES:
         return to_int(x)
     # A model in float16 is computed in float32. But one that only passes through the type wants its rounding.

@@ -20,15 +20,20 @@ from graphopt.graph.ops.indexing import (
     elements_at,
     gather_nd,
     is_class,
+    offsets_of_elements,
+    offsets_of_runs,
     reversed_sequences,
     scatter_elements,
     scatter_nd,
     within_int32,
 )
+from graphopt.graph.ops.scatter_extremes import scatter_extremes
 from graphopt.graph.ops.slices import is_natural, slice_axis
 from graphopt.mnn import tables as t
 
 _REDUCTIONS = {"add": "ADD", "mul": "MUL"}
+_EXTREMES = ("max", "min")
+_SCATTER_LIMITS = "`add` and `mul` only of floats; `max` and `min` of fewer than 2^23 updates; no `mean`"
 
 
 def _from_start(indices: Tensor, x: Tensor, axis: int) -> Tensor:
@@ -79,27 +84,32 @@ def gathered_nd(node: Node) -> Tensor:
 
 
 def _reduction(node: Node) -> t.BinaryOp | None:
-    name = node.choice("reduction", "none", *_REDUCTIONS)
-    if name == "none":
+    name = node.choice("reduction", "none", *_REDUCTIONS, *_EXTREMES)
+    if name not in _REDUCTIONS:
         return None
     floats_only(node[0])
     return t.BinaryOp(opType=t.BinaryOpOperation[_REDUCTIONS[name]])
 
 
-@lowers("ScatterND", limits="No `reduction` but `add` or `mul` of floats")
+@lowers("ScatterND", limits=_SCATTER_LIMITS)
 def scattered_nd(node: Node) -> Tensor:
     x, updates, main = node[0], node[2], _reduction(node)
     if updates.size == 0:
         return x
+    if (name := node.attribute("reduction")) in _EXTREMES:
+        return scatter_extremes(x, offsets_of_runs(x, *_coordinates(node[1], x)), updates, largest=name == "max")
     return scatter_nd(x, *_coordinates(node[1], x), updates, main)
 
 
-@lowers("Scatter", "ScatterElements", limits="No `reduction` but `add` or `mul` of floats")
+@lowers("Scatter", "ScatterElements", limits=_SCATTER_LIMITS)
 def scattered_elements(node: Node) -> Tensor:
     x, main = node[0], _reduction(node) or t.BinaryOp(opType=t.BinaryOpOperation(-1))
     axis = x.axis(node.attribute("axis", 0))
     if node[2].size == 0:
         return x
+    if (name := node.attribute("reduction")) in _EXTREMES:
+        offsets = offsets_of_elements(x, _from_start(node[1], x, axis), axis)
+        return scatter_extremes(x, offsets, node[2], largest=name == "max")
     return scatter_elements(x, _from_start(node[1], x, axis), node[2], axis, main)
 
 

@@ -41,13 +41,16 @@ def layer_normalization(node: Node) -> Tensor | Lowered:
 
 
 @lowers("InstanceNormalization", "GroupNormalization")
-def group_normalization(node: Node) -> Tensor | Lowered:
-    if node.op == "GroupNormalization" and node.opset < 21:  # it then had a scale for each group
-        return node.context.expand(node)
+def group_normalization(node: Node) -> Tensor:
     node.ignore("stash_type")
     empty = axes_that_may_be_empty(node, [0])
     x = lengthened(node[0], empty, 0)
     rows = reshape(x, [0, node.attribute("num_groups", 0), -1])
     normal = layer_norm(rows, t.LayerNorm(axis=[-1], epsilon=_epsilon(node)))
-    y = reshape(normal, shape_of(x)) * along(node[1], 1, x.rank) + along(node[2], 1, x.rank)
+    if node.op == "GroupNormalization" and node.opset < 21:  # it then had a scale for each group
+        if not node[1].shape == node[2].shape == (node.attribute("num_groups"),):
+            raise Refusal("before opset 21 it needs a scale and a bias for each group")
+        y = reshape(normal * along(node[1], 1, 3) + along(node[2], 1, 3), shape_of(x))
+    else:
+        y = reshape(normal, shape_of(x)) * along(node[1], 1, x.rank) + along(node[2], 1, x.rank)
     return shortened(y, empty, like=node[0])

@@ -3,8 +3,10 @@
 import functools
 
 from graphopt.errors import Refusal
+from graphopt.frontends.onnx.folding import Ambiguous
 from graphopt.frontends.onnx.node import Node, lowers
 from graphopt.graph.op_graph import Tensor
+from graphopt.graph.ops.antialias import resize_antialiased
 from graphopt.graph.ops.arrange import item, length
 from graphopt.graph.ops.compute import maximum, minimum, to_float, to_int
 from graphopt.graph.ops.grid_sample import GridSampler, grid_sample
@@ -15,7 +17,6 @@ def _method_of(node: Node) -> ResizeMethod:
     if node.opset < 11:
         return ResizeMethod(node.choice("mode", "nearest", "linear"), "asymmetric", ROUNDS_BY_SCALE, 0, False)
     node.ignore("extrapolation_value")  # of tf_crop_and_resize
-    node.choice("antialias", 0)
     coordinates = (*LINEAR_MODES, "pytorch_half_pixel", "half_pixel_symmetric", "tf_half_pixel_for_nn")
     return ResizeMethod(
         node.choice("mode", "nearest", "linear", "cubic"),
@@ -26,11 +27,15 @@ def _method_of(node: Node) -> ResizeMethod:
     )
 
 
-@lowers("Resize", "Upsample", limits="No `antialias` or `tf_crop_and_resize`")
+@lowers("Resize", "Upsample", limits="No `tf_crop_and_resize`")
 def resized(node: Node) -> Tensor:
     x, method, axes = node[0], _method_of(node), _changed_axes(node)
     if method.coordinates == "align_corners" and not all(axis.is_exact for axis in axes.values()):
-        raise Refusal("runtimes disagree on align_corners with scales that may give a fractional size")
+        raise Ambiguous("runtimes disagree on align_corners with scales that may give a fractional size")
+    if node.attribute("antialias", 0):
+        if method.mode == "nearest":
+            raise Refusal("antialias needs the mode linear or cubic")
+        return resize_antialiased(x, axes, method)
     return resize(x, axes, method)
 
 
