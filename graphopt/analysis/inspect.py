@@ -59,6 +59,14 @@ class OnnxInfo:
 
 
 @dataclass(frozen=True)
+class TfliteInfo:
+    description: str
+    converts: bool
+    refusals: list[str]
+    advice: str
+
+
+@dataclass(frozen=True)
 class InspectReport:
     """A record's bytes include its bias and scales. Records that share their bytes each count them."""
 
@@ -83,6 +91,7 @@ class InspectReport:
     biz_code: str | None = None
     metadata: dict[str, str] = field(default_factory=dict)
     onnx: OnnxInfo | None = None  # for an ONNX model, whose `min_runtime` is that of its conversion
+    tflite: TfliteInfo | None = None  # the same for a TFLite model
 
 
 def inspect_document(document: Document) -> InspectReport:

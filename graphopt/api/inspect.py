@@ -9,6 +9,7 @@ from graphopt.api.signature import public
 from graphopt.api.state import HasState, ModelSource, document_of
 from graphopt.errors import naming
 from graphopt.files.load import Loader, LoadOptions
+from graphopt.files.tflite_file import is_tflite
 from graphopt.mnn.model_file import is_onnx
 
 if TYPE_CHECKING:
@@ -22,7 +23,7 @@ def inspect(model: ModelSource) -> InspectReport:
     """Describe a model: its inputs, outputs, ops and weights. Its weight file is not opened, and need not exist.
 
     Args:
-        model: A path, bytes or a Model. Of an ONNX model, the report also says whether it converts.
+        model: A path, bytes or a Model. Of an ONNX or TFLite model, the report also says whether it converts.
 
     Returns:
         An InspectReport.
@@ -35,6 +36,13 @@ def inspect(model: ModelSource) -> InspectReport:
 
     if isinstance(model, HasState):
         return inspect_document(document_of(model))
+    if is_tflite(model):
+        from graphopt.analysis.inspect_tflite import inspect_tflite
+        from graphopt.frontends.tflite.model import TfliteModel
+
+        tflite = TfliteModel(model)
+        with naming(tflite.name):
+            return inspect_tflite(tflite)
     if is_onnx(model):
         from graphopt.analysis.inspect_onnx import inspect_onnx
         from graphopt.frontends.onnx.model import OnnxModel, name_of

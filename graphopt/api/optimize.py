@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from contextlib import suppress
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
@@ -10,8 +11,9 @@ from graphopt.api.reports import SaveReport
 from graphopt.api.save import refuse_early, save
 from graphopt.api.signature import public
 from graphopt.api.state import ModelSource, ModelState, fixed_shapes, state_of
-from graphopt.errors import OptionError, option
+from graphopt.errors import GraphoptError, OptionError, option
 from graphopt.files.load import LoadOptions
+from graphopt.mnn.metadata import metadata_of, normalization_keys, remove_metadata
 from graphopt.options import FLAG, NAMES, PATHS, TEXT, Kind, Options, PathLike, Shapes, declare, option_group, several
 from graphopt.runtime.options import FLOAT16_ERROR
 from graphopt.storage.stream import Progress
@@ -155,8 +157,15 @@ def take_pixels(
         return shapes, samples
     from graphopt.passes import image_input
 
+    said, keys = dict[str, str](), normalization_keys(name)
+    with suppress(GraphoptError):  # which is for `check` to report
+        said = metadata_of(state.document.net)
+    if not preprocessing.is_scale_given and all(key in said for key in keys):
+        preprocessing = Preprocessing.of(said[keys[0]], said[keys[1]], preprocessing.bgr)
     known = {**state.input_shapes, **shapes}
     shape = image_input.take_pixels(state.program, name, preprocessing, options.alpha, known.get(name))
+    if said.keys() & keys:  # or an app would apply them again
+        remove_metadata(state.document.net, keys)
     state.built_in, state.calibration, state.made_up = preprocessing, None, None
     state.input_shapes = known | ({name: shape} if shape else {})
     shapes = {**shapes, name: shape} if shape and name in shapes else shapes

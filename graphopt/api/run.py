@@ -12,6 +12,7 @@ from graphopt.api.signature import public
 from graphopt.api.state import HasState, ModelSource, document_of
 from graphopt.errors import OptionError, RunError, naming
 from graphopt.files.load import LoadOptions
+from graphopt.files.tflite_file import is_tflite
 from graphopt.mnn.model_file import is_onnx
 from graphopt.runtime.capability import examine
 from graphopt.runtime.options import ImageOptions, TargetOptions
@@ -29,6 +30,11 @@ def runnable_of(model: ModelSource, loading: LoadOptions) -> AbstractContextMana
     """Any model that the public functions take, on disk for the time being."""
     if isinstance(model, HasState):
         return snapshot(document_of(model, loading))
+    if is_tflite(model):
+        from graphopt.frontends.tflite.model import TfliteModel
+        from graphopt.frontends.tflite.reference import source_of
+
+        return as_stored(source_of(TfliteModel(model)))
     if not is_onnx(model):
         return as_stored(document_of(model, loading).source)
     from graphopt.frontends.onnx.model import OnnxModel, name_of
@@ -59,13 +65,13 @@ class Runner:
         """Load a model.
 
         Args:
-            model: A path, bytes or a Model. An ONNX model runs on onnxruntime.
+            model: A path, bytes or a Model. An ONNX model runs on onnxruntime, and a TFLite one on LiteRT.
 
         Returns:
             The Runner.
 
         Raises:
-            OptionError: An option for MNN is given with an ONNX model.
+            OptionError: An option for MNN is given with an ONNX or TFLite model.
             RunError: The runtime is missing, cannot load the model, or would ignore the precision or the back end.
         """
         self._images, self._lock, self._process_id = images, threading.Lock(), os.getpid()
@@ -143,7 +149,7 @@ def run(
     """Run a model once. To run it often, use a `Runner`, which loads it only once.
 
     Args:
-        model: A path, bytes or a Model. An ONNX model runs on onnxruntime.
+        model: A path, bytes or a Model. An ONNX model runs on onnxruntime, and a TFLite one on LiteRT.
         inputs: Arrays by input name; for a model of one input, its array; or the path of one sample.
 
     Returns:

@@ -21,6 +21,7 @@ from graphopt.api.signature import public
 from graphopt.api.state import HasState, ModelSource, document_of
 from graphopt.errors import OptionError, RunError, option
 from graphopt.files.load import LoadOptions
+from graphopt.files.tflite_file import is_tflite
 from graphopt.llm import engine
 from graphopt.llm.folder import MODULES, VECTOR, is_checkpoint, llm_folder_around
 from graphopt.llm.texts import is_text
@@ -44,7 +45,8 @@ def verify(
     """Run two models on the same inputs, and compare their outputs.
 
     Args:
-        a: The reference: a path, bytes or a Model. It runs here in float32; an ONNX model runs on onnxruntime.
+        a: The reference: a path, bytes or a Model. It runs here in float32; an ONNX model runs on onnxruntime,
+            and a TFLite one on LiteRT.
             It may be an LLM folder or a checkpoint, which are compared on text.
         b: The model under test, which runs where `settings` says. Without it, `a` is compared with itself there.
         settings: A Verify, with the samples, the tolerance and the place to run.
@@ -95,7 +97,8 @@ def _are_compared_on_text(models: list[ModelSource], settings: Verify) -> bool:
     def is_language_model(model: ModelSource) -> bool:
         if isinstance(model, HasState):
             return document_of(model).companions is not None
-        return isinstance(model, str | os.PathLike) and not is_onnx(model) and bool(llm_folder_around(Path(model)))
+        is_foreign = is_onnx(model) or is_tflite(model)
+        return isinstance(model, str | os.PathLike) and not is_foreign and bool(llm_folder_around(Path(model)))
 
     if any(isinstance(model, str | os.PathLike) and os.path.isdir(model) for model in models):
         return True

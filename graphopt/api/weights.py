@@ -13,10 +13,11 @@ from graphopt.api.reports import SaveReport
 from graphopt.api.save import refuse_early, save
 from graphopt.api.signature import public
 from graphopt.api.state import HasState, ModelSource, document_of, state_of
-from graphopt.errors import path_of
+from graphopt.errors import OptionError, naming, option, path_of
 from graphopt.external.weight_files import default_weight_path
 from graphopt.files.load import LoadOptions
 from graphopt.files.save import model_path_for
+from graphopt.files.tflite_file import is_tflite
 from graphopt.options import FLAG, NAMES, TEXT, Kind, Options, PathLike, declare, instance_of, option_group, pairs
 from graphopt.storage.overwrite import OverwritePolicy, no_objection
 from graphopt.storage.stream import Progress
@@ -164,4 +165,13 @@ def import_weights(
 
 
 def _tensors_of(source: ModelSource, loading: LoadOptions) -> TensorSet:
+    if is_tflite(source):
+        from graphopt.frontends.tflite.model import TfliteModel
+        from graphopt.frontends.tflite.tensors import tensors_of
+
+        model = TfliteModel(source)
+        if loading.weights is not None:
+            raise OptionError(f"{option('weights')} names the weight file of an MNN model, and {model.name} is not one")
+        with naming(model.name):
+            return tensors_of(model)
     return mnn.read(document_of(source, loading)) if isinstance(source, HasState) else open_source(source, loading)

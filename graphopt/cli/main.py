@@ -22,7 +22,7 @@ from graphopt.storage.scratch import clear_abandoned_folders
 COMMANDS = {
     "externalize": "Move a model's weights into a weight file",
     "inline": "Bring them back into the model",
-    "convert": "Convert an ONNX model or a language model to MNN",
+    "convert": "Convert an ONNX, TFLite or language model to MNN",
     "optimize": "Fuse and simplify a model's graph",
     "quantize": "Store a model's weights in fewer bits",
     "cut": "Extract a part of a model",

@@ -1,6 +1,6 @@
 """What a model says of itself: its business code, its version, and pairs of texts that a Module hands to the app."""
 
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 
 from graphopt.errors import OptionError, option
 from graphopt.mnn.tables import Attribute, Extra, ExtraInfo, Net
@@ -20,6 +20,17 @@ def read_metadata(net: Net) -> Extra | None:
 def metadata_of(net: Net) -> dict[str, str]:
     extra = read_metadata(net) or Extra()
     return {entry.key: entry.s for entry in extra.attr or () if entry.key and entry.s is not None}
+
+
+def normalization_keys(name: str) -> tuple[str, str]:
+    """Those that give the mean and the std of an input, each as numbers with commas."""
+    return f"{name}.mean", f"{name}.std"
+
+
+def remove_metadata(net: Net, keys: Collection[str]) -> None:
+    if net.extraInfo and (extra := read_metadata(net)):
+        extra.attr = [entry for entry in extra.attr or () if entry.key not in keys]
+        net.extraInfo.buffer = Memory(to_bytes(extra))
 
 
 def label(net: Net, biz_code: str | None, metadata: Mapping[str, str]) -> None:

@@ -42,7 +42,8 @@ class Outputs(Arrays):
 
 
 def require(package: str) -> None:
-    if importlib.util.find_spec(package) is not None:
+    package = "ai-edge-litert" if package == "LiteRT" else package
+    if importlib.util.find_spec(package.replace("-", "_")) is not None:
         return
     if package == "MNN":
         here = f"{platform.system()} {platform.machine()} with Python {platform.python_version()}"
@@ -90,7 +91,7 @@ class Runtime:
         return self._ask("start", {"verb": "describe", "config": target.config()})[0]
 
     def load(self, model: Runnable) -> None:
-        self._select(model.target, "onnxruntime" if model.is_onnx else "MNN")
+        self._select(model.target, model.runtime)
         self._name, self._prepare = model.name, model.prepare
         if model.has_loop and not model.target.timeout:
             self._timeout = _LOOP_TIMEOUT
@@ -101,6 +102,7 @@ class Runtime:
             "outputs": model.outputs,
             "config": model.target.config(),
             "settings": model.settings,
+            **model.details,
         }
         self._ask("load", request | self._files_of(model))
 
@@ -126,7 +128,7 @@ class Runtime:
         names = {"model": model.path.name, "weights": None}
         if weights:
             names["weights"] = weights.name if weights.parent == folder else str(weights)
-        can_open = sys.platform != "win32" or model.is_onnx or all((name or "").isascii() for name in names.values())
+        can_open = sys.platform != "win32" or not model.is_mnn or all((name or "").isascii() for name in names.values())
         if model.target.python is None and can_open:
             return {"folder": str(folder), **names}
         files = {"model.mnn": model.path} | ({"model.mnn.weight": weights} if weights else {})

@@ -38,6 +38,7 @@ class Runnable:
     external_paths: Sequence[str] = ()  # the files that single ops name
     settings: str | None = None  # for the LLM engine, the file of its folder that it starts from
     unrounded: Path | None = None  # of a quantized ONNX model: one with its weights that does not round activations
+    details: Mapping[str, Any] = field(default_factory=dict)  # what only its engine needs to know, as JSON
     prepare: Mapping[str, Callable[[Any], Any]] = field(default_factory=dict)  # what to do to an input's samples first
     target: Target = field(default_factory=Target)
 
@@ -56,8 +57,13 @@ class Runnable:
         )
 
     @property
-    def is_onnx(self) -> bool:
-        return self.engine == "onnx"
+    def runtime(self) -> str:
+        """The name of the library that runs it."""
+        return {"onnx": "onnxruntime", "tflite": "LiteRT"}.get(self.engine, "MNN")
+
+    @property
+    def is_mnn(self) -> bool:
+        return self.runtime == "MNN"
 
     @property
     def files(self) -> list[Path]:
@@ -70,10 +76,11 @@ class Runnable:
         return sum(path.stat().st_size for path in (self.path, self.weights) if path)
 
     def refuse_mnn_settings(self, target: Target) -> None:
-        """onnxruntime would ignore them."""
-        if self.is_onnx and (target.low_memory or not target.is_here):
+        """Another runtime would ignore them."""
+        if not self.is_mnn and (target.low_memory or not target.is_here):
             names = f"{option('python')}, {option('precision')}, {option('backend')} and {option('low_memory')}"
-            raise OptionError(f"{names} are for MNN, and {self.name} is an ONNX model")
+            kind = "an ONNX" if self.engine == "onnx" else "a TFLite"
+            raise OptionError(f"{names} are for MNN, and {self.name} is {kind} model")
 
     def giving(self, outputs: Sequence[str]) -> Self:
         return replace(self, outputs=list(outputs))

@@ -14,6 +14,7 @@ import platform
 import select
 import shutil
 import signal
+import struct
 import sys
 import tempfile
 import time
@@ -310,6 +311,58 @@ class OnnxEngine:
         return {name: np.asarray(results[at]) for at, name in enumerate(self._outputs)}
 
 
+class TfliteEngine:
+    """LiteRT. Quantized tensors come and go in real units, except that a uint8 input takes bytes."""
+
+    def __init__(self, job: dict[str, Any]) -> None:
+        self._numbers, self._positions, self._outputs = job["tensor_numbers"], job["input_positions"], job["outputs"]
+        with open(job["model"], "rb") as file:
+            self._model = self._giving(file.read(), sorted({self._numbers[name] for name in self._outputs}))
+        self._open()  # so that a bad file fails now
+        self.layouts = dict.fromkeys(self._outputs, "NCHW")
+
+    def _open(self) -> Any:
+        from ai_edge_litert.interpreter import Interpreter
+
+        return Interpreter(model_content=self._model, num_threads=1)
+
+    @staticmethod
+    def _giving(model: bytes, outputs: list[int]) -> bytes:
+        """With these as the outputs of its main graph. The new list goes at the end, so that nothing else moves."""
+        from ai_edge_litert.schema_py_generated import Model
+
+        graph = Model.GetRootAs(model).Subgraphs(0)
+        if set(outputs) <= {graph.Outputs(at) for at in range(graph.OutputsLength())}:
+            return model
+        patched, field = bytearray(model + bytes(-len(model) % 4)), graph._tab.Pos + graph._tab.Offset(8)
+        struct.pack_into("<I", patched, field, len(patched) - field)
+        return bytes(patched + struct.pack(f"<I{len(outputs)}i", len(outputs), *outputs))
+
+    def run(self, inputs: dict[str, Any]) -> dict[str, Any]:
+        import numpy as np
+
+        interpreter = self._open()  # a new one, so that no state is left from the run before
+        ports = {port["index"]: port for port in interpreter.get_input_details()}
+        fed = {list(ports)[self._positions[name]]: array for name, array in inputs.items()}
+        for number, array in fed.items():
+            if list(array.shape) != list(ports[number]["shape"]):
+                interpreter.resize_tensor_input(number, array.shape)
+        interpreter.allocate_tensors()
+        for number, port in ports.items():
+            (scale, zero), dtype = port["quantization"], np.dtype(port["dtype"])
+            array = fed.get(number, np.zeros(port["shape"]))  # the outputs do not need one that is not fed
+            if scale and dtype.kind in "iu" and array.dtype.kind == "f":
+                array = np.clip(np.rint(array / scale) + zero, np.iinfo(dtype).min, np.iinfo(dtype).max)
+            interpreter.set_tensor(number, np.asarray(array, dtype))
+        interpreter.invoke()
+        results = {}
+        for port in interpreter.get_output_details():
+            (scale, zero), array = port["quantization"], np.asarray(interpreter.get_tensor(port["index"]))
+            is_quantized = scale and array.dtype.kind in "iu"
+            results[port["index"]] = (array.astype(np.float32) - zero) * np.float32(scale) if is_quantized else array
+        return {name: np.asarray(results[self._numbers[name]]) for name in self._outputs}
+
+
 ENGINES: dict[str, Callable[[dict[str, Any]], Any]] = {
     "module": ModuleEngine,
     "session": SessionEngine,
@@ -317,6 +370,7 @@ ENGINES: dict[str, Callable[[dict[str, Any]], Any]] = {
     "llm": LlmEngine,
     "chat": ChatEngine,
     "onnx": OnnxEngine,
+    "tflite": TfliteEngine,
 }
 
 

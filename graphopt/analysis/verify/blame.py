@@ -21,7 +21,7 @@ _SMALL = 1024  # values; `quantize` takes no such constant for a layer
 def _main_graph(pair: Pair) -> tuple[Scope, list[str]] | None:
     """Of the first model that is MNN's, with the reference's name for each tensor."""
     for model in (pair.reference, pair.candidate):
-        if not model.is_onnx:
+        if model.is_mnn:
             scope = Scope(read_net(SourceFile(model.path)))
             names = scope.tensor_names
             return scope, names if model is pair.reference else list(map(pair.old_name, names))
@@ -72,7 +72,7 @@ def layer_behind(pair: Pair, tensor: str) -> str | None:
 
 
 def _rounded_layers(model: Runnable) -> set[str]:
-    if model.is_onnx:
+    if not model.is_mnn:
         return set()
     scope = Scope(read_net(SourceFile(model.path)))
     return {
@@ -90,7 +90,7 @@ def lossier_encodings(model: Runnable, reference: Runnable) -> set[str]:
 
 def _narrow_weights(model: Runnable) -> set[tuple[str, str]]:
     """Each with its encoding."""
-    if model.is_onnx:
+    if not model.is_mnn:
         return set()
     net = read_net(SourceFile(model.path))
     stored = {(record.name, encoding_name(record)) for record in records(net) if _has_weights(record.op)}

@@ -84,7 +84,7 @@ def _returned(scope: Scope, tensor: int) -> str:
 
 def has_ifs(model: Runnable) -> bool:
     """Only an MNN model's can be watched."""
-    return not model.is_onnx and _Watcher(read_net(SourceFile(model.path))).unwatched > 0
+    return model.is_mnn and _Watcher(read_net(SourceFile(model.path))).unwatched > 0
 
 
 def notes_on_branches(model: Runnable, samples: Iterable[Arrays]) -> list[str]:

@@ -57,7 +57,7 @@ def compare(
     is_lossy = not reference.unrounded and (expected.error > EXACT_ERROR or bool(lossier))
     if is_lossy and lossier - {"float16"}:  # integers are judged as `quantize` judges them
         expected = expected._replace(is_pooled=True)
-    if reference.unrounded and options.tolerance is None and not candidate.is_onnx:
+    if reference.unrounded and options.tolerance is None and candidate.is_mnn:
         reference, rounding = _without_rounding(reference, reference.unrounded, options, progress)
         expected = expected.at_least(_LIKE_ROUNDING * rounding)._replace(is_pooled=False)
         notes.append(
@@ -89,7 +89,7 @@ def _standard(pair: Pair, options: Verify, expected: Expectation, is_lossy: bool
     if metric == expected.metric != "l2":
         tolerance = max(tolerance, expected.by_metric)
     # A tail that ranks or selects leaves no classes to count.
-    looks_before_tails = (is_lossy or metric == "top1") and not (callable(metric) or pair.candidate.is_onnx)
+    looks_before_tails = (is_lossy or metric == "top1") and not callable(metric) and pair.candidate.is_mnn
     return Standard(
         metric,
         tolerance if options.tolerance is None else options.tolerance,

@@ -23,7 +23,8 @@ def _show(report: InspectReport, call: Call) -> None:
             say(f"  ... {len(rows):,} in all; --verbose shows them.")
 
     _say_heading(report)
-    section("Refused", [(reason,) for reason in (report.onnx.refusals if report.onnx else ())], "<")
+    foreign = report.onnx or report.tflite
+    section("Refused", [(reason,) for reason in (foreign.refusals if foreign else ())], "<")
     section("Metadata", [(key, textwrap.shorten(text, 100)) for key, text in report.metadata.items()], "<<")
     section("Inputs", [(port.name, shape(port.shape), port.dtype, port.layout) for port in report.inputs], "<<<<")
     section("Outputs", [(name,) for name in report.outputs], "<")
@@ -50,13 +51,16 @@ def _say_heading(report: InspectReport) -> None:
     version = f", in the format of MNN {report.mnn_version}" if report.mnn_version else ""
     if onnx := report.onnx:
         version = f", ONNX opset {onnx.opset}" + (f", from {onnx.producer}" if onnx.producer else "")
+    elif report.tflite:
+        version = ", TFLite"
     say(f"{report.model}: {size(report.model_bytes or 0)}{version}")
     if report.weights:
         state = "missing" if report.weight_bytes is None else size(report.weight_bytes)
         say(f"{report.weights}: {state}, {'with a' if report.fingerprinted else 'no'} fingerprint")
-    if onnx and not onnx.converts:
-        say(f"It cannot be converted. {onnx.advice}".strip())
-    elif onnx:
+    foreign = onnx or report.tflite
+    if foreign and not foreign.converts:
+        say(f"It cannot be converted. {foreign.advice}".strip())
+    elif foreign:
         say(f"It converts, for MNN {report.min_runtime} or later.")
     else:
         say_min_runtime(report)
@@ -67,7 +71,8 @@ COMMAND = Command(
     _show,
     """Show the inputs, outputs, ops and weight sizes of MODEL.
 
-    The weight file is not read, and need not be there. Of an ONNX model, it also says whether `convert` takes it.""",
+    The weight file is not read, and need not be there. Of an ONNX or TFLite model, it also says whether `convert`
+    takes it.""",
     ["model.mnn", "model.onnx", "model.mnn --verbose"],
-    [MODEL._replace(help="A .mnn file, an .onnx file, or an LLM folder.")],
+    [MODEL._replace(help="A .mnn, .onnx or .tflite file, or an LLM folder.")],
 )

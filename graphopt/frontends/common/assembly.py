@@ -44,9 +44,9 @@ class Assembly(Builder):
     def name_for(self, op: Op) -> str:
         return op.type.name if op.type == OpType.Const else f"{self.node}/{op.type.name}"
 
-    def add_input(self, name: str, fact: Fact) -> Tensor:
+    def add_input(self, name: str, fact: Fact, layout: Layout = Layout.NCHW) -> Tensor:
         dims = [-1] if fact.dims is None else [size if isinstance(size, int) else -1 for size in fact.dims]
-        main = Input(dims=dims, dtype=data_type_of(fact.dtype or "float32"), dformat=Layout.NCHW)
+        main = Input(dims=dims, dtype=data_type_of(fact.dtype or "float32"), dformat=layout)
         return self.add(Op(type=OpType.Input, main=main, defaultDimentionFormat=Layout.NCHW), [], [fact], name)[0]
 
     def place(self, x: Tensor) -> Tensor:

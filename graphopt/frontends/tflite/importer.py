@@ -11,41 +11,41 @@ from graphopt.frontends.common.float16 import store_halves
 from graphopt.frontends.common.refusals import Refused, not_convertible
 from graphopt.frontends.tflite.conversion import Conversion
 from graphopt.frontends.tflite.lowering import Blocked, GraphLowering
+from graphopt.frontends.tflite.metadata import metadata_of
 from graphopt.frontends.tflite.model import TfliteModel, lengths_of, name_of
+from graphopt.frontends.tflite.ports import fed_as, layout_of
 from graphopt.frontends.tflite.quantized import is_quantized
+from graphopt.frontends.tflite.reference import source_of
 from graphopt.frontends.tflite.tables import TensorDef, TensorType
-from graphopt.frontends.tflite.value import Value
+from graphopt.frontends.tflite.value import Value, channels_first
 from graphopt.graph.op_graph import Tensor
+from graphopt.graph.ops.arrange import convert
 from graphopt.graph.ops.builder import emit
 from graphopt.graph.program import Program
 from graphopt.inference import Fact
 from graphopt.inference.sizes import fresh
 from graphopt.mnn import tables as t
-from graphopt.mnn.document import Document, Source
+from graphopt.mnn.document import Document
 from graphopt.mnn.metadata import label
+from graphopt.mnn.tables import MNN_DATA_FORMAT as Layout
 from graphopt.mnn.version import Release
 from graphopt.options import Shapes
 from graphopt.passes.simplify.constants import hold_input
 from graphopt.text import some_names
 
-_HELD_AS = {
-    **dict.fromkeys([TensorType.FLOAT32, TensorType.FLOAT16], "float32"),
-    **dict.fromkeys([TensorType.INT32, TensorType.INT64, TensorType.INT16, TensorType.INT8, TensorType.BOOL], "int32"),
-    TensorType.UINT8: "uint8",
-}
-
 
 def import_tflite(model: TfliteModel, input_shapes: Shapes, min_runtime: Release) -> Document:
     net = t.Net(oplists=[], tensorName=[], sourceType=t.NetSource.ONNX)
-    program = Program(Document(net, source=Source(model.name, model.stored)))
+    program = Program(Document(net, source=source_of(model)))
     program.min_runtime, conversion = min_runtime, Conversion(model, program)
     with Assembly(program.graphs[0], conversion.names.unique) as assembly, np.errstate(all="ignore"):
         net.outputName = _convert(conversion, assembly, input_shapes)
     program.drop_uncalled_subgraphs()
-    program.document.source.notes = [*conversion.notes, *conversion.quantized.finish()]
+    texts, notes = metadata_of(model)
+    program.document.source.notes = [*conversion.notes, *conversion.quantized.finish(), *notes]
     if any(tensor.type == TensorType.FLOAT16 for graph in model.graphs for tensor in graph.tensors or ()):
         store_halves(program.document)
-    label(net, "graphopt", {})
+    label(net, "graphopt", texts)
     return program.document
 
 
@@ -64,7 +64,8 @@ def _convert(conversion: Conversion, assembly: Assembly, input_shapes: Shapes) -
     for name, number in model.inputs.items():
         info, assembly.node, lowering.values[number] = model.tensors[number], name, None
         try:
-            inputs.append(assembly.add_input(name, _declared(name, info, input_shapes.get(name))))
+            fact, layout = _declared(name, info, input_shapes.get(name)), layout_of(model, number)
+            inputs.append(assembly.add_input(name, fact._replace(layout=layout), layout))
             lowering.values[number] = _as_computed(conversion, info, inputs[-1])
         except Refusal as refusal:
             conversion.refused.append(Refused("the input", name, str(refusal)))
@@ -72,7 +73,7 @@ def _convert(conversion: Conversion, assembly: Assembly, input_shapes: Shapes) -
     for name, number in model.outputs.items():
         try:
             assembly.node = name
-            results[name] = assembly.place(lowering.read(number).tensor)
+            results[name] = assembly.place(_as_output(lowering.read(number)))
         except Refusal as refusal:
             conversion.refused.append(Refused("the output", name, str(refusal)))
         except Blocked:
@@ -88,21 +89,27 @@ def _convert(conversion: Conversion, assembly: Assembly, input_shapes: Shapes) -
 
 
 def _declared(name: str, info: TensorDef, given: Sequence[int] | None) -> Fact:
-    if info.type not in _HELD_AS:
+    if (dtype := fed_as(info)) is None:
         raise Refusal(f"MNN has no {info.type.name.lower()} tensors")
     lengths = lengths_of(info)
     if given is not None:
         if any(size < 1 and size != -1 for size in given) or (lengths and len(lengths) != len(given)):
             raise OptionError(f"{option('input_shapes')} gives '{name}' {list(given)}, but it takes {lengths}")
         lengths = list(map(int, given))
-    dtype = "float32" if is_quantized(info) and info.type != TensorType.UINT8 else _HELD_AS[info.type]
     return Fact(tuple(fresh() if size < 0 else size for size in lengths), dtype)
 
 
 def _as_computed(conversion: Conversion, info: TensorDef, x: Tensor) -> Value:
     if is_quantized(info):
-        return conversion.quantized.input(info, x)
-    return Value(emit(t.OpType.Cast, [x], t.CastParam(dstT=t.DataType.DT_INT32)) if x.dtype == "uint8" else x)
+        x = conversion.quantized.input(info, x).tensor
+    elif x.dtype == "uint8":
+        x = emit(t.OpType.Cast, [x], t.CastParam(dstT=t.DataType.DT_INT32))
+    return Value(convert(x, Layout.NCHW), channels_first(4)) if x.layout == Layout.NHWC else Value(x)
+
+
+def _as_output(value: Value) -> Tensor:
+    is_image = value.order == channels_first(4) and not value.held.is_constant
+    return convert(value.held, Layout.NHWC) if is_image else value.tensor
 
 
 def _last_sound_tensors(lowering: GraphLowering) -> list[str]:

@@ -67,7 +67,7 @@ class TfliteModel:
             tensors = graph.tensors or []
             for number, tensor in enumerate(tensors):
                 # Text that is not UTF-8 could not be written to a report or to the result.
-                tensor.name = _clean(tensor.name) or f"tensor_{number}"
+                tensor.name = clean(tensor.name) or f"tensor_{number}"
                 if tensor.buffer and tensor.buffer >= len(self._buffers):
                     raise FormatError(f"'{tensor.name}' names a buffer that the file lacks")
                 checked_shape(tensor.name, tensor.shape or [])
@@ -92,7 +92,7 @@ class TfliteModel:
         names: dict[int, list[str]] = {}
         for alias in aliases:
             if alias.name:
-                names.setdefault(alias.tensor_index, []).append(_clean(alias.name))
+                names.setdefault(alias.tensor_index, []).append(clean(alias.name))
         ports: dict[str, int] = {}
         for number in dict.fromkeys(numbers):
             for name in names.get(number) or [name_of(self.tensors[number])]:
@@ -112,7 +112,7 @@ class TfliteModel:
         code = (self.root.operator_codes or [])[op.opcode_index]
         builtin = t.BuiltinOperator(max(code.builtin_code, code.deprecated_builtin_code))
         if builtin == t.BuiltinOperator.CUSTOM:
-            return _clean(code.custom_code) or builtin.name
+            return clean(code.custom_code) or builtin.name
         return builtin.name if builtin.is_known else f"builtin op {builtin.name}"
 
     def buffer(self, number: int) -> Payload:
@@ -173,7 +173,7 @@ def lengths_of(tensor: t.TensorDef) -> list[int]:
     return [-1 if declared < 0 else size for size, declared in zip(shape, signature, strict=True)]
 
 
-def _clean(text: str | None) -> str:
+def clean(text: str | None) -> str:
     return (text or "").encode("utf-8", "replace").decode().replace("\0", "?")
 
 

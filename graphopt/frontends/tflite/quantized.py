@@ -65,6 +65,21 @@ def _scales_and_zeros(info: t.TensorDef) -> tuple[Array, Array]:
     return scales, np.broadcast_to(zeros, scales.shape)
 
 
+def real_values(info: t.TensorDef, stored: Array) -> tuple[Array, Array, Array]:
+    """Of a quantized constant, with its scales and its zero points shaped to broadcast against them."""
+    assert info.quantization is not None
+    (scales, zeros), dims = _scales_and_zeros(info), stored.shape
+    axis = info.quantization.quantized_dimension if len(dims) > 1 else 0  # a bias may name its weights' axis
+    if scales.size > 1 and not (0 <= axis < len(dims) and dims[axis] == scales.size):
+        raise FormatError(f"'{info.name}' has {scales.size} scales for axis {axis} of the shape {list(dims)}")
+    along = [scales.size if each == axis else 1 for each in range(len(dims))]
+    scales, zeros = scales.reshape(along), zeros.reshape(along).astype(np.float32)
+    weights = np.asarray((stored.astype(np.float32) - zeros) * scales)
+    if not np.isfinite(weights).all():
+        raise FormatError(f"'{info.name}' has a scale of {scales.max():.3g}, so its values overflow float32")
+    return weights, scales, zeros
+
+
 def _grid_of(info: t.TensorDef) -> Grid:
     scales, zeros = _scales_and_zeros(info)
     if info.type not in _LIMITS or scales.size > 1:
@@ -111,17 +126,8 @@ class Quantized:
 
     def constant(self, info: t.TensorDef, stored: Constant) -> Tensor:
         """The real values of a quantized constant."""
-        assert info.quantization is not None
-        (scales, zeros), dims = _scales_and_zeros(info), stored.fixed_dims()
-        axis = info.quantization.quantized_dimension if len(dims) > 1 else 0  # a bias may name its weights' axis
-        if scales.size > 1 and not (0 <= axis < len(dims) and dims[axis] == scales.size):
-            raise FormatError(f"'{info.name}' has {scales.size} scales for axis {axis} of the shape {list(dims)}")
-        along = [scales.size if each == axis else 1 for each in range(len(dims))]
-        scales, zeros = scales.reshape(along), zeros.reshape(along).astype(np.float32)
-        weights = np.asarray((stored.array.astype(np.float32) - zeros) * scales)
-        if not np.isfinite(weights).all():
-            raise FormatError(f"'{info.name}' has a scale of {scales.max():.3g}, so its values overflow float32")
-        if info.type in _LIMITS and dims:
+        weights, scales, zeros = real_values(info, stored.array)
+        if info.type in _LIMITS and weights.ndim:
             self._weights.append(Quantization.of(weights, scales, zeros, _LIMITS[info.type]))
         self._is_used = True
         return constant(weights)

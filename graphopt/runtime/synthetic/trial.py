@@ -25,7 +25,8 @@ class Trial:
         except TimeLimitError:
             raise
         except RunError as error:
-            self._is_loaded = self._model.is_onnx and self._runtime.is_alive  # MNN is not to be trusted after a failure
+            # Only onnxruntime is to be trusted after a failure.
+            self._is_loaded = self._model.engine == "onnx" and self._runtime.is_alive
             self._note(str(error))
             return None
 

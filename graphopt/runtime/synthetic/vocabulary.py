@@ -28,6 +28,8 @@ _SUMS = {"Add", "Mul", "BinaryOp", "Eltwise"}
 def vocabulary_of(model: Runnable, runtime: Runtime, port: Port, sample: Arrays) -> Vocabulary:
     """`sample` is one that the model runs on, and should be short."""
     count = port.table_rows or 1
+    if port.lookup is None:  # its rows cannot be had
+        return Vocabulary([np.arange(count)])
     position = _first_position(model, runtime, port, sample)
     rows = _table(model, runtime, port, sample)
     mean = rows(np.arange(0, count, max(1, count // _ROWS_FOR_THE_MEAN))).mean(0)
@@ -50,7 +52,7 @@ def _chunks(count: int) -> Iterator[Array]:
 def _table(model: Runnable, runtime: Runtime, port: Port, sample: Arrays) -> Callable[[Array], Array]:
     """A function that gives rows of the embedding table. MNN runs the lookup alone, however the table is stored."""
     assert port.lookup is not None
-    if model.is_onnx:  # onnxruntime would run the whole model
+    if model.engine == "onnx":  # onnxruntime would run the whole model
         import onnx
 
         stored = onnx.load(model.path, format="protobuf", load_external_data=False).graph.initializer

@@ -5,9 +5,18 @@ from graphopt.frontends.tflite import tables as t
 from graphopt.frontends.tflite.node import Node, lowers
 from graphopt.frontends.tflite.value import channels_first
 from graphopt.graph.op_graph import Tensor
-from graphopt.graph.ops.arrange import item, length, reshape
-from graphopt.graph.ops.compute import floats_only, to_float
+from graphopt.graph.ops.arrange import arange, item, length, reshape
+from graphopt.graph.ops.compute import floats_only, maximum, to_float, to_int
 from graphopt.graph.ops.resize import ResizedAxis, ResizeMethod, resize
+
+
+class _Method(ResizeMethod):
+    def nearest(self, axis: ResizedAxis, count: Tensor) -> Tensor:
+        """With LiteRT's own steps in float32, whose rounding decides where a source lies between two pixels."""
+        at, size, new_size = to_float(arange(0, count)), to_float(axis.size), to_float(axis.new_size)
+        if self.coordinates == "align_corners":
+            return to_int(at * ((size - 1) / maximum(new_size - 1, 1)) + 0.5)
+        return to_int((at if self.coordinates == "asymmetric" else at + 0.5) * (size / new_size))
 
 
 @lowers("RESIZE_BILINEAR", limits="Floats and quantized tensors")
@@ -24,12 +33,9 @@ def nearest(node: Node) -> Tensor:
 def _resized(node: Node, mode: str, options: t.ResizeBilinearOptions | t.ResizeNearestNeighborOptions) -> Tensor:
     if options.align_corners and options.half_pixel_centers:
         raise Refusal("it has both align_corners and half_pixel_centers")
-    if options.align_corners:
-        coordinates, rounding = "align_corners", "round_prefer_ceil"
-    elif options.half_pixel_centers:
-        coordinates, rounding = "half_pixel" if mode == "linear" else "tf_half_pixel_for_nn", "floor"
-    else:
-        coordinates, rounding = "asymmetric", "floor"
+    coordinates = (
+        "align_corners" if options.align_corners else "half_pixel" if options.half_pixel_centers else "asymmetric"
+    )
     x, sizes, axes = node.in_order(0, channels_first(4)), reshape(node[1], [2]), {}
     for axis in (2, 3):
         size, new_size = length(x, axis), item(sizes, axis - 2)
@@ -37,4 +43,4 @@ def _resized(node: Node, mode: str, options: t.ResizeBilinearOptions | t.ResizeN
             raise Refusal("its size is not positive")
         if new_size.elements != [x.dims[axis]]:
             axes[axis] = ResizedAxis(size, new_size, to_float(new_size) / to_float(size), False)
-    return resize(x, axes, ResizeMethod(mode, coordinates, rounding, 0, False))
+    return resize(x, axes, _Method(mode, coordinates, "floor", 0, False))
