@@ -17,7 +17,7 @@ from graphopt.frontends.tflite.ports import fed_as, layout_of
 from graphopt.frontends.tflite.quantized import is_quantized
 from graphopt.frontends.tflite.reference import source_of
 from graphopt.frontends.tflite.tables import TensorDef, TensorType
-from graphopt.frontends.tflite.value import Value, channels_first
+from graphopt.frontends.tflite.value import Opaque, Value, channels_first
 from graphopt.graph.op_graph import Tensor
 from graphopt.graph.ops.arrange import convert
 from graphopt.graph.ops.builder import emit
@@ -40,9 +40,11 @@ def import_tflite(model: TfliteModel, input_shapes: Shapes, min_runtime: Release
     program.min_runtime, conversion = min_runtime, Conversion(model, program)
     with Assembly(program.graphs[0], conversion.names.unique) as assembly, np.errstate(all="ignore"):
         net.outputName = _convert(conversion, assembly, input_shapes)
+    net.subgraphs = conversion.subgraphs.tables or None
     program.drop_uncalled_subgraphs()
     texts, notes = metadata_of(model)
     program.document.source.notes = [*conversion.notes, *conversion.quantized.finish(), *notes]
+    program.document.source.notes = [*conversion.notes, *conversion.state.notes(), *conversion.quantized.finish()]
     if any(tensor.type == TensorType.FLOAT16 for graph in model.graphs for tensor in graph.tensors or ()):
         store_halves(program.document)
     label(net, "graphopt", texts)
@@ -80,8 +82,8 @@ def _convert(conversion: Conversion, assembly: Assembly, input_shapes: Shapes) -
             pass
     if conversion.refused:
         raise not_convertible(conversion.refused, _last_sound_tensors(lowering))
-    inputs += conversion.state_inputs
-    results |= conversion.state_outputs
+    inputs += conversion.state.inputs
+    results |= conversion.state.outputs()
     assembly.finish(list(results.values()), list(results), inputs)
     for x in inputs:
         hold_input(x)
@@ -119,4 +121,8 @@ def _last_sound_tensors(lowering: GraphLowering) -> list[str]:
     lost = [op for op in ops if any(lowering.values[number] is None for number in op.outputs or ())]
     ends = dict.fromkeys(number for op in lost for number in op.inputs or () if number in computed)
     values = ((number, lowering.values[number]) for number in ends)
-    return [name_of(lowering.tensors[number]) for number, value in values if value and value.held.is_data]
+    return [
+        name_of(lowering.tensors[number])
+        for number, value in values
+        if value and not isinstance(value, Opaque) and value.held.is_data
+    ]

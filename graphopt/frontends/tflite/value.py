@@ -5,6 +5,7 @@ TFLite's images are NHWC, and MNN's convolutions take NCHW. A transpose is made 
 
 from collections.abc import Sequence
 
+from graphopt.errors import Refusal
 from graphopt.graph.op_graph import Tensor
 from graphopt.graph.ops.arrange import permute, reshape, unsqueeze
 from graphopt.graph.ops.builder import builder, constant
@@ -19,9 +20,13 @@ def channels_first(rank: int) -> Order:
 
 class Value:
     def __init__(self, held: Tensor, order: Sequence[int] | None = None) -> None:
-        self.held = held
+        self._held = held
         self.order = None if order is None or list(order) == sorted(order) else tuple(order)  # None is TFLite's own
         self._copies: dict[tuple[object, Order], Tensor] = {}
+
+    @property
+    def held(self) -> Tensor:
+        return self._held
 
     @property
     def tensor(self) -> Tensor:
@@ -40,6 +45,19 @@ class Value:
     def transposed(self, permutation: Sequence[int]) -> "Value":
         """As by TFLite's TRANSPOSE. No op is added."""
         return Value(self.held, [list(permutation).index(axis) for axis in self.order or range(self.held.rank)])
+
+
+class Opaque(Value):
+    """A value that is no tensor in MNN. An op that does not know its kind is refused."""
+
+    what = ""
+
+    def __init__(self) -> None:
+        self.order, self._copies = None, {}
+
+    @property
+    def held(self) -> Tensor:
+        raise Refusal(f"MNN cannot hold {self.what}")
 
 
 def _permuted(x: Tensor, order: list[int]) -> Tensor:

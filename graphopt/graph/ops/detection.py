@@ -9,7 +9,7 @@ from graphopt.graph.ops.scatter import scatter_runs
 from graphopt.graph.ops.sort import MAX_SORTED, descending_order
 
 
-def score_ranks(scores: Tensor, threshold: Tensor | None) -> Tensor:
+def score_ranks(scores: Tensor, threshold: Tensor | None, inclusive: bool = False) -> Tensor:
     """Numbers in the order of the scores, of which none are equal: the lower index wins. 0 is below the threshold.
 
     They are integers, since float16 has too few values. MNN's op reads their bits as floats, which keeps their order.
@@ -17,7 +17,8 @@ def score_ranks(scores: Tensor, threshold: Tensor | None) -> Tensor:
     if (scores.size or 0) >= MAX_SORTED:
         raise Refusal("it has 2^23 scores or more")
     flat = reshape(scores, [-1])
-    passes = flat > reshape(threshold, []) if threshold else fill(shape_of(flat), constant(1))
+    exceeds = Tensor.__ge__ if inclusive else Tensor.__gt__
+    passes = exceeds(flat, reshape(threshold, [])) if threshold else fill(shape_of(flat), constant(1))
     # One more candidate, which is dropped again, so that there is always something to sort.
     flat, passes = concat([flat, constant([0.0])], 0), concat([passes, constant([1])], 0)
     candidates = reshape(nonzero(passes), [-1])

@@ -1,5 +1,43 @@
 """The lowerings. Importing a module registers its ops."""
 
-from graphopt.frontends.tflite.ops import convolution, dense, pooling, resize, weights
+from graphopt.frontends.tflite.ops import (
+    activations,
+    blocks,
+    control,
+    convolution,
+    dense,
+    detection,
+    elementwise,
+    fourier,
+    indexing,
+    matmul,
+    padding,
+    pooling,
+    recurrent,
+    reductions,
+    resize,
+    shapes,
+    variables,
+    weights,
+)
 
-__all__ = ["convolution", "dense", "pooling", "resize", "weights"]
+__all__ = [
+    "activations",
+    "blocks",
+    "control",
+    "convolution",
+    "dense",
+    "detection",
+    "elementwise",
+    "fourier",
+    "indexing",
+    "matmul",
+    "padding",
+    "pooling",
+    "recurrent",
+    "reductions",
+    "resize",
+    "shapes",
+    "variables",
+    "weights",
+]
