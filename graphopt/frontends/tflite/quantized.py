@@ -97,8 +97,6 @@ def _is_within(inner: Grid, outer: Grid) -> bool:
 
 def check_scales(kind: str, tensors: Sequence[t.TensorDef]) -> None:
     """Refuse an op that would give quantized values another meaning. `tensors` are its inputs and outputs."""
-    if kind == "CAST" and any(map(is_quantized, tensors)):
-        raise Refusal("it casts the values of a quantized tensor without their scale")
     # A table that is gathered from may have a scale for each row.
     whole = [info for info in tensors if kind in _BLIND_TO_SCALES and is_quantized(info) and _scales(info).size == 1]
     grids = list(map(_grid_of, whole))

@@ -94,9 +94,7 @@ def test_the_parts_of_a_concatenation_keep_their_ends(tmp_path):
     converted(g.returns(layer(g, "CONV_2D", x, (8, 1, 1, 16), signed("uint8", 4.3), seed=2)), tmp_path)
 
 
-@pytest.mark.parametrize(
-    ("kind", "result", "reason"), [("CAST", {}, "without their scale"), ("SQUEEZE", signed("int8", 9), "differently")]
-)
+@pytest.mark.parametrize(("kind", "result", "reason"), [("SQUEEZE", signed("int8", 9), "differently")])
 def test_an_op_that_ignores_a_scale_is_refused(kind, result, reason, tmp_path):
     g = Graph()
     model = g.returns(g.op(kind, [g.input(SHAPE, **signed("int8", 4))], **result))
