@@ -10,7 +10,7 @@ schema = pytest.importorskip("ai_edge_litert.schema_py_generated")
 litert = pytest.importorskip("ai_edge_litert.interpreter")
 
 
-def options(name, **fields):
+def options(name, /, **fields):
     """`options("Conv2D", strideW=1)` is a Conv2DOptions table."""
     table = getattr(schema, f"{name}OptionsT")()
     assert fields.keys() <= vars(table).keys()

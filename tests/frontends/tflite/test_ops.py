@@ -7,7 +7,7 @@ import pytest
 
 import graphopt
 from graphopt.errors import UnsupportedError
-from tests.frontends.tflite.models import Graph, assert_converts, options, random_inputs, run_litert
+from tests.frontends.tflite.models import Graph, assert_converts, options
 
 i32, f32 = np.int32, np.float32
 SHAPE = 2, 4, 6, 8
@@ -50,9 +50,19 @@ FED = {"x": normal(*SHAPE)}
 
 def test_functions_and_activations(picture, tmp_path):
     g, x = picture
-    for kind in "ABS CEIL COS ELU EXP FLOOR HARD_SWISH LOGISTIC LOG_SOFTMAX NEG RELU RELU6 RELU_0_TO_1".split():
+    for kind in ("ABS", "CEIL", "COS", "EXP", "FLOOR", "NEG", "ROUND", "SIGN", "SIN", "SQUARE", "ZEROS_LIKE"):
         g.case(kind, [x])
-    for kind in "RELU_N1_TO_1 ROUND SIGN SIN SQUARE TANH ZEROS_LIKE".split():
+    for kind in (
+        "ELU",
+        "HARD_SWISH",
+        "LOGISTIC",
+        "LOG_SOFTMAX",
+        "RELU",
+        "RELU6",
+        "RELU_0_TO_1",
+        "RELU_N1_TO_1",
+        "TANH",
+    ):
         g.case(kind, [x])
     for kind in ("LOG", "SQRT", "RSQRT"):
         g.case(kind, [g.op("EXP", [x])])
@@ -73,7 +83,9 @@ def test_functions_and_activations(picture, tmp_path):
 def test_arithmetic_and_logic(picture, tmp_path):
     g, x = picture
     others = [normal(8), normal(4, 1, 1), f32(0.7), g.op("COS", [x])]
-    for kind, other in itertools.product("MAXIMUM MINIMUM SQUARED_DIFFERENCE FLOOR_DIV FLOOR_MOD".split(), others):
+    for kind, other in itertools.product(
+        ["MAXIMUM", "MINIMUM", "SQUARED_DIFFERENCE", "FLOOR_DIV", "FLOOR_MOD"], others
+    ):
         g.case(kind, [x, other])
     for kind, (activation, other) in itertools.product(("Add", "Sub", "Mul", "Div"), enumerate(others)):
         g.case(kind.upper(), [other, x], options(kind, fusedActivationFunction=activation))
@@ -83,9 +95,9 @@ def test_arithmetic_and_logic(picture, tmp_path):
     g.case("ATAN2", [x, g.op("SIN", [g.op("MUL", [x, f32(9)])])])
     g.case("ADD_N", [x, others[3], x])
     whole = g.integers(x)
-    for kind in "ADD SUB MUL DIV FLOOR_DIV FLOOR_MOD MAXIMUM MINIMUM SQUARED_DIFFERENCE".split():
+    for kind in ["ADD", "SUB", "MUL", "DIV", "FLOOR_DIV", "FLOOR_MOD", "MAXIMUM", "MINIMUM", "SQUARED_DIFFERENCE"]:
         g.case(kind, [whole, i32([3, -3, 7, -2, 1, -1, 4099, -5])], dtype="int32")
-    for kind in "EQUAL NOT_EQUAL LESS LESS_EQUAL GREATER GREATER_EQUAL".split():
+    for kind in ["EQUAL", "NOT_EQUAL", "LESS", "LESS_EQUAL", "GREATER", "GREATER_EQUAL"]:
         first = g.case(kind, [g.op("FLOOR", [x]), f32([0, 1, -1, 0, 2, 0, 1, -2])], dtype="bool")
         second = g.case(kind, [whole, i32(2)], dtype="bool")
     g.case("LOGICAL_AND", [first, second], dtype="bool")
