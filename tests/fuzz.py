@@ -1,6 +1,6 @@
 """Coverage-guided fuzzing of each parser that we wrote, under a cap on memory. Not run by CI.
 
-    python -m tests.fuzz flatbuffer|protobuf|paddle|safetensors|npz|neon -max_total_time=300
+    python -m tests.fuzz flatbuffer|tflite|protobuf|paddle|safetensors|npz|neon -max_total_time=300
 
 Any exception but graphopt's own is a finding. NEON text is only written, so there the layers that go into it vary.
 """
@@ -21,12 +21,14 @@ with atheris.instrument_imports(include=["graphopt"]):
     import graphopt.analysis.diff.compare
     import graphopt.api.weights
     import graphopt.frontends.onnx.model
+    import graphopt.frontends.tflite.importer
     import graphopt.passes.optimize
     import graphopt.quantization.pipeline
     import graphopt.weights.formats.neon.writer
     import graphopt.weights.formats.npz
 
 from tests.frontends.onnx.models import normal, parsed
+from tests.frontends.tflite.samples import seeds as tflite_samples
 from tests.support.nets import Builder
 from tests.support.placement_cases import INLINE_ONLY, MOVABLE
 from tests.support.places import FIXTURES
@@ -66,6 +68,17 @@ def flatbuffer_seeds(folder):
     for path in [*folder.iterdir(), *FIXTURES.glob("*.mnn")]:
         graphopt.externalize(path, folder / "external")
         yield (folder / "external").read_bytes()
+
+
+def tflite(data, folder):
+    path = written(folder / "m.tflite", data)
+    yield lambda: read_tensors(path)
+    yield lambda: graphopt.inspect(path)
+    yield lambda: graphopt.convert(path, folder / "out.mnn")
+
+
+def tflite_seeds(folder):
+    return tflite_samples()
 
 
 def protobuf(data, folder):

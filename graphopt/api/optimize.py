@@ -16,12 +16,12 @@ from graphopt.files.load import LoadOptions
 from graphopt.mnn.metadata import metadata_of, normalization_keys, remove_metadata
 from graphopt.options import FLAG, NAMES, PATHS, TEXT, Kind, Options, PathLike, Shapes, declare, option_group, several
 from graphopt.runtime.options import FLOAT16_ERROR
+from graphopt.runtime.preprocessing import Preprocessing
 from graphopt.storage.stream import Progress
 
 if TYPE_CHECKING:
     from graphopt.passes.reports import OptimizeReport
     from graphopt.passes.rules import GraphPass
-    from graphopt.runtime.preprocessing import Preprocessing
     from graphopt.runtime.samples import Samples
     from graphopt.runtime.synthetic import SyntheticSamples
 
