@@ -35,6 +35,7 @@ class Value(NamedTuple):
     may_be_empty: bool = False  # or, for a small tensor of integers, may hold the length of one that is
     is_fed: bool = False  # computed from the values of an int64 input, which may be of any size
     may_wrap: bool = False  # holds a product of such values, with nothing to show that it is small
+    max_length: int | None = None  # of a vector whose length is dynamic
     items: "Items | None" = None  # of a sequence; `tensor` is then its length
 
 

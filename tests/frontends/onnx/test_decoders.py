@@ -56,6 +56,7 @@ def step(count, room, *ends):
 def test_grouped_attention(agrees, options, is_packed):
     """A prompt, a padded one, a token, tokens at different places, more of a prompt, and a cache with room to spare."""
     samples = [step(3, 0, 3), step(4, 0, 4, 3), step(1, 5, 6), step(1, 5, 6, 3), step(3, 2, 5), step(1, 9, 4)]
+    samples.append(step(5, 0, 5, 1))  # rows of padding that a window does not reach the prompt from
     operands = list(samples[0])
     if is_packed:
         operands[1:3] = None, None

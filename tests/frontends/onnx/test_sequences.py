@@ -66,6 +66,19 @@ def test_what_cannot_be_followed_is_refused(model, reason):
         graphopt.from_onnx(model)
 
 
+def test_bags_between_offsets_as_pytorch_exports_them(agrees):
+    graph = """(float[n,4] x, int64[m] offsets, int64 count) => (y) {
+        none = SequenceEmpty()
+        rows = Loop(count, yes, none) <body = b (int64 i, bool go, seq(float[]) had) => (bool on, seq(float[]) has) {
+            on = Identity(go) at = Reshape(i, flat) next = Add(at, one) after = Add(at, two)
+            start = Slice(offsets, at, next) stop = Slice(offsets, next, after) bag = Slice(x, start, stop)
+            row = ReduceSum(bag, axes) has = SequenceInsert(had, row) }>
+        y = ConcatFromSequence<axis=0>(rows) }"""
+    model = model_of(graph, flat=ints(-1), two=np.array(2), axes=ints(0))
+    bounds = ints(0, 2, 2, 5), ints(1, 3)
+    agrees(model, *({"x": normal(at[-1], 4), "offsets": at, "count": np.array(at.size - 1)} for at in bounds))
+
+
 def test_weights_that_pass_through_a_loop_are_quantized(runtime, reference, agrees, tmp_path):
     graph = """(float[1,128] x, int64 n) => (y, same) {
         same, y = Loop(n, yes, w, x) <body = b (int64 i, bool go, float[128,128] v, float[1,128] h)

@@ -12,6 +12,7 @@ from graphopt.graph.ops.arrange import (
     cut,
     fill,
     gather,
+    item,
     length,
     move_axis,
     permute,
@@ -117,7 +118,8 @@ def grouped_attention(node: Node) -> Lowered:
     else:
         query, key, value = split(_heads(node[0], count + 2 * shared), 1, [count, shared, shared])
     steps, size, past = length(query, 2), _features(query), node.optional(3)
-    ends, total = reshape(node[5], [-1]) + 1, reshape(node[6], [])
+    ends = reshape(node[5], [-1]) + 1
+    total = item(reshape(node[6], [1]), 0)  # a stored model does not tell that an input is a scalar; this does
     kept = (ends - steps) * unequal(total, steps)  # a first prompt has no past, and may be padded at its end
     places = unsqueeze(kept, [1]) + arange(0, steps)
 
@@ -134,8 +136,12 @@ def grouped_attention(node: Node) -> Lowered:
         scores = unary("TANH", scores / cap) * cap
     at, own = positions(scores, 3), unsqueeze(places, [1, 3])
     is_seen = (at <= own) * (at < along(ends, 0, 4))
-    if (window := node.attribute("local_window_size", -1)) >= 0:
+    if (window := node.attribute("local_window_size", -1)) == 0:
+        raise Refusal("its local_window_size is 0")
+    if window > 0:
         is_seen = is_seen * (at > own - window)
     weights = reshape(softmax(select(is_seen, scores, _MASKED), -1), vector(0, shared, -1, room))
     heads = reshape(matmul(weights, values), [0, count, -1, size]).assume(dims=query.shape)
+    if window > 0:  # a row of padding whose window ends up beyond the prompt gives zeros
+        heads = select(own - (window - 1) < along(ends, 0, 4), heads, 0)
     return [_merged(heads), keys, values]

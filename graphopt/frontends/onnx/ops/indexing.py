@@ -1,7 +1,7 @@
 """Ops that pick elements by position, or write them there."""
 
 from graphopt.errors import Refusal
-from graphopt.frontends.onnx.node import Node, lowers
+from graphopt.frontends.onnx.node import Lowered, Node, Value, lowers
 from graphopt.graph.op_graph import Tensor
 from graphopt.graph.ops.arrange import (
     gather,
@@ -13,6 +13,7 @@ from graphopt.graph.ops.arrange import (
     reshape,
     shape_of,
     squeeze,
+    vector,
 )
 from graphopt.graph.ops.builder import constant
 from graphopt.graph.ops.compute import floats_only, select, to_int, unequal
@@ -29,6 +30,7 @@ from graphopt.graph.ops.indexing import (
 )
 from graphopt.graph.ops.scatter_extremes import scatter_extremes
 from graphopt.graph.ops.slices import is_natural, slice_axis
+from graphopt.inference.base import INT_MAX
 from graphopt.mnn import tables as t
 
 _REDUCTIONS = {"add": "ADD", "mul": "MUL"}
@@ -45,14 +47,37 @@ def _from_start(indices: Tensor, x: Tensor, axis: int) -> Tensor:
 
 
 @lowers("Slice", limits="Constant `axes`, unless the input is a vector")
-def sliced(node: Node) -> Tensor:
+def sliced(node: Node) -> Lowered:
     x, steps = node[0], node.optional(4)
     axes = [0] if x.rank == 1 and node.opset >= 10 else node.ints("axes", 3)
     starts, stops = node.given("starts", 1) or node[1], node.given("ends", 2) or node[2]
+    if axes is None and not steps and starts.size is None and (most := node.value(1).max_length):
+        # An axis for which there turns out to be no bound stays whole.
+        axes, starts, stops = (
+            list(range(min(most, x.rank))),
+            vector(starts, *[0] * most),
+            vector(stops, *[INT_MAX] * most),
+        )
     for position, axis in enumerate(range(starts.fixed_dims("starts")[0]) if axes is None else axes):
         start, stop = (within_int32(item(bounds, position)) for bounds in (starts, stops))
         x = slice_axis(x, x.axis(axis), start, stop, within_int32(item(steps, position)) if steps else constant(1))
-    return x
+    is_window = x.rank == 1 and x.size is None and not steps and starts.size == stops.size == 1
+    return [Value(x, max_length=_distance(starts, stops) if is_window else None)]
+
+
+def _distance(start: Tensor, stop: Tensor) -> int | None:
+    """How far apart they are, if both are the same tensor plus a number, as in `offsets[i : i + 1]`."""
+
+    def terms(x: Tensor) -> tuple[Tensor, int]:
+        main = None if x.producer is None else x.producer.main
+        if isinstance(main, t.BinaryOp) and main.opType == t.BinaryOpOperation.ADD:
+            base, added = x.operands
+            if added.number is not None:
+                return base, added.number
+        return x, 0
+
+    (first, before), (second, after) = terms(start), terms(stop)
+    return after - before if first is second and after > before else None
 
 
 @lowers("Gather")
