@@ -73,7 +73,9 @@ class ModuleEngine:
 
     def _variable(self, array: Any, layout: str) -> Any:
         expr = self._expr
-        dtype = {"float32": expr.float, "int32": expr.int, "uint8": expr.uint8, "int8": expr.int8}[array.dtype.name]
+        if array.dtype.name == "int8":  # which the Python package cannot write
+            return expr.cast(self._variable(array.astype("int32"), layout), expr.int8)
+        dtype = {"float32": expr.float, "int32": expr.int, "uint8": expr.uint8}[array.dtype.name]
         variable = expr.placeholder(list(array.shape), expr.NHWC if layout == "NHWC" else expr.NCHW, dtype)
         if array.size:
             variable.write(array)

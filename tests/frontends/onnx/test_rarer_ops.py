@@ -19,6 +19,13 @@ def test_narrow_outputs_keep_their_values_as_int32(agrees, tmp_path):
     assert "the output 'signed' is int8 in ONNX; MNN gives the same values as int32" in report.notes
 
 
+@pytest.mark.parametrize("dtype", ["int8", "uint8"])
+def test_a_model_that_is_quantized_from_end_to_end(agrees, dtype):
+    graph = f"({dtype}[n] x) => (y) {{ a = DequantizeLinear(x, s, z) b = Neg(a) y = QuantizeLinear(b, s, z) }}"
+    model = parsed(graph, s=np.array(0.5, "float32"), z=np.array(100, dtype))
+    agrees(model, {"x": np.arange(256).astype(dtype)}, {"x": np.array([7], dtype)})
+
+
 def test_coordinates_may_be_int32(runtime, reference, tmp_path):
     sample = {"x": normal(4, 3), "at": ints(-1, 1).reshape(2, 1), "new": normal(2, 3)}
     graphopt.convert(one_node("ScatterND", list(sample), [narrowed(sample)]), path := tmp_path / "out.mnn")
