@@ -36,6 +36,11 @@ class Port(NamedTuple):
         return any(size <= 0 for size in self.dims or ())
 
 
+def next_state(name: str) -> str:
+    """The output that holds what an input of state takes in the next call."""
+    return f"{name}_next"
+
+
 class Operation(NamedTuple):
     """An op that computes something, with its tensors by name."""
 

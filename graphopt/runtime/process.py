@@ -7,18 +7,20 @@ import signal
 import sys
 import tempfile
 import uuid
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import suppress
 from functools import partial
 from pathlib import Path, PurePosixPath
 from typing import IO, Any, ClassVar, Self
 
+import numpy as np
 from numpy.typing import NDArray
 
 from graphopt.errors import RunError, TimeLimitError, file_errors, option
+from graphopt.mnn.interface import Port, next_state
 from graphopt.runtime import worker
 from graphopt.runtime.child import Child, Overdue
-from graphopt.runtime.runnable import Runnable
+from graphopt.runtime.runnable import CALLS_WITH_STATE, Runnable
 from graphopt.runtime.target import Target
 from graphopt.storage.payload import Chunk
 from graphopt.storage.source import SourceFile
@@ -69,6 +71,7 @@ class Runtime:
         self._child: Child | None = None
         self._target, self._name, self._timeout = Target(), "", float(_TIMEOUT)
         self._folder_name = f"graphopt-{uuid.uuid4().hex}"  # in the child's temporary folder
+        self._state: Sequence[Port] = ()
         self._prepare: Mapping[str, Callable[[Any], Any]] = {}
         self._sent: dict[str, SourceFile] = {}  # what that folder holds
         self._has_folder = False
@@ -92,14 +95,15 @@ class Runtime:
 
     def load(self, model: Runnable) -> None:
         self._select(model.target, model.runtime)
-        self._name, self._prepare = model.name, model.prepare
+        self._name, self._prepare, self._state = model.name, model.prepare, model.state
+        carried = [name for port in model.state if (name := next_state(port.name)) not in model.outputs]
         if model.has_loop and not model.target.timeout:
             self._timeout = _LOOP_TIMEOUT
         request = {
             "verb": "load",
             "engine": model.engine,
-            "inputs": {port.name: port.layout for port in model.inputs},
-            "outputs": model.outputs,
+            "inputs": {port.name: port.layout for port in (*model.inputs, *model.state)},
+            "outputs": [*model.outputs, *carried],
             "config": model.target.config(),
             "settings": model.settings,
             **model.details,
@@ -108,7 +112,10 @@ class Runtime:
 
     def run(self, inputs: Arrays) -> Outputs:
         inputs = inputs | {name: prepare(inputs[name]) for name, prepare in self._prepare.items()}
-        reply, arrays = self._ask("run", {"verb": "run"}, inputs)
+        held = {port.name: np.zeros([max(size, 1) for size in port.dims or ()], port.dtype) for port in self._state}
+        for _ in range(CALLS_WITH_STATE if held else 1):
+            reply, arrays = self._ask("run", {"verb": "run"}, inputs | held)
+            held = {name: arrays[next_state(name)] for name in held}
         outputs = Outputs(arrays)
         outputs.layouts = reply["layouts"]
         return outputs

@@ -20,6 +20,8 @@ from graphopt.runtime.target import Target
 from graphopt.storage.scratch import scratch_folder
 from graphopt.storage.source import SourceFile
 
+CALLS_WITH_STATE = 3
+
 
 @dataclass(frozen=True)
 class Runnable:
@@ -40,6 +42,7 @@ class Runnable:
     unrounded: Path | None = None  # of a quantized ONNX model: one with its weights that does not round activations
     details: Mapping[str, Any] = field(default_factory=dict)  # what only its engine needs to know, as JSON
     prepare: Mapping[str, Callable[[Any], Any]] = field(default_factory=dict)  # what to do to an input's samples first
+    state: Sequence[Port] = ()  # more inputs, which a run feeds from the model's own outputs over several calls
     target: Target = field(default_factory=Target)
 
     @classmethod

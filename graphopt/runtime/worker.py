@@ -318,6 +318,7 @@ class TfliteEngine:
 
     def __init__(self, job: dict[str, Any]) -> None:
         self._numbers, self._positions, self._outputs = job["tensor_numbers"], job["input_positions"], job["outputs"]
+        self._calls = job.get("calls", 1)
         with open(job["model"], "rb") as file:
             self._model = self._giving(file.read(), sorted({self._numbers[name] for name in self._outputs}))
         self._open()  # so that a bad file fails now
@@ -356,7 +357,8 @@ class TfliteEngine:
             if scale and dtype.kind in "iu" and array.dtype.kind == "f":
                 array = np.clip(np.rint(array / scale) + zero, np.iinfo(dtype).min, np.iinfo(dtype).max)
             interpreter.set_tensor(number, np.asarray(array, dtype))
-        interpreter.invoke()
+        for _ in range(self._calls):
+            interpreter.invoke()
         results = {}
         for port in interpreter.get_output_details():
             (scale, zero), array = port["quantization"], np.asarray(interpreter.get_tensor(port["index"]))

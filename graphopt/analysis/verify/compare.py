@@ -10,7 +10,7 @@ from graphopt.analysis.verify.blame import layer_behind, lossier_encodings
 from graphopt.analysis.verify.branches import has_ifs, notes_on_branches
 from graphopt.analysis.verify.divergence import first_difference
 from graphopt.analysis.verify.expectation import EXACT, Expectation
-from graphopt.analysis.verify.inputs import matched, samples_for
+from graphopt.analysis.verify.inputs import matched, samples_for, with_same_state
 from graphopt.analysis.verify.measure import Measurement, Standard, measure
 from graphopt.analysis.verify.pair import Pair
 from graphopt.analysis.verify.report import VerifyReport
@@ -51,6 +51,7 @@ def compare(
     if not target.is_here:
         candidate.refuse_mnn_settings(target)
     if old_names is None:
+        reference, candidate = with_same_state(reference, candidate)
         reference, options = matched(reference, candidate, options)
     # What onnxruntime's own rounding does to a quantized model is known only at the outputs.
     lossier = lossier_encodings(candidate, reference)

@@ -5,12 +5,25 @@ from dataclasses import replace
 from functools import partial
 
 from graphopt.errors import OptionError, RunError, option
-from graphopt.mnn.interface import Port
+from graphopt.mnn.interface import Port, next_state
 from graphopt.runtime.input_arrays import seeded_sample
 from graphopt.runtime.options import Verify
 from graphopt.runtime.preprocessing import ImageInput
-from graphopt.runtime.runnable import Runnable
+from graphopt.runtime.runnable import CALLS_WITH_STATE, Runnable
 from graphopt.runtime.samples import SampleSet, image_options, with_images
+
+
+def with_same_state(reference: Runnable, candidate: Runnable) -> tuple[Runnable, Runnable]:
+    """LiteRT holds the state that a converted model takes and gives. A run of either is then several calls."""
+    own = {port.name for port in reference.inputs}
+    state = [port for port in candidate.inputs if port.name not in own and next_state(port.name) in candidate.outputs]
+    if reference.engine != "tflite" or not state:
+        return reference, candidate
+    carried = {next_state(port.name) for port in state}
+    inputs = [port for port in candidate.inputs if port not in state]
+    outputs = [name for name in candidate.outputs if name not in carried]
+    reference = replace(reference, details={**reference.details, "calls": CALLS_WITH_STATE})
+    return reference, replace(candidate, inputs=inputs, outputs=outputs, state=state)
 
 
 def matched(reference: Runnable, candidate: Runnable, options: Verify) -> tuple[Runnable, Verify]:

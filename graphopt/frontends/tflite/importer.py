@@ -43,7 +43,12 @@ def import_tflite(model: TfliteModel, input_shapes: Shapes, min_runtime: Release
     net.subgraphs = conversion.subgraphs.tables or None
     program.drop_uncalled_subgraphs()
     texts, notes = metadata_of(model)
-    program.document.source.notes = [*conversion.notes, *conversion.state.notes(), *conversion.quantized.finish(), *notes]
+    program.document.source.notes = [
+        *conversion.notes,
+        *conversion.state.notes(),
+        *conversion.quantized.finish(),
+        *notes,
+    ]
     if any(tensor.type == TensorType.FLOAT16 for graph in model.graphs for tensor in graph.tensors or ()):
         store_halves(program.document)
     label(net, "graphopt", texts)

@@ -80,7 +80,7 @@ def real_values(info: t.TensorDef, stored: Array) -> tuple[Array, Array, Array]:
     return weights, scales, zeros
 
 
-def _grid_of(info: t.TensorDef) -> Grid:
+def grid_of(info: t.TensorDef) -> Grid:
     scales, zeros = _scales_and_zeros(info)
     if info.type not in _LIMITS or scales.size > 1:
         raise Refusal(f"'{info.name}' is an activation that has {scales.size} scales, in {info.type.name.lower()}")
@@ -99,7 +99,7 @@ def check_scales(kind: str, tensors: Sequence[t.TensorDef]) -> None:
     """Refuse an op that would give quantized values another meaning. `tensors` are its inputs and outputs."""
     # A table that is gathered from may have a scale for each row.
     whole = [info for info in tensors if kind in _BLIND_TO_SCALES and is_quantized(info) and _scales(info).size == 1]
-    grids = list(map(_grid_of, whole))
+    grids = list(map(grid_of, whole))
     if not all(_is_within(grid, grids[0]) and _is_within(grids[0], grid) for grid in grids):
         raise Refusal("its inputs and its output are quantized differently")
 
@@ -132,18 +132,18 @@ class Quantized:
 
     def input(self, info: t.TensorDef, fed: Tensor) -> Value:
         """The real values of a quantized input. `fed` is an integer if the input is uint8, and otherwise float."""
-        grid = _grid_of(info)
+        grid = grid_of(info)
         return Value(self._marked(fed if fed.is_float else (to_float(fed) - grid.zero) * grid.scale, grid))
 
     def result(self, info: t.TensorDef, value: Value, kind: str, source: t.TensorDef | None) -> Value:
         """What an op of this kind leaves in a quantized tensor. `source` is the op's first input."""
-        x, grid = value.held, _grid_of(info)
+        x, grid = value.held, grid_of(info)
         floats_only(x)
         if kind in _UNMARKED:
             return value
         if kind in _FUSE_ACTIVATIONS:
             x = _with_its_activation(x, grid)
-        elif kind == "QUANTIZE" and source and is_quantized(source) and not _is_within(_grid_of(source), grid):
+        elif kind == "QUANTIZE" and source and is_quantized(source) and not _is_within(grid_of(source), grid):
             x = clipped(x, *(round(end, 6) for end in grid.ends))  # two marks in a row would count as the wider one
         return Value(self._marked(x, grid), value.order)
 

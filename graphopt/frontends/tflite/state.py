@@ -13,6 +13,7 @@ from graphopt.frontends.common.control import open_assembly
 from graphopt.graph.op_graph import Tensor
 from graphopt.graph.program import Program
 from graphopt.inference import Fact
+from graphopt.mnn.interface import next_state
 from graphopt.text import some_names
 
 _LARGEST_OFFSET = 64  # a difference from more would lose too many digits of a small value
@@ -36,7 +37,7 @@ class State:
             if (first := self.first.get(key)) is not None:
                 fact = Fact(first.shape, first.dtype)
             self._inputs[key] = x = open_assembly().add_input(self._unique(name), fact)
-            self.pairs[x.name] = self._unique(f"{x.name}_next")
+            self.pairs[x.name] = self._unique(next_state(x.name))
             self._current[key] = x + self._offset(key)
         return self._current[key]
 

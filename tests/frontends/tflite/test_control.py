@@ -129,7 +129,7 @@ def variable(g, name):
     return g.op("VAR_HANDLE", [], options("VarHandle", container="", sharedName=name), dtype="resource")
 
 
-def streaming(first):
+def streaming(first, kept_from=1):
     """A window over the last inputs, and a variable that never changes."""
     g = Graph()
     start = Graph(g)
@@ -139,7 +139,7 @@ def streaming(first):
     window = variable(g, "window")
     parts = [g.op("READ_VARIABLE", [window], shape=(3,)), g.input((1,), name="x")]
     longer = g.op("CONCATENATION", parts, options("Concatenation"))
-    g.op("ASSIGN_VARIABLE", [window, g.op("SLICE", [longer, [1], [3]])], outputs=[])
+    g.op("ASSIGN_VARIABLE", [window, g.op("SLICE", [longer, [kept_from], [3]])], outputs=[])
     scaled = g.op("MUL", [longer, g.op("READ_VARIABLE", [variable(g, "gain")], shape=(4,))])
     return g.returns(scaled, g.op("READ_VARIABLE", [window], shape=(3,)))
 
@@ -147,6 +147,15 @@ def streaming(first):
 @pytest.mark.parametrize("first", [[0, 0, 0], [1, -2, 3]])
 def test_variables_start_from_zeros_whatever_their_first_values(first, tmp_path):
     assert_follows_over_calls(streaming(first), tmp_path, {"window": (3,)})
+
+
+def test_verify_carries_the_state_over_calls(tmp_path):
+    (tmp_path / "model.tflite").write_bytes(streaming([0, 0, 0]))
+    graphopt.convert(streaming([0, 0, 0]), tmp_path / "right.mnn")
+    graphopt.convert(streaming([0, 0, 0], kept_from=0), tmp_path / "stuck.mnn")
+    assert graphopt.verify(tmp_path / "model.tflite", tmp_path / "right.mnn").ok
+    report = graphopt.verify(tmp_path / "model.tflite", tmp_path / "stuck.mnn")
+    assert not report.outputs[0].ok  # which is right in the first call
 
 
 def detector(custom=None, background=1, **changes):

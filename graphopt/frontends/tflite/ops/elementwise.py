@@ -10,7 +10,7 @@ import numpy as np
 from graphopt.errors import Refusal
 from graphopt.frontends.tflite import tables as t
 from graphopt.frontends.tflite.node import Node, activated, lowers
-from graphopt.frontends.tflite.quantized import is_quantized
+from graphopt.frontends.tflite.quantized import grid_of, is_quantized
 from graphopt.frontends.tflite.tables import TensorType
 from graphopt.graph.op_graph import Tensor
 from graphopt.graph.ops.arithmetic import power, remainder
@@ -145,19 +145,13 @@ def selected(node: Node) -> Tensor:
 def cast(node: Node) -> Tensor:
     (x,), source, target = node.as_held(0), node.info(0), node.output_info()
     if is_quantized(source):  # the op sees the stored integers, not what they stand for
-        scale, zero = _grid(source)
-        x = unary("ROUND", x / scale) + zero
+        grid = grid_of(source)
+        x = unary("ROUND", x / grid.scale) + grid.zero
     y = x if source.type == target.type else _converted(x, target.type)
     if is_quantized(target):
-        scale, zero = _grid(target)
-        return (to_float(y) - zero) * scale
+        grid = grid_of(target)
+        return (to_float(y) - grid.zero) * grid.scale
     return to_int(y) if "INT" in target.type.name else y
-
-
-def _grid(info: t.TensorDef) -> tuple[float, int]:
-    assert info.quantization is not None
-    (scale,), (zero,) = info.quantization.scale or [1.0], info.quantization.zero_point or [0]
-    return scale, zero
 
 
 def _converted(x: Tensor, to: TensorType) -> Tensor:

@@ -1,0 +1,54 @@
+"""What TFLite's ops become, on each runtime. LiteRT is the reference."""
+
+import numpy as np
+import pytest
+
+import graphopt
+from tests.devices.test_forms import wrong_outputs
+from tests.frontends.tflite import op_cases
+from tests.frontends.tflite.models import random_inputs, run_litert
+from tests.frontends.tflite.test_control import branches, detector, loop, lstm, streaming
+from tests.support.devices import CORES, RELEASES, WITH_FLOAT16, avoidable
+
+# Float16 holds these, and none is on a step of FLOOR or ROUND.
+PICTURE = {"x": np.floor(op_cases.FED["x"] * 16) / 16 + np.float32(1 / 32)}
+
+
+def models():
+    """Each with the inputs that are not random, and the shapes of its state."""
+    for family in op_cases.FAMILIES:
+        yield family.__name__, op_cases.model_of(family), PICTURE, {}
+    yield "if", branches(), {"flag": np.array([True])}, {}
+    yield "while", loop(), {"n": np.array(3, np.int32)}, {}
+    yield "variables", streaming([1, 2, 3]), {}, {"window": (3,)}
+    for features in ((), ("peepholes", "projection", "norm")):
+        model, state = lstm(*features)
+        yield f"lstm{len(features)}", model, {}, state
+    for regular in (False, True):
+        yield f"detection{regular:d}", detector(use_regular_nms=regular), {}, {}
+
+
+@pytest.fixture(scope="module")
+def converted(tmp_path_factory):
+    folder, found = tmp_path_factory.mktemp("tflite"), {}
+    for name, model, given, state in models():
+        paths, sample = (folder / f"{name}.mnn", folder / f"{name}-oldest.mnn"), random_inputs(model) | given
+        graphopt.convert(model, paths[0])
+        graphopt.convert(model, paths[1], min_runtime="3.0.0")
+        zeros = {key: np.zeros(shape, np.float32) for key, shape in state.items()}
+        found[name] = *paths, sample | zeros, run_litert(model, sample)
+    return found
+
+
+@pytest.mark.parametrize("name", [*CORES, *RELEASES])
+def test_in_float32(name, converted, there):
+    assert wrong_outputs(there(name), converted, 1e-3, oldest=name == "mnn-3.0.0") == {}
+
+
+@pytest.mark.parametrize("name", WITH_FLOAT16)
+def test_in_float16(name, converted, there):
+    assert wrong_outputs(there(name), converted, 0.01, precision="low") == {}
+
+
+def test_check_finds_no_hazard_in_them(converted):
+    assert {name: found for name, (path, *_) in converted.items() if (found := avoidable(path))} == {}
