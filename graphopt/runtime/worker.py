@@ -318,7 +318,7 @@ class TfliteEngine:
 
     def __init__(self, job: dict[str, Any]) -> None:
         self._numbers, self._positions, self._outputs = job["tensor_numbers"], job["input_positions"], job["outputs"]
-        self._calls = job.get("calls", 1)
+        self._calls, self._detections = job.get("calls", 1), job["detections"]
         with open(job["model"], "rb") as file:
             self._model = self._giving(file.read(), sorted({self._numbers[name] for name in self._outputs}))
         self._open()  # so that a bad file fails now
@@ -364,6 +364,9 @@ class TfliteEngine:
             (scale, zero), array = port["quantization"], np.asarray(interpreter.get_tensor(port["index"]))
             is_quantized = scale and array.dtype.kind in "iu"
             results[port["index"]] = (array.astype(np.float32) - zero) * np.float32(scale) if is_quantized else array
+        for *lists, count in self._detections:
+            for number in results.keys() & lists if count in results else ():
+                results[number][:, int(results[count][0]) :] = 0  # LiteRT leaves whatever was in that memory
         return {name: np.asarray(results[self._numbers[name]]) for name in self._outputs}
 
 

@@ -130,6 +130,15 @@ class Quantized:
         self._is_used = True
         return constant(weights)
 
+    def note_stacked(self, parts: Sequence[t.TensorDef], whole: Tensor) -> None:
+        """Let a matrix that holds the rows of several quantized ones be stored quantized too."""
+        if not all(is_quantized(info) and info.type == t.TensorType.INT8 for info in parts) or not whole.is_constant:
+            return
+        rows, pairs = whole.fixed_dims()[0] // len(parts), list(map(_scales_and_zeros, parts))
+        if all(scales.size in (1, rows) for scales, _ in pairs):
+            scales, zeros = np.concatenate([np.broadcast_to(np.array(pair), (2, rows)) for pair in pairs], 1)[..., None]
+            self._weights.append(Quantization.of(whole.array, scales, zeros, _LIMITS[t.TensorType.INT8]))
+
     def input(self, info: t.TensorDef, fed: Tensor) -> Value:
         """The real values of a quantized input. `fed` is an integer if the input is uint8, and otherwise float."""
         grid = grid_of(info)

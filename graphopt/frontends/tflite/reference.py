@@ -49,9 +49,16 @@ def _reference(model: TfliteModel) -> Iterator[Runnable]:
 
             unrounded = on_disk(float_twin(model.whole.read()))
         positions = {name: (model.main.inputs or []).index(number) for name, number in model.inputs.items()}
-        details = {"tensor_numbers": numbers, "input_positions": positions}
+        details = {"tensor_numbers": numbers, "input_positions": positions, "detections": _detections(model)}
         interface = _interface(model, numbers)
         yield Runnable(model.name, path, *interface, engine="tflite", unrounded=unrounded, details=details)
+
+
+def _detections(model: TfliteModel) -> list[list[int]]:
+    """The outputs of each op that leaves the rows past its count as it found them. The count is the last."""
+    return [
+        op.outputs or [] for op in model.main.operators or () if model.kind_of(op) == "TFLite_Detection_PostProcess"
+    ]
 
 
 def tensor_numbers(model: TfliteModel) -> dict[str, int]:

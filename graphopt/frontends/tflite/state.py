@@ -24,6 +24,7 @@ class State:
         self._program, self._unique = program, unique
         self.is_starting = False  # the graph that gives the variables their first values is being lowered
         self.first: dict[Hashable, Tensor] = {}
+        self.changing: set[Hashable] = set()  # a variable that has a first value, and is not here, is a constant
         self._inputs: dict[Hashable, Tensor] = {}
         self._current: dict[Hashable, Tensor] = {}
         self.pairs: dict[str, str] = {}  # the name of each input, and that of its output

@@ -94,7 +94,7 @@ def arithmetic_and_logic(g, x):
     g.case("SELECT", [np.array([True, False]), x, others[3]])
     g.case("SELECT_V2", [first, normal(8), f32(2)])
     for dtype in ("bool", "float32", "int64", "uint8", "int8", "int16"):
-        g.case("CAST", [g.op("MUL", [whole, i32(3001)], dtype="int32")], dtype=dtype)
+        g.case("CAST", [g.op("MUL", [whole, i32(1501)], dtype="int32")], dtype=dtype)
     g.case("CAST", [g.op("CAST", [x], dtype="float16")])
 
 

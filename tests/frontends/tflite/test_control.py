@@ -117,6 +117,17 @@ def test_lstm(features, steps, tmp_path):
     assert_follows_over_calls(model, tmp_path, state)
 
 
+def test_an_lstm_keeps_its_quantized_weights(tmp_path):
+    g, rng = Graph(), np.random.default_rng(0)
+    matrices = [g.constant(rng.integers(-127, 128, (64, 64)), "int8", scale=0.0005 * (n + 1)) for n in range(8)]
+    states = [g.tensor((1, 64), name=name, isVariable=True) for name in "hc"]
+    inputs = [g.input((1, 3, 64)), *matrices, *[None] * 3, *weights(rng, 4, 64), None, None, *states]
+    table = options("UnidirectionalSequenceLSTM", fusedActivationFunction=TANH)
+    model = g.returns(g.op("UNIDIRECTIONAL_SEQUENCE_LSTM", inputs, table))
+    assert graphopt.convert(model, tmp_path / "model.mnn", verify=True).verification.ok
+    assert (tmp_path / "model.mnn").stat().st_size < 1.5 * len(model)
+
+
 def test_rnn(tmp_path):
     g, rng = Graph(), np.random.default_rng(0)
     state = g.tensor((2, 5), name="h", isVariable=True)
@@ -183,6 +194,10 @@ def test_detection(regular, threshold, background, tmp_path):
         expected[name][:, count:] = 0  # LiteRT leaves whatever was in memory
     for name, values in expected.items():
         np.testing.assert_allclose(actual[name], values, atol=1e-5, strict=True, err_msg=name)
+
+
+def test_verify_passes_over_the_rows_that_litert_does_not_write(tmp_path):
+    assert graphopt.convert(detector(max_detections=50), tmp_path / "model.mnn", verify=True).verification.ok
 
 
 @pytest.mark.parametrize(

@@ -42,6 +42,14 @@ def test_a_search_that_finds_nothing(tmp_path):
     g.check(tmp_path)
 
 
+def test_exact_multiples_stay_whole(tmp_path):
+    g = Cases()
+    x = g.input((600,), name="x")
+    for kind, divisor in itertools.product(("FLOOR_DIV", "FLOOR_MOD"), (41, 47, -49)):
+        g.case(kind, [x, f32(divisor)])
+    g.check(tmp_path, {"x": np.arange(-300, 300, dtype=f32)})
+
+
 def test_batched_products(tmp_path):
     g = Cases()
     x, y = g.input((2, 3, 4, 4)), g.input((3, 4, 4))
@@ -83,12 +91,12 @@ def test_what_would_be_wrong_is_refused_all_at_once(tmp_path):
 
 def test_ops_between_convolutions_need_no_transpose(tmp_path):
     g, table = Cases(), options("Conv2D", strideW=1, strideH=1)
-    x = g.op("CONV_2D", [g.input((1, 6, 6, 4)), normal(8, 3, 3, 4), normal(8)], table)
+    x = g.op("CONV_2D", [g.input((1, 6, 6, 4)), normal(8, 3, 3, 4) / 6, normal(8)], table)
     gate = g.op("LOGISTIC", [g.op("MEAN", [x, [1, 2]], options("Reducer", keepDims=True))])
     x = g.op("PRELU", [g.op("MUL", [x, gate]), normal(1, 1, 8)])
     x = g.op("CONCATENATION", [x, g.op("PAD", [x, [[0, 0], [0, 0], [0, 0], [1, 1]]])], options("Concatenation", axis=3))
     x = g.op("SLICE", [x, [0, 1, 1, 2], [1, 4, 4, 8]])
-    g.case("CONV_2D", [x, normal(4, 3, 3, 8), normal(4)], table)
+    g.case("CONV_2D", [x, normal(4, 3, 3, 8) / 8, normal(4)], table)
     ops = stored_net(g.check(tmp_path)).oplists
     layers = [at for at, op in enumerate(ops) if op.type.name == "Convolution"]
     assert {"Permute", "Transpose"}.isdisjoint(op.type.name for op in ops[layers[0] : layers[-1]])

@@ -3,6 +3,7 @@
 from collections.abc import Callable
 
 from graphopt.errors import Refusal
+from graphopt.frontends.common.control import open_assembly
 from graphopt.frontends.tflite import tables as t
 from graphopt.frontends.tflite.model import name_of
 from graphopt.frontends.tflite.node import Node, activated, lowers
@@ -74,6 +75,7 @@ def _run(node: Node, cell: Cell, inputs: Tensor, sizes: dict[int, int], is_time_
         start.append(state.read(info, name_of(info), Fact((batch, size), "float32")))
 
     def step(number: Tensor, going: Tensor, old: list[Tensor]) -> list[Tensor]:
+        open_assembly().node = "step"  # the layer's own name, on each op, would outweigh a small layer
         new = cell(gather(inputs, number, time), old)
         return [going, *(a.assume(dims=b.shape) for a, b in zip(new, old, strict=True)), new[0]]
 
@@ -120,11 +122,15 @@ def lstm(node: Node) -> Tensor:
     cells, outputs = node[_RECURRENT_WEIGHTS + _OUTPUT].fixed_dims("recurrent weights")
 
     def of_all_gates(first: int) -> Tensor:
-        return concat([node[first + gate] for gate in gates], 0)
+        whole = concat([node[first + gate] for gate in gates], 0)
+        node.conversion.quantized.note_stacked([node.info(first + gate) for gate in gates], whole)
+        return whole
+
+    recurrent_weights = of_all_gates(_RECURRENT_WEIGHTS)
 
     def cell(step: Tensor, states: list[Tensor]) -> list[Tensor]:
         h, c = states
-        sums = split(step + linear(h, of_all_gates(_RECURRENT_WEIGHTS)), 1, [cells] * len(gates))
+        sums = split(step + linear(h, recurrent_weights), 1, [cells] * len(gates))
 
         def total(gate: int, c: Tensor) -> Tensor:
             y = sums[gates.index(gate)]

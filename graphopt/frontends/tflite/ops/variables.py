@@ -1,5 +1,7 @@
 """Resource variables."""
 
+from collections.abc import Hashable
+
 from graphopt.errors import Refusal
 from graphopt.frontends.tflite import tables as t
 from graphopt.frontends.tflite.lowering import call
@@ -36,9 +38,9 @@ def _key(node: Node) -> tuple[str, str]:
 @lowers("CALL_ONCE", limits="To give variables constant first values")
 def initialize(node: Node) -> list[Value]:
     state = node.conversion.state
-    if state.inputs or node.graph is not node.conversion.model.main:
+    if state.inputs or state.first or node.graph is not node.conversion.model.main:
         raise Refusal("it does not come at the start of the model")
-    state.is_starting = True
+    state.is_starting, state.changing = True, _assigned(node)
     try:
         return call(node.conversion, node.options(t.CallOnceOptions).init_subgraph_index, [])
     finally:
@@ -48,14 +50,14 @@ def initialize(node: Node) -> list[Value]:
 @lowers("READ_VARIABLE", limits=_LIMITS)
 def read(node: Node) -> Tensor:
     key, state, info = _key(node), node.conversion.state, node.output_info()
-    if key in state.first and key not in _assigned(node):
+    if key in state.first and key not in state.changing:
         return state.first[key]
     is_float = is_quantized(info) or "FLOAT" in info.type.name
     name = key[1].encode("utf-8", "replace").decode().replace("\0", "?") or "state"
     return state.read(key, name, Fact(tuple(info.shape or ()), "float32" if is_float else "int32"))
 
 
-def _assigned(node: Node) -> set[tuple[str, str]]:
+def _assigned(node: Node) -> set[Hashable]:
     """The variables that the main graph sets."""
     conversion, main = node.conversion, node.conversion.model.main
     nodes = [Node(conversion, main, op, node.value) for op in main.operators or ()]
