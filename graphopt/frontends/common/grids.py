@@ -25,8 +25,12 @@ class Grid(NamedTuple):
 
     @property
     def marker(self) -> Bounds:
-        """Wider than the ends, so that the clip is never taken for an activation, and short enough for OpenCL."""
-        (low, high), slack, digits = self.ends, 0.4 * self.scale, 6 if self.scale > 1e-5 else 30
+        """Wider than the ends, so that the clip is never taken for an activation."""
+        return self.bounds(0.4 * self.scale)
+
+    def bounds(self, slack: float = 0) -> Bounds:
+        """The ends, in few enough digits for OpenCL."""
+        (low, high), digits = self.ends, 6 if self.scale > 1e-5 else 30
         return round(low - slack, digits), round(high + slack, digits)
 
     @property

@@ -153,7 +153,7 @@ class Quantized:
         if kind in _FUSE_ACTIVATIONS:
             x = _with_its_activation(x, grid)
         elif kind == "QUANTIZE" and source and is_quantized(source) and not _is_within(grid_of(source), grid):
-            x = clipped(x, *(round(end, 6) for end in grid.ends))  # two marks in a row would count as the wider one
+            x = clipped(x, *grid.bounds())  # two marks in a row would count as the wider one
         return Value(self._marked(x, grid), value.order)
 
     def _marked(self, x: Tensor, grid: Grid) -> Tensor:

@@ -89,10 +89,23 @@ class _Twin:
         op.outputs, op.intermediates = [clipped.get(y, y) for y in outputs], None
         if code in (_Code.QUANTIZE, _Code.DEQUANTIZE) and tensors[op.inputs[0]].type == _Type.FLOAT32:
             self._add(_Code.MUL, [op.inputs[0], self._scalar(1)], op.outputs[0])
+        elif code == _Code.CAST:
+            self._cast(op, outputs[0])
         else:
             self._ops.append(op)
         for y, inner in clipped.items():
             self._clip(inner, y)
+
+    def _cast(self, op: Any, y: int) -> None:
+        """It knows of no scale, and so reads and writes the quantized values themselves."""
+        (x,), (result,) = op.inputs, op.outputs
+        if x in self._integers:
+            op.inputs = [self._new(copy.copy(self._integers[x]))]
+            self._add(_Code.QUANTIZE, [x], op.inputs[0])
+        self._ops.append(op)
+        if y in self._integers:
+            op.outputs = [self._new(copy.copy(self._integers[y]))]
+            self._add(_Code.DEQUANTIZE, op.outputs, result)
 
     def _clip(self, x: int, y: int) -> None:
         old, between = self._integers[y], self._like(y)
