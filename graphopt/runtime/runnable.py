@@ -41,6 +41,7 @@ class Runnable:
     settings: str | None = None  # for the LLM engine, the file of its folder that it starts from
     unrounded: Path | None = None  # of a quantized source: one with its weights that does not round activations
     is_dynamic_range: bool = False  # only its weights are quantized, so its conversion computes just as that one does
+    input_ranges: Mapping[str, tuple[float, float]] | None = None  # of its quantized inputs, if the format tells
     details: Mapping[str, Any] = field(default_factory=dict)  # what only its engine needs to know, as JSON
     prepare: Mapping[str, Callable[[Any], Any]] = field(default_factory=dict)  # what to do to an input's samples first
     state: Sequence[Port] = ()  # more inputs, which a run feeds from the model's own outputs over several calls

@@ -1,10 +1,8 @@
 """Run two models on the same inputs, and judge how far apart their outputs are."""
 
-import math
 from collections.abc import Callable, Mapping
 from dataclasses import replace
 from functools import partial
-from pathlib import Path
 
 from graphopt.analysis.verify.blame import layer_behind, lossier_encodings
 from graphopt.analysis.verify.branches import has_ifs, notes_on_branches
@@ -14,6 +12,7 @@ from graphopt.analysis.verify.inputs import matched, samples_for, with_same_stat
 from graphopt.analysis.verify.measure import Measurement, Standard, measure
 from graphopt.analysis.verify.pair import Pair
 from graphopt.analysis.verify.report import VerifyReport
+from graphopt.analysis.verify.rounding import LIKE_ROUNDING, rounding_error, samples_in_range
 from graphopt.analysis.verify.synthetic_inputs import lifelike_samples, measure_on_noise, measure_with_advice
 from graphopt.analysis.verify.tails import SharedTails
 from graphopt.errors import RunError, option
@@ -25,10 +24,6 @@ from graphopt.runtime.runnable import Runnable
 from graphopt.runtime.samples import SampleSet
 from graphopt.runtime.target import Target
 from graphopt.storage.stream import Progress
-
-# Two runtimes that round alike still err differently by chance, above all on a few outputs.
-_LIKE_ROUNDING = 2
-_MOST_ROUNDING = 0.4
 
 
 def compare(
@@ -47,31 +42,33 @@ def compare(
     With `old_names`, the candidate is a part of the reference, which called its renamed tensors so.
     `on_worst_sample` is called last, while both models can still be run.
     """
-    target, notes = options.target, []
+    target, notes, drawn = options.target, [], None
     if not target.is_here:
         candidate.refuse_mnn_settings(target)
     if old_names is None:
         reference, candidate = with_same_state(reference, candidate)
         reference, options = matched(reference, candidate, options)
-    # What onnxruntime's own rounding does to a quantized model is known only at the outputs.
+    # What its own runtime's rounding does to a quantized model is known only at the outputs.
     lossier = lossier_encodings(candidate, reference)
     is_lossy = not reference.unrounded and (expected.error > EXACT_ERROR or bool(lossier))
     if is_lossy and lossier - {"float16"}:  # integers are judged as `quantize` judges them
         expected = expected._replace(is_pooled=True)
     if reference.unrounded and options.tolerance is None and candidate.is_mnn:
-        reference, rounding = _without_rounding(reference, reference.unrounded, options, progress)
-        expected = expected.at_least(_LIKE_ROUNDING * rounding)._replace(is_pooled=False)
-        notes.append(
-            f"{reference.name} is quantized, so the reference is its weights on unrounded activations; "
-            f"onnxruntime errs by {rounding:.3g}"
-        )
+        quantized, reference = reference, replace(reference, path=reference.unrounded, unrounded=None)
+        notes.append(f"{reference.name} is quantized, so the reference is its weights on unrounded activations")
+        if options.low_memory or not quantized.is_dynamic_range:
+            drawn = samples_in_range(quantized, options)
+            rounding = _own_rounding(reference, quantized, options, drawn, progress)
+            expected = expected.at_least(LIKE_ROUNDING * rounding)._replace(is_pooled=bool(drawn))
+            notes[-1] += f"; {quantized.runtime} errs by {rounding:.3g}"
     # Low-memory mode rounds activations, each processor in its own way, so only here do two models round alike.
     rounds_alike = target.is_here and candidate is not reference
     here = Target(low_memory=options.low_memory and rounds_alike, timeout=options.timeout)
     if options.low_memory and not rounds_alike:
         expected = expected.at_least(INTEGER_ERROR)
     lifelike = lifelike_samples(reference.on(here), options) if is_lossy else None
-    samples, values = lifelike or (samples_for(reference.inputs, options), None)
+    in_range = (SampleSet(drawn, reference.inputs), "seeded noise") if drawn else None
+    samples, values = lifelike or in_range or (samples_for(reference.inputs, options), None)
     with Pair(reference.on(here), candidate.on(target), old_names) as pair:
         report, measured = _judge(pair, samples, values, options, expected, is_lossy, progress)
         if on_worst_sample:
@@ -167,18 +164,10 @@ def _judge(
     return report, measured
 
 
-def _without_rounding(
-    quantized: Runnable, unrounded: Path, options: Verify, progress: Progress | None
-) -> tuple[Runnable, float]:
-    """A quantized ONNX model that does not round its activations, and how far onnxruntime's result is from that."""
-    exact = replace(quantized, path=unrounded, unrounded=None)
+def _own_rounding(
+    exact: Runnable, quantized: Runnable, options: Verify, drawn: list[Arrays] | None, progress: Progress | None
+) -> float:
+    """How far a quantized source, on its own runtime, is from the same weights on unrounded activations."""
     here = replace(options, low_memory=False, python=None, precision="high", backend="cpu")
-    settings = replace(here, tolerance=1, metric=None)
-    errors = [output.worst_relative_l2 for output in compare(exact, quantized, settings, progress).outputs]
-    worst = max(math.inf if error is None else error for error in errors)
-    if worst > _MOST_ROUNDING:
-        raise RunError(
-            f"on these inputs, onnxruntime's own rounding moves the outputs of {quantized.name} by {worst:.3g}, so a "
-            f"conversion cannot be judged; pass {option('Verify.inputs')} like those that it was calibrated on"
-        )
-    return exact, worst
+    settings = replace(here, tolerance=1, metric=None, inputs=drawn or options.inputs)
+    return rounding_error(quantized, compare(exact, quantized, settings, progress).outputs, bool(drawn))

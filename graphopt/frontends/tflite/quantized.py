@@ -16,7 +16,7 @@ from graphopt.frontends.tflite import tables as t
 from graphopt.frontends.tflite.value import Value
 from graphopt.graph.op_graph import Tensor
 from graphopt.graph.ops.activations import clipped, rectified
-from graphopt.graph.ops.builder import constant
+from graphopt.graph.ops.builder import builder, constant
 from graphopt.graph.ops.compute import floats_only, to_float
 from graphopt.graph.ops.constants import Constant
 from graphopt.graph.program import Program
@@ -88,6 +88,21 @@ def grid_of(info: t.TensorDef) -> Grid:
     if grid.overflows:
         raise FormatError(f"'{info.name}' has a scale of {grid.scale:.3g}, so its values overflow float32")
     return grid
+
+
+def range_of(info: t.TensorDef) -> Bounds:
+    """The real values that a quantized activation can hold."""
+    return _grid_of(info).ends
+
+
+def from_bytes(info: t.TensorDef, x: Tensor) -> Tensor:
+    """Have ops decode a quantized constant that is no layer's weights, so that it is stored as small as it was."""
+    if not (x.is_constant and is_quantized(info) and _scales(info).size == 1 and info.type.name in ("INT8", "UINT8")):
+        return x
+    grid = _grid_of(info)
+    zero = grid.zero - grid.limits[0]
+    steps = builder().place(constant(np.rint(x.array / grid.scale) + zero, False))
+    return (to_float(steps) - zero) * grid.scale
 
 
 def _is_within(inner: Grid, outer: Grid) -> bool:

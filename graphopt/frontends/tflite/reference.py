@@ -9,7 +9,7 @@ from pathlib import Path
 from graphopt.errors import RunError, file_errors
 from graphopt.frontends.tflite.model import TfliteModel, lengths_of, name_of
 from graphopt.frontends.tflite.ports import fed_as, layout_of
-from graphopt.frontends.tflite.quantized import is_quantized
+from graphopt.frontends.tflite.quantized import is_quantized, range_of
 from graphopt.mnn.interface import Interface, Operation, Port, describe
 from graphopt.runtime.process import require
 from graphopt.runtime.runnable import ConvertedSource, Runnable
@@ -44,14 +44,25 @@ def _reference(model: TfliteModel) -> Iterator[Runnable]:
         require("LiteRT")
         path = on_disk(model.stored) if isinstance(model.stored, bytes) else model.stored.absolute
         numbers, unrounded = tensor_numbers(model), None
-        if any(is_quantized(tensor) for graph in model.graphs for tensor in graph.tensors or ()):
+        quantized = [tensor for graph in model.graphs for tensor in graph.tensors or () if is_quantized(tensor)]
+        if quantized:
             from graphopt.frontends.tflite.twin import float_twin  # which imports LiteRT
 
             unrounded = on_disk(float_twin(model.whole.read()))
         positions = {name: (model.main.inputs or []).index(number) for name, number in model.inputs.items()}
         details = {"tensor_numbers": numbers, "input_positions": positions, "detections": _detections(model)}
         interface = _interface(model, numbers)
-        yield Runnable(model.name, path, *interface, engine="tflite", unrounded=unrounded, details=details)
+        fed = {name: model.tensors[number] for name, number in model.inputs.items()}
+        yield Runnable(
+            model.name,
+            path,
+            *interface,
+            engine="tflite",
+            details=details,
+            unrounded=unrounded,
+            is_dynamic_range=all(map(model.is_constant, quantized)),
+            input_ranges={name: range_of(info) for name, info in fed.items() if is_quantized(info)},
+        )
 
 
 def _detections(model: TfliteModel) -> list[list[int]]:

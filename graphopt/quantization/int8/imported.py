@@ -14,6 +14,8 @@ from graphopt.passes.fuse.paths import MOVERS
 from graphopt.quantization.int8.annotation import lowest_value, mark, store_depthwise
 from graphopt.quantization.int8.regions import Regions, lookup_function, obstacles_in, plan
 
+_STRETCHES = np.linspace(1, 1.6, 400)  # a kernel has so few weights that some scale nearly fits them all
+
 
 def adopt_int8_params(
     graph: Graph, known: Mapping[tuple[float, float], Int8Params], recenters: bool = False
@@ -74,10 +76,19 @@ def _scales(weights: Weights) -> Array:
 
 
 def _recenter(weights: Weights) -> None:
-    """A channel keeps its values if they lie within 127 steps of zero. Any other gets the scale that just holds it."""
-    if isinstance(weights.encoding, BitPacked) and not weights.encoding.symmetric:
-        peaks = np.abs(weights.values().array()).reshape(weights.shape[0], -1).max(1)
-        store_depthwise(weights, np.maximum(_scales(weights), peaks / 127))
+    """A channel keeps its values if they lie within 127 steps of zero. Any other gets the scale that moves it least."""
+    if not isinstance(weights.encoding, BitPacked) or weights.encoding.symmetric:
+        return
+    rows = weights.values().array().reshape(weights.shape[0], -1)
+    finest = np.maximum(_scales(weights), np.abs(rows).max(1) / 127).clip(1e-30)
+
+    def cost(scales: Array) -> Array:
+        """Neighboring pixels are much alike, so the sum of a kernel's errors counts most."""
+        errors = np.rint(rows / scales[:, None]) * scales[:, None] - rows
+        return np.asarray(np.square(errors).sum(1) + 4 * np.square(errors.sum(1)))
+
+    best = np.argmin([cost(finest * stretch) for stretch in _STRETCHES], 0)
+    store_depthwise(weights, finest * _STRETCHES[best])
 
 
 def _widest(group: list[Tensor], clips: Mapping[Op, Int8Params]) -> Int8Params | None:

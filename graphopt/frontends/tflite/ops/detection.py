@@ -8,6 +8,7 @@ from flatbuffers import flexbuffers
 
 from graphopt.errors import Refusal
 from graphopt.frontends.tflite.node import Node, lowers
+from graphopt.frontends.tflite.quantized import from_bytes
 from graphopt.graph.op_graph import Tensor
 from graphopt.graph.ops.arrange import (
     arange,
@@ -118,6 +119,7 @@ def post_process(node: Node) -> list[Tensor]:
         raise Refusal("its inputs do not fit its options")
     if isinstance(encodings.dims[0], int) and encodings.dims[0] != 1:
         raise Refusal("it has a batch of more than one")
+    anchors = from_bytes(node.info(2), anchors)
     boxes = _decoded(encodings, anchors, [options[key] for key in _SCALES])
     scores = cut(predictions, 2, length(predictions, 2) - classes, INT_MAX)  # the first may be the background
     threshold, overlap = constant(options["nms_score_threshold"]), constant(options["nms_iou_threshold"])

@@ -1,0 +1,45 @@
+"""What a quantized source's own runtime loses by rounding. A conversion of it may lose about as much."""
+
+import math
+from collections.abc import Sequence
+
+import numpy as np
+
+from graphopt.analysis.verify.report import OutputComparison
+from graphopt.errors import RunError, option
+from graphopt.runtime.input_arrays import seeded_sample
+from graphopt.runtime.options import Verify
+from graphopt.runtime.process import Arrays
+from graphopt.runtime.runnable import Runnable
+
+# Two runtimes that round alike still err differently by chance, above all on a few outputs.
+LIKE_ROUNDING = 2
+_MOST_ROUNDING = 0.4
+_SAMPLES = 12  # on one alone, chance decides
+
+
+def samples_in_range(model: Runnable, options: Verify) -> list[Arrays] | None:
+    """Noise that fills each quantized input's range. None if the user chooses the samples, or if a size is a guess."""
+    ports, shapes = model.inputs, options.input_shapes
+    is_guess = any(size <= 0 for port in ports if port.name not in shapes for size in (port.dims or ())[1:])
+    if model.input_ranges is None or is_guess or options.inputs is not None or options.preprocessing or options.fit:
+        return None
+    random, samples = np.random.default_rng(0), [seeded_sample(ports, shapes, seed) for seed in range(_SAMPLES)]
+    for sample in samples:
+        for name, values in sample.items():
+            if name in model.input_ranges and values.dtype == np.float32:
+                sample[name] = random.uniform(*model.input_ranges[name], values.shape).astype(np.float32)
+    return samples
+
+
+def rounding_error(quantized: Runnable, outputs: Sequence[OutputComparison], is_pooled: bool) -> float:
+    """`outputs` compare it with its weights on unrounded activations."""
+    errors = [output.relative_l2 if is_pooled else output.worst_relative_l2 for output in outputs]
+    worst = max(math.inf if error is None else error for error in errors)
+    if worst > _MOST_ROUNDING:
+        raise RunError(
+            f"on these inputs, {quantized.runtime}'s own rounding moves the outputs of {quantized.name} by "
+            f"{worst:.3g}, so a conversion cannot be judged; pass {option('Verify.inputs')} like those that it was "
+            f"calibrated on, or convert it with {option('outputs')} that come before any ranking or selection"
+        )
+    return worst
