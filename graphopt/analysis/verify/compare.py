@@ -67,7 +67,7 @@ def compare(
     if options.low_memory and not rounds_alike:
         expected = expected.at_least(INTEGER_ERROR)
     lifelike = lifelike_samples(reference.on(here), options) if is_lossy else None
-    in_range = (SampleSet(drawn, reference.inputs), "seeded noise") if drawn else None
+    in_range = (SampleSet(drawn, reference.inputs), "seeded pictures or noise") if drawn else None
     samples, values = lifelike or in_range or (samples_for(reference.inputs, options), None)
     with Pair(reference.on(here), candidate.on(target), old_names) as pair:
         report, measured = _judge(pair, samples, values, options, expected, is_lossy, progress)

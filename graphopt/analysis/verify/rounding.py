@@ -7,10 +7,12 @@ import numpy as np
 
 from graphopt.analysis.verify.report import OutputComparison
 from graphopt.errors import RunError, option
+from graphopt.mnn.values import Array
 from graphopt.runtime.input_arrays import seeded_sample
 from graphopt.runtime.options import Verify
 from graphopt.runtime.process import Arrays
 from graphopt.runtime.runnable import Runnable
+from graphopt.runtime.synthetic.pictures import picture
 
 # Two runtimes that round alike still err differently by chance, above all on a few outputs.
 LIKE_ROUNDING = 2
@@ -19,17 +21,25 @@ _SAMPLES = 12  # on one alone, chance decides
 
 
 def samples_in_range(model: Runnable, options: Verify) -> list[Arrays] | None:
-    """Noise that fills each quantized input's range. None if the user chooses the samples, or if a size is a guess."""
+    """Values that fill each quantized input's range. None if the user chooses the samples, or if a size is a guess."""
     ports, shapes = model.inputs, options.input_shapes
     is_guess = any(size <= 0 for port in ports if port.name not in shapes for size in (port.dims or ())[1:])
     if model.input_ranges is None or is_guess or options.inputs is not None or options.preprocessing or options.fit:
         return None
     random, samples = np.random.default_rng(0), [seeded_sample(ports, shapes, seed) for seed in range(_SAMPLES)]
-    for sample in samples:
+    for number, sample in enumerate(samples):
         for name, values in sample.items():
-            if name in model.input_ranges and values.dtype == np.float32:
-                sample[name] = random.uniform(*model.input_ranges[name], values.shape).astype(np.float32)
+            if values.dtype == np.uint8 or name in model.input_ranges:
+                low, high = (0, 255) if values.dtype == np.uint8 else model.input_ranges[name]
+                sample[name] = (low + (high - low) * _fractions(random, number, values.shape)).astype(values.dtype)
     return samples
+
+
+def _fractions(random: np.random.Generator, number: int, shape: tuple[int, ...]) -> Array:
+    """From 0 to 1. An image gets a picture, since noise would give a classifier the same answer each time."""
+    if len(shape) == 4 and shape[3] == 3:
+        return np.broadcast_to(picture(random, number % 3, number, shape[1], shape[2]) / 255, shape)
+    return np.asarray(random.random(shape))
 
 
 def rounding_error(quantized: Runnable, outputs: Sequence[OutputComparison], is_pooled: bool) -> float:

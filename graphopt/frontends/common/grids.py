@@ -2,10 +2,16 @@
 
 from typing import NamedTuple
 
+import numpy as np
+
 from graphopt.compat.clip_bounds import LARGEST_FLOAT
 from graphopt.mnn.int8 import Int8Params
 
 Bounds = tuple[float, float]
+
+
+def as_stored(bounds: Bounds) -> Bounds:
+    return float(np.float32(bounds[0])), float(np.float32(bounds[1]))
 
 
 class Grid(NamedTuple):

@@ -10,7 +10,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from graphopt.errors import FormatError, Refusal
-from graphopt.frontends.common.grids import Bounds, Grid
+from graphopt.frontends.common.grids import Bounds, Grid, as_stored
 from graphopt.frontends.common.quantization import Quantization
 from graphopt.frontends.tflite import tables as t
 from graphopt.frontends.tflite.value import Value
@@ -20,8 +20,7 @@ from graphopt.graph.ops.builder import builder, constant
 from graphopt.graph.ops.compute import floats_only, to_float
 from graphopt.graph.ops.constants import Constant
 from graphopt.graph.program import Program
-from graphopt.mnn.int8 import Int8Params
-from graphopt.mnn.tables import OpType
+from graphopt.mnn.tables import OpType, Relu6
 from graphopt.mnn.values import Array
 
 _LIMITS = {
@@ -90,16 +89,11 @@ def grid_of(info: t.TensorDef) -> Grid:
     return grid
 
 
-def range_of(info: t.TensorDef) -> Bounds:
-    """The real values that a quantized activation can hold."""
-    return _grid_of(info).ends
-
-
 def from_bytes(info: t.TensorDef, x: Tensor) -> Tensor:
     """Have ops decode a quantized constant that is no layer's weights, so that it is stored as small as it was."""
     if not (x.is_constant and is_quantized(info) and _scales(info).size == 1 and info.type.name in ("INT8", "UINT8")):
         return x
-    grid = _grid_of(info)
+    grid = grid_of(info)
     zero = grid.zero - grid.limits[0]
     steps = builder().place(constant(np.rint(x.array / grid.scale) + zero, False))
     return (to_float(steps) - zero) * grid.scale
@@ -135,7 +129,7 @@ class Quantized:
     def __init__(self, program: Program) -> None:
         self._program, self._is_used = program, False
         self._weights: list[Quantization] = []
-        self._marks: dict[Bounds, Int8Params] = {}
+        self._marks: dict[Bounds, Grid] = {}  # by the bounds of the clip, as float32
 
     def constant(self, info: t.TensorDef, stored: Constant) -> Tensor:
         """The real values of a quantized constant."""
@@ -173,9 +167,7 @@ class Quantized:
 
     def _marked(self, x: Tensor, grid: Grid) -> Tensor:
         self._is_used = True
-        if params := grid.int8_params:
-            low, high = np.array(grid.marker, np.float32).tolist()
-            self._marks[low, high] = params
+        self._marks[as_stored(grid.marker)] = grid
         return clipped(x, *grid.marker)
 
     def finish(self) -> list[str]:
@@ -184,4 +176,10 @@ class Quantized:
             return []
         from graphopt.frontends.common.requantize import requantize  # a float model is spared importing the quantizer
 
-        return requantize(self._program, self._weights, self._marks, recenters=True)
+        in_int8 = {bounds: params for bounds, grid in self._marks.items() if (params := grid.int8_params)}
+        notes = requantize(self._program, self._weights, in_int8, recenters=True)
+        # The marks that are left have done their job, and can clip exactly where their grids end.
+        for clip in (op.main for graph in self._program.graphs for op in graph if isinstance(op.main, Relu6)):
+            if grid := self._marks.get(as_stored((clip.minValue, clip.maxValue))):
+                clip.minValue, clip.maxValue = grid.bounds()
+        return notes

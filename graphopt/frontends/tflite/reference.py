@@ -7,9 +7,10 @@ from functools import partial
 from pathlib import Path
 
 from graphopt.errors import RunError, file_errors
+from graphopt.frontends.common.grids import Bounds
 from graphopt.frontends.tflite.model import TfliteModel, lengths_of, name_of
 from graphopt.frontends.tflite.ports import fed_as, layout_of
-from graphopt.frontends.tflite.quantized import is_quantized, range_of
+from graphopt.frontends.tflite.quantized import grid_of, is_quantized
 from graphopt.mnn.interface import Interface, Operation, Port, describe
 from graphopt.runtime.process import require
 from graphopt.runtime.runnable import ConvertedSource, Runnable
@@ -52,7 +53,6 @@ def _reference(model: TfliteModel) -> Iterator[Runnable]:
         positions = {name: (model.main.inputs or []).index(number) for name, number in model.inputs.items()}
         details = {"tensor_numbers": numbers, "input_positions": positions, "detections": _detections(model)}
         interface = _interface(model, numbers)
-        fed = {name: model.tensors[number] for name, number in model.inputs.items()}
         yield Runnable(
             model.name,
             path,
@@ -61,7 +61,7 @@ def _reference(model: TfliteModel) -> Iterator[Runnable]:
             details=details,
             unrounded=unrounded,
             is_dynamic_range=all(map(model.is_constant, quantized)),
-            input_ranges={name: range_of(info) for name, info in fed.items() if is_quantized(info)},
+            input_ranges=_input_ranges(model),
         )
 
 
@@ -70,6 +70,14 @@ def _detections(model: TfliteModel) -> list[list[int]]:
     return [
         op.outputs or [] for op in model.main.operators or () if model.kind_of(op) == "TFLite_Detection_PostProcess"
     ]
+
+
+def _input_ranges(model: TfliteModel) -> dict[str, Bounds]:
+    """Of the inputs that are quantized, or that an op quantizes at once."""
+    ops = [op for op in model.main.operators or () if model.kind_of(op) == "QUANTIZE"]
+    quantized_as = {x: y for op in ops for x, y in zip(op.inputs or (), op.outputs or (), strict=False)}
+    infos = {name: model.tensors[quantized_as.get(number, number)] for name, number in model.inputs.items()}
+    return {name: grid_of(info).ends for name, info in infos.items() if is_quantized(info)}
 
 
 def tensor_numbers(model: TfliteModel) -> dict[str, int]:

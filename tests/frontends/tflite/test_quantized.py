@@ -6,6 +6,7 @@ import pytest
 import graphopt
 from graphopt.mnn.int8 import int8_convolutions
 from graphopt.mnn.scope import Scope
+from graphopt.storage.payload import Payload
 from tests.frontends.tflite.models import Graph, options, run_litert
 from tests.frontends.tflite.quantized_models import SHAPE, grid, layer, mobile_block, sample_and_result, signed
 from tests.support.mnn import relative_error
@@ -41,13 +42,15 @@ def test_a_runtime_without_int8_computes_in_float(tmp_path):
 
 
 def test_a_gpu_gets_the_relu6_that_a_grid_stood_for(tmp_path):
-    sample, expected = sample_and_result(model := mobile_block("uint8"))
+    g = Graph()
+    x = layer(g, "CONV_2D", g.input(SHAPE, **signed("uint8", 8)), (8, 1, 1, 8), grid("uint8", 0, 5.9997))
+    model = g.returns(layer(g, "CONV_2D", x, (8, 1, 1, 8), signed("uint8", 20.1) | {"name": "y"}, seed=1))
+    sample, expected = sample_and_result(model)
     graphopt.convert(model, tmp_path / "model.mnn")
     bare = graphopt.load(tmp_path / "model.mnn")
     bare.net.extraTensorDescribe = None
-    assert sum(op.main.common.relu6 for op in bare.net.oplists if "Convolution" in op.type.name) == 2
     bare.save(tmp_path / "bare.mnn")
-    assert relative_error(expected["y"], graphopt.run(tmp_path / "bare.mnn", sample)["y"]) < 0.05
+    assert relative_error(expected["y"], graphopt.run(tmp_path / "bare.mnn", sample)["y"]) < 0.02
 
 
 @pytest.mark.parametrize(
@@ -119,3 +122,29 @@ def test_damaged_scales(details, cause, tmp_path):
     model = g.returns(g.op("FULLY_CONNECTED", [g.input((1, 4)), weights, None], options("FullyConnected")))
     with pytest.raises(graphopt.FormatError, match=cause):
         graphopt.convert(model, tmp_path / "model.mnn")
+
+
+@pytest.mark.parametrize("dtype", ["int8", "uint8"])
+def test_verify_passes_the_conversion_and_fails_another_model(dtype, tmp_path):
+    source, path = tmp_path / "model.tflite", tmp_path / "model.mnn"
+    source.write_bytes(mobile_block(dtype))
+    report = graphopt.convert(source, path, verify=True).verification
+    assert 0.005 < report.tolerance < 0.05 and "LiteRT errs by" in report.notes[-1]
+    other = graphopt.load(path)
+    last = [op.main for op in other.net.oplists if op.type.name == "Convolution"][-1]
+    last.bias = Payload.of(last.bias.array("float32") + 0.4, "float32")
+    other.save(tmp_path / "other.mnn")
+    assert not graphopt.verify(source, tmp_path / "other.mnn").ok
+
+
+def test_verify_holds_dynamic_range_to_the_tolerance_of_floats(tmp_path):
+    g = Graph()
+    model = g.returns(layer(g, "FULLY_CONNECTED", g.input((2, 96)), (64, 96), {}))
+    assert graphopt.convert(model, tmp_path / "model.mnn", verify=True).verification.tolerance == 1e-3
+
+
+def test_the_twin_casts_quantized_values():
+    g = Graph()
+    model = g.returns(g.op("CAST", [g.input(SHAPE, **signed("int8", 4))], name="y"))
+    sample, expected = sample_and_result(model)
+    np.testing.assert_array_equal(run_litert(float_twin(model), sample)["y"], expected["y"])
