@@ -8,7 +8,7 @@ from graphopt.graph.ops.arrange import convert
 from graphopt.graph.ops.builder import builder, constant, emit
 from graphopt.inference.reshape import layout_order
 from graphopt.mnn.tables import MNN_DATA_FORMAT as Layout
-from graphopt.mnn.tables import Axis, BinaryOp, Op, OpType, TensorConvertInfo, UnaryOp
+from graphopt.mnn.tables import Axis, BinaryOp, Op, OpType, PadParam, TensorConvertInfo, UnaryOp
 from graphopt.mnn.tables import BinaryOpOperation as Binary
 from graphopt.mnn.tables import UnaryOpOperation as Unary
 from graphopt.passes.fuse.affine import affine_of, scale_table
@@ -35,7 +35,7 @@ class _Region:
 
 @sweep
 def move_conversions(graph: Graph, ops: list[Op]) -> int:
-    """Move ConvertTensor ops through elementwise ops and Concat, where more of them cancel than are added."""
+    """Move ConvertTensor ops through elementwise ops, Concat and padding of channels, where fewer are then left."""
     unseen = _Unseen(graph)
     place = {op: index for index, op in enumerate(ops)}
     changes = 0
@@ -81,6 +81,8 @@ def _data_inputs(graph: Graph, op: Op) -> list[Tensor]:
         if affine.is_per_channel and main.opType == Binary.REALDIV and not affine.survives_float16:
             return []  # a Scale would hold the reciprocals
         data = [affine.source]
+    elif _adds_zero_channels(op, y, data):
+        data = data[:1]
     elif isinstance(main, BinaryOp | UnaryOp):
         if main.opType not in (_FINITE_BINARY if isinstance(main, BinaryOp) else _FINITE_UNARY):
             return []
@@ -89,6 +91,16 @@ def _data_inputs(graph: Graph, op: Op) -> list[Tensor]:
     ):
         return []
     return data if all(_is_packable(x) and (x.rank, x.layout) == (y.rank, y.layout) for x in (y, *data)) else []
+
+
+def _adds_zero_channels(op: Op, y: Tensor, inputs: list[Tensor]) -> bool:
+    """In whole groups, after the others. Any other padding stays where a convolution may yet absorb it."""
+    is_zeros = op.type == OpType.Padding and len(inputs) == 2 and isinstance(op.main, PadParam) and not op.main.mode
+    amounts = inputs[1].constant if is_zeros and (y.layout, y.fact.rank) == (Layout.NCHW, 4) else None
+    if amounts is None or not isinstance(channels := inputs[0].fact.channels, int):
+        return False
+    added = y.fact.channels - channels if isinstance(y.fact.channels, int) else 0
+    return added > 0 and channels % 4 == added % 4 == 0 and amounts.ravel().tolist() == [0, 0, 0, added, 0, 0, 0, 0]
 
 
 def _is_packable(x: Tensor) -> bool:
@@ -146,4 +158,6 @@ def _nc4hw4_twin(op: Op, y: Tensor, twins: dict[Tensor, Tensor]) -> Tensor:
         return emit(op.type, [twins[x] if x is affine.source else constant(x.number) for x in y.operands], main)
     if op.type == OpType.Concat and isinstance(main, Axis) and y.layout is not None:
         main = Axis(axis=layout_order(y.rank, y.layout, Layout.NC4HW4).index(main.axis % y.rank))
+    if op.type == OpType.Padding:
+        return emit(op.type, [twins[y.operands[0]], y.operands[1]], main)
     return emit(op.type, [twins[x] for x in y.operands], main)
