@@ -67,4 +67,5 @@ def test_the_schema_states_every_fact_of_the_wire_format():
                 expected = field.enum[default] if field.enum and default else float(default)
                 assert getattr(owner(), field.name) == expected
     ours = sum(len(cls.FIELDS) for cls in Table.__subclasses__() if cls.__module__ == tables.__name__)
-    assert ours + sum(map(len, OpenEnum.__subclasses__())) + len(tables.OpParameter) == len(rows)
+    members = sum(len(cls) for cls in OpenEnum.__subclasses__() if cls.__module__ == tables.__name__)
+    assert ours + members + len(tables.OpParameter) == len(rows)

@@ -8,6 +8,7 @@ from tests.devices.test_forms import wrong_outputs
 from tests.frontends.onnx.models import narrowed
 from tests.frontends.tflite import op_cases
 from tests.frontends.tflite.models import random_inputs, run_litert
+from tests.frontends.tflite.samples import upsampling, widening
 from tests.frontends.tflite.test_control import branches, detector, loop, lstm, streaming
 from tests.support.devices import CORES, RELEASES, WITH_FLOAT16, avoidable
 
@@ -19,6 +20,9 @@ def models():
     """Each with the inputs that are not random, and the shapes of its state."""
     for family in op_cases.FAMILIES:
         yield family.__name__, op_cases.model_of(family), PICTURE, {}
+    for channels in (12, 16):
+        yield f"widening{channels}", widening(channels), {}, {}
+    yield "upsampling", upsampling(), {}, {}
     yield "if", branches(), {"flag": np.array([True])}, {}
     yield "while", loop(), {"n": np.array(3, np.int32)}, {}
     yield "variables", streaming([1, 2, 3]), {}, {"window": (3,)}

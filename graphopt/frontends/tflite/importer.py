@@ -12,7 +12,7 @@ from graphopt.frontends.common.refusals import Refused, not_convertible
 from graphopt.frontends.tflite.conversion import Conversion
 from graphopt.frontends.tflite.lowering import Blocked, GraphLowering
 from graphopt.frontends.tflite.metadata import metadata_of
-from graphopt.frontends.tflite.model import TfliteModel, lengths_of, name_of
+from graphopt.frontends.tflite.model import TfliteModel, clean, lengths_of, name_of
 from graphopt.frontends.tflite.ports import fed_as, layout_of
 from graphopt.frontends.tflite.quantized import is_quantized
 from graphopt.frontends.tflite.reference import source_of
@@ -43,6 +43,7 @@ def import_tflite(model: TfliteModel, input_shapes: Shapes, min_runtime: Release
     net.subgraphs = conversion.subgraphs.tables or None
     program.drop_uncalled_subgraphs()
     texts, notes = metadata_of(model)
+    notes += _notes_on_signatures(model)
     program.document.source.notes = [
         *conversion.notes,
         *conversion.state.notes(),
@@ -53,6 +54,13 @@ def import_tflite(model: TfliteModel, input_shapes: Shapes, min_runtime: Release
         store_halves(program.document)
     label(net, "graphopt", texts)
     return program.document
+
+
+def _notes_on_signatures(model: TfliteModel) -> list[str]:
+    others = [clean(each.signature_key) for each in model.root.signature_defs or () if each.subgraph_index]
+    if not others:
+        return []
+    return [f"only its first graph is converted, which leaves out the signature {some_names(others, 3)}"]
 
 
 def _convert(conversion: Conversion, assembly: Assembly, input_shapes: Shapes) -> list[str]:

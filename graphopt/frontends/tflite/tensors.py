@@ -1,12 +1,13 @@
-"""The constants of a TFLite model, for export. They keep the file's order of axes."""
+"""The constants of a TFLite model, for export."""
 
+from collections.abc import Iterator
 from dataclasses import replace
 
 from graphopt.errors import Refusal
 from graphopt.frontends.tflite import tables as t
 from graphopt.frontends.tflite.model import TfliteModel, name_of
 from graphopt.frontends.tflite.quantized import is_quantized, real_values
-from graphopt.storage.payload import Computed, Payload
+from graphopt.storage.payload import Chunk, Computed, Payload
 from graphopt.storage.source import SourceFile
 from graphopt.weights.reports import LeftOut
 from graphopt.weights.tensors import LazyTensor, TensorSet, plain_tensor, unique_name
@@ -33,11 +34,16 @@ def _tensor(model: TfliteModel, info: t.TensorDef) -> LazyTensor:
     tensor = plain_tensor(name_of(info), info.shape or [], dtype, data)
     if is_quantized(info):
         tensor = replace(tensor, dtype="float32", data=_dequantized(info, data, dtype, tensor.size))
-    return replace(tensor, encoding=encoding_of(info), stored_bytes=model.buffer(info.buffer).nbytes, layout="fixed")
+    tensor = replace(tensor, encoding=encoding_of(info), stored_bytes=model.buffer(info.buffer).nbytes)
+    return replace(tensor, layout="nhwc") if len(tensor.shape) == 4 else tensor
 
 
 def _dequantized(info: t.TensorDef, data: Payload, dtype: str, size: int) -> Payload:
-    return Computed(4 * size, lambda: [real_values(info, data.array(dtype).reshape(info.shape or ()))[0].tobytes()])
+    def chunks() -> Iterator[Chunk]:
+        values, _, _ = real_values(info, data.array(dtype).reshape(info.shape or ()))
+        return Payload.of(values, "float32").chunks()
+
+    return Computed(4 * size, chunks)
 
 
 def encoding_of(info: t.TensorDef) -> str:

@@ -20,6 +20,8 @@ from graphopt.passes.simplify.chains import ONE_ELEMENT_AT_A_TIME
 # this most of the work would be waste. And only ops that keep the padding finite may move: a convolution multiplies
 # it by zero.
 _MIN_CHANNELS = 4
+# MNN copies a last group that is not full with whatever its padding holds, over the zeros that should follow.
+_LARGEST_GROUP = 16
 _FINITE_UNARY = {Unary.ABS, Unary.NEG, Unary.SQUARE, Unary.SIGMOID, Unary.TANH, Unary.ERF, Unary.HARDSWISH}
 _FINITE_UNARY |= {Unary.GELU, Unary.GELU_STANDARD, Unary.SILU}
 _FINITE_BINARY = {Binary.ADD, Binary.SUB, Binary.MUL, Binary.MINIMUM, Binary.MAXIMUM, Binary.SquaredDifference}
@@ -94,13 +96,13 @@ def _data_inputs(graph: Graph, op: Op) -> list[Tensor]:
 
 
 def _adds_zero_channels(op: Op, y: Tensor, inputs: list[Tensor]) -> bool:
-    """In whole groups, after the others. Any other padding stays where a convolution may yet absorb it."""
+    """After whole groups of them. Any other padding stays where a convolution may yet absorb it."""
     is_zeros = op.type == OpType.Padding and len(inputs) == 2 and isinstance(op.main, PadParam) and not op.main.mode
     amounts = inputs[1].constant if is_zeros and (y.layout, y.fact.rank) == (Layout.NCHW, 4) else None
     if amounts is None or not isinstance(channels := inputs[0].fact.channels, int):
         return False
     added = y.fact.channels - channels if isinstance(y.fact.channels, int) else 0
-    return added > 0 and channels % 4 == added % 4 == 0 and amounts.ravel().tolist() == [0, 0, 0, added, 0, 0, 0, 0]
+    return added > 0 and channels % _LARGEST_GROUP == 0 and amounts.ravel().tolist() == [0, 0, 0, added, 0, 0, 0, 0]
 
 
 def _is_packable(x: Tensor) -> bool:

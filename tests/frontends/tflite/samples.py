@@ -24,6 +24,28 @@ def two_layers(dtype="float32"):
     return g.returns(x), g
 
 
+def widening(channels=16):
+    """Images in and out, and between them a residual block whose shortcut gets channels of zeros."""
+    g, rng, table = Graph(), np.random.default_rng(0), options("Conv2D", strideH=1, strideW=1)
+
+    def convolved(x, inputs, outputs):
+        return g.op("CONV_2D", [x, rng.standard_normal((outputs, 3, 3, inputs)) / 8, np.zeros(outputs)], table)
+
+    x = g.op("LOGISTIC", [convolved(g.input((2, 6, 5, 3)), 3, channels)])
+    shortcut = g.op("PAD", [x, [[0, 0], [0, 0], [0, 0], [0, 6]]])
+    total = g.op("ADD", [convolved(x, channels, channels + 6), shortcut], options("Add"))
+    return g.returns(convolved(total, channels + 6, 5))
+
+
+def upsampling():
+    """From bytes, through each kind of layer that makes an image larger."""
+    g = Graph()
+    x = g.op("CAST", [g.input((1, 4, 5, 3), "uint8")])
+    x = g.op("TRANSPOSE_CONV", [[1, 8, 9, 8], KERNEL, x], options("TransposeConv", strideH=2, strideW=2))
+    near = g.op("RESIZE_NEAREST_NEIGHBOR", [x, [11, 21]], options("ResizeNearestNeighbor", alignCorners=True))
+    return g.returns(near, g.op("RESIZE_BILINEAR", [x, [16, 13]], options("ResizeBilinear", halfPixelCenters=True)))
+
+
 def filled(table, **fields):
     vars(table).update(fields)
     return table

@@ -8,8 +8,8 @@ import pytest
 from safetensors.numpy import load_file
 
 import graphopt
-from tests.frontends.tflite.models import Graph, assert_converts, options, run_litert
-from tests.frontends.tflite.samples import KERNEL, described, sparse, two_layers, with_signature
+from tests.frontends.tflite.models import Graph, assert_converts, options, run_litert, schema
+from tests.frontends.tflite.samples import KERNEL, described, filled, sparse, two_layers, widening, with_signature
 
 
 def test_the_format_is_told_by_content(tmp_path):
@@ -53,6 +53,27 @@ def test_signature_names(tmp_path):
     assert (report.inputs[0].name, report.outputs) == ("pixels", ["scores"])
     graphopt.convert(with_signature(g, "x", "x"), tmp_path / "b.mnn", verify=True)
     assert graphopt.inspect(tmp_path / "b.mnn").outputs == [f"x_{g.table.outputs[0]}"]
+
+
+def test_other_signatures_are_named(tmp_path):
+    _, g = two_layers()
+    with_signature(g, "x", "y")
+    other = Graph(g)
+    other.returns(other.input((1,)))
+    g.model.signatureDefs.append(filled(schema.SignatureDefT(), signatureKey="decode", subgraphIndex=1))
+    report = graphopt.convert(g.returns(*g.table.outputs), tmp_path / "model.mnn")
+    assert "only its first graph is converted, which leaves out the signature 'decode'" in report.notes
+
+
+def test_padded_channels_need_no_conversion(tmp_path):
+    report = graphopt.inspect(assert_converts(widening(), tmp_path))
+    assert (report.op_counts["ConvertTensor"], report.op_counts["Padding"]) == (2, 1)
+    assert "Permute" not in report.op_counts
+
+
+@pytest.mark.parametrize("channels", [6, 12, 24])
+def test_zeros_after_a_group_of_channels_that_is_not_full(channels, tmp_path):
+    assert_converts(widening(channels), tmp_path)
 
 
 def test_input_shapes_and_outputs(tmp_path):
@@ -123,5 +144,5 @@ def test_exporting_weights(tmp_path):
     g.constant([[2, -4], [1, 3]], "int8", name="table", scale=[0.5, 2])
     graphopt.export_weights(g.returns(*g.table.outputs), tmp_path / "w.safetensors")
     exported = load_file(tmp_path / "w.safetensors")
-    np.testing.assert_array_equal(exported["kernel"], KERNEL)
+    np.testing.assert_array_equal(exported["kernel"], KERNEL.transpose(0, 3, 1, 2))
     np.testing.assert_array_equal(exported["table"], np.float32([[1, -2], [2, 6]]))
