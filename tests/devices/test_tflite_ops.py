@@ -21,7 +21,7 @@ def models():
     for family in op_cases.FAMILIES:
         yield family.__name__, op_cases.model_of(family), PICTURE, {}
     for channels in (12, 16):
-        yield f"widening{channels}", widening(channels), {}, {}
+        yield f"widening{channels}", widening(channels), {"t0_0": np.ones((1, 6, 5, 3), np.float32)}, {}
     yield "upsampling", upsampling(), {}, {}
     yield "if", branches(), {"flag": np.array([True])}, {}
     yield "while", loop(), {"n": np.array(3, np.int32)}, {}

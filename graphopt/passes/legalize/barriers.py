@@ -14,6 +14,7 @@ from graphopt.mnn.scope import READ_ONLY_SHAPES
 from graphopt.mnn.tables import MNN_DATA_FORMAT as Layout
 from graphopt.mnn.tables import Op, OpType, Relu6
 from graphopt.passes.fuse.paths import MOVERS
+from graphopt.passes.legalize.spare_channels import may_copy_spare_places
 from graphopt.passes.rules import sweep
 
 _COPIES = MOVERS | {OpType.Identity}
@@ -46,6 +47,8 @@ def separate_copies(graph: Graph, ops: list[Op]) -> int:
         is_at_risk = _may_be_lost if op.type in _KEEP_OLD_STRIDES else _is_reshaped_in_nc4hw4
         if op.type in _KEEP_OLD_STRIDES | _MOVE_BLOCKS and graph.is_editable(op) and is_at_risk(graph.output(op)):
             _separate(op, from_its_input=False, graph=graph)
+        elif op.type == OpType.Padding and graph.is_editable(op) and may_copy_spare_places(graph.output(op)):
+            _separate(op, from_its_input=True, graph=graph)
     if any(op.type in PERMUTES for op in ops):
         for x in list(_nc4hw4_ends(graph, ops, forwards=True)):
             _separate_after(x)

@@ -20,8 +20,7 @@ from graphopt.passes.simplify.chains import ONE_ELEMENT_AT_A_TIME
 # this most of the work would be waste. And only ops that keep the padding finite may move: a convolution multiplies
 # it by zero.
 _MIN_CHANNELS = 4
-# MNN copies a last group that is not full with whatever its padding holds, over the zeros that should follow.
-_LARGEST_GROUP = 16
+_LARGEST_GROUP = 16  # of channels; legalize/spare_channels.py says what goes wrong after one that is not full
 _FINITE_UNARY = {Unary.ABS, Unary.NEG, Unary.SQUARE, Unary.SIGMOID, Unary.TANH, Unary.ERF, Unary.HARDSWISH}
 _FINITE_UNARY |= {Unary.GELU, Unary.GELU_STANDARD, Unary.SILU}
 _FINITE_BINARY = {Binary.ADD, Binary.SUB, Binary.MUL, Binary.MINIMUM, Binary.MAXIMUM, Binary.SquaredDifference}

@@ -24,14 +24,16 @@ def two_layers(dtype="float32"):
     return g.returns(x), g
 
 
-def widening(channels=16):
+def widening(channels=16, activation="LOGISTIC", cut_off=0):
     """Images in and out, and between them a residual block whose shortcut gets channels of zeros."""
     g, rng, table = Graph(), np.random.default_rng(0), options("Conv2D", strideH=1, strideW=1)
 
     def convolved(x, inputs, outputs):
         return g.op("CONV_2D", [x, rng.standard_normal((outputs, 3, 3, inputs)) / 8, np.zeros(outputs)], table)
 
-    x = g.op("LOGISTIC", [convolved(g.input((2, 6, 5, 3)), 3, channels)])
+    x = g.op(activation, [convolved(g.input((-1, 6, 5, 3)), 3, channels + cut_off)])
+    if cut_off:
+        x = g.op("SLICE", [x, [0, 0, 0, 0], [-1, -1, -1, channels]])
     shortcut = g.op("PAD", [x, [[0, 0], [0, 0], [0, 0], [0, 6]]])
     total = g.op("ADD", [convolved(x, channels, channels + 6), shortcut], options("Add"))
     return g.returns(convolved(total, channels + 6, 5))

@@ -8,7 +8,7 @@ import pytest
 from safetensors.numpy import load_file
 
 import graphopt
-from tests.frontends.tflite.models import Graph, assert_converts, options, run_litert, schema
+from tests.frontends.tflite.models import Graph, assert_converts, options, random_inputs, run_litert, schema
 from tests.frontends.tflite.samples import KERNEL, described, filled, sparse, two_layers, widening, with_signature
 
 
@@ -72,8 +72,13 @@ def test_padded_channels_need_no_conversion(tmp_path):
 
 
 @pytest.mark.parametrize("channels", [6, 12, 24])
-def test_zeros_after_a_group_of_channels_that_is_not_full(channels, tmp_path):
-    assert_converts(widening(channels), tmp_path)
+@pytest.mark.parametrize(("activation", "cut_off"), [("LOGISTIC", 0), ("RELU", 0), ("RELU", 3)])
+def test_zeros_after_a_group_of_channels_that_is_not_full(channels, activation, cut_off, tmp_path):
+    """MNN takes its short cut only with a batch of 1."""
+    model = widening(channels, activation, cut_off)
+    inputs = {name: values[:1] for name, values in random_inputs(model).items()}
+    for optimize in (False, True):
+        assert_converts(model, tmp_path, inputs, optimize=optimize)
 
 
 def test_input_shapes_and_outputs(tmp_path):
