@@ -9,7 +9,7 @@ from tests.frontends.onnx.models import narrowed
 from tests.frontends.tflite import op_cases
 from tests.frontends.tflite.models import random_inputs, run_litert
 from tests.frontends.tflite.samples import upsampling, widening
-from tests.frontends.tflite.test_control import branches, detector, loop, lstm, streaming
+from tests.frontends.tflite.test_control import branches, detector, keras_loop, loop, lstm, streaming
 from tests.support.devices import CORES, RELEASES, WITH_FLOAT16, avoidable
 
 # Float16 holds these, and none is on a step of FLOOR or ROUND.
@@ -25,6 +25,7 @@ def models():
     yield "upsampling", upsampling(), {}, {}
     yield "if", branches(), {"flag": np.array([True])}, {}
     yield "while", loop(), {"n": np.array(3, np.int32)}, {}
+    yield "list", keras_loop(), {}, {}
     yield "variables", streaming([1, 2, 3]), {}, {"window": (3,)}
     for features in ((), ("peepholes", "projection", "norm")):
         model, state = lstm(*features)

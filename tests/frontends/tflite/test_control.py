@@ -41,6 +41,34 @@ def loop():
     return g.returns(*g.op("WHILE", start, table, outputs=[g.tensor(*port) for port in ports])[::2])
 
 
+def keras_loop():
+    """As Keras's recurrent layers come when they are not fused. Each step replaces a row, between two slices."""
+    g, ports = Graph(), [((), "int32"), ((4, 2, 3), "float32"), ((2, 3), "float32"), ((4, 2, 3), "float32")]
+    condition, body = Graph(g), Graph(g)
+    time, *_ = [condition.input(*port) for port in ports]
+    condition.returns(condition.op("LESS", [time, i32(4)], dtype="bool"))
+    time, rows, h, x = [body.input(*port) for port in ports]
+    h = body.op("TANH", [body.op("ADD", [h, body.op("GATHER", [x, time], options("Gather"))])], shape=(2, 3))
+    following = body.op("ADD", [time, i32(1)], dtype="int32")
+
+    def vector(first, rest):
+        parts = [body.op("RESHAPE", [first, [1]], dtype="int32", shape=(1,)), [rest, rest]]
+        return body.op("CONCATENATION", parts, options("Concatenation"), dtype="int32", shape=(3,))
+
+    before = body.op("SLICE", [rows, [0, 0, 0], vector(time, -1)])
+    after = body.op("SLICE", [rows, vector(following, 0), [-1, -1, -1]])
+    parts = [before, body.op("EXPAND_DIMS", [h, i32(0)]), after]
+    body.returns(following, body.op("CONCATENATION", parts, options("Concatenation"), shape=(4, 2, 3)), h, x)
+    start = [i32(0), np.zeros((4, 2, 3)), np.zeros((2, 3)), g.input((4, 2, 3))]
+    table = options("While", condSubgraphIndex=condition.number, bodySubgraphIndex=body.number)
+    _, rows, h, _ = g.op("WHILE", start, table, outputs=[g.tensor(*port) for port in ports])
+    return g.returns(g.op("FULLY_CONNECTED", [rows, np.ones((2, 3)), None], options("FullyConnected")), h)
+
+
+def test_a_loop_that_fills_a_list(tmp_path):
+    assert_converts(keras_loop(), tmp_path)
+
+
 @pytest.mark.parametrize("flag", [False, True])
 def test_if(flag, tmp_path):
     assert_converts(branches(), tmp_path, random_inputs(branches()) | {"flag": np.array([flag])})

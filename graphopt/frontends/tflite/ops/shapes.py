@@ -184,4 +184,5 @@ def zeros_like(node: Node) -> Tensor:
 @lowers("RANGE")
 def sequence(node: Node) -> Tensor:
     node.conversion.may_be_empty |= any(x.is_data for x in node.operands)
-    return progression(*map(as_scalar, node.operands))
+    start, stop, stride = map(as_scalar, node.operands)
+    return progression(start, stop, stride)
