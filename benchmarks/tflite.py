@@ -172,6 +172,7 @@ def accuracy(paths, has_peer):
         spreads = [
             "" if each is None else f"{each.max():.2g}" for each in ((case.kernels, case.twin) if case else [None] * 2)
         ]
+        verdicts[1] *= has_peer
         right += [verdict.startswith("right") for verdict in verdicts]
         row(path.stem, verdicts[0] if ours.exists() else "refused", *spreads, sizes[0], layers, verdicts[1], sizes[1])
     print(f"\nOf {len(paths)} files, graphopt gets {right[0]} right, and MNNConvert {right[1]}.")

@@ -12,7 +12,14 @@ from graphopt.analysis.verify.inputs import matched, samples_for, with_same_stat
 from graphopt.analysis.verify.measure import Measurement, Standard, measure
 from graphopt.analysis.verify.pair import Pair
 from graphopt.analysis.verify.report import VerifyReport
-from graphopt.analysis.verify.rounding import LIKE_ROUNDING, rounding_error, samples_in_range
+from graphopt.analysis.verify.rounding import (
+    LIKE_ROUNDING,
+    MOST_ROUNDING,
+    cannot_be_judged,
+    samples_in_range,
+    tensors_before_tails,
+    worst_error,
+)
 from graphopt.analysis.verify.synthetic_inputs import lifelike_samples, measure_on_noise, measure_with_advice
 from graphopt.analysis.verify.tails import SharedTails
 from graphopt.errors import RunError, option
@@ -42,13 +49,12 @@ def compare(
     With `old_names`, the candidate is a part of the reference, which called its renamed tensors so.
     `on_worst_sample` is called last, while both models can still be run.
     """
-    target, notes, drawn = options.target, [], None
+    target, notes, quantized, drawn = options.target, [], None, None
     if not target.is_here:
         candidate.refuse_mnn_settings(target)
     if old_names is None:
         reference, candidate = with_same_state(reference, candidate)
         reference, options = matched(reference, candidate, options)
-    # What its own runtime's rounding does to a quantized model is known only at the outputs.
     lossier = lossier_encodings(candidate, reference)
     is_lossy = not reference.unrounded and (expected.error > EXACT_ERROR or bool(lossier))
     if is_lossy and lossier - {"float16"}:  # integers are judged as `quantize` judges them
@@ -58,7 +64,7 @@ def compare(
         notes.append(f"{reference.name} is quantized, so the reference is its weights on unrounded activations")
         if options.low_memory or not quantized.is_dynamic_range:
             drawn = samples_in_range(quantized, options)
-            rounding = _own_rounding(reference, quantized, options, drawn, progress)
+            rounding, is_lossy = _own_rounding(reference, quantized, candidate, options, drawn, progress)
             expected = expected.at_least(LIKE_ROUNDING * rounding)._replace(is_pooled=bool(drawn))
             notes[-1] += f"; {quantized.runtime} errs by {rounding:.3g}"
     # Low-memory mode rounds activations, each processor in its own way, so only here do two models round alike.
@@ -66,7 +72,7 @@ def compare(
     here = Target(low_memory=options.low_memory and rounds_alike, timeout=options.timeout)
     if options.low_memory and not rounds_alike:
         expected = expected.at_least(INTEGER_ERROR)
-    lifelike = lifelike_samples(reference.on(here), options) if is_lossy else None
+    lifelike = lifelike_samples(reference.on(here), options) if is_lossy and not quantized else None
     in_range = (SampleSet(drawn, reference.inputs), "seeded pictures or noise") if drawn else None
     samples, values = lifelike or in_range or (samples_for(reference.inputs, options), None)
     with Pair(reference.on(here), candidate.on(target), old_names) as pair:
@@ -165,9 +171,25 @@ def _judge(
 
 
 def _own_rounding(
-    exact: Runnable, quantized: Runnable, options: Verify, drawn: list[Arrays] | None, progress: Progress | None
-) -> float:
-    """How far a quantized source, on its own runtime, is from the same weights on unrounded activations."""
+    exact: Runnable,
+    quantized: Runnable,
+    candidate: Runnable,
+    options: Verify,
+    drawn: list[Arrays] | None,
+    progress: Progress | None,
+) -> tuple[float, bool]:
+    """How far a quantized source is from its weights on unrounded activations, and whether that is before its tails."""
     here = replace(options, low_memory=False, python=None, precision="high", backend="cpu")
     settings = replace(here, tolerance=1, metric=None, inputs=drawn or options.inputs)
-    return rounding_error(quantized, compare(exact, quantized, settings, progress).outputs, bool(drawn))
+
+    def error_at(tensors: list[str]) -> float:
+        report = compare(exact.giving(tensors), quantized.giving(tensors), settings, progress)
+        return worst_error(report.outputs, is_pooled=bool(drawn))
+
+    error, earlier = error_at(exact.outputs), []
+    if error > MOST_ROUNDING and quantized.engine == "tflite":  # a ranking or a selection magnifies it
+        earlier = tensors_before_tails(exact, candidate, samples_for(exact.inputs, settings))
+        error = error_at(earlier) if earlier else error
+    if error > MOST_ROUNDING:
+        raise cannot_be_judged(quantized, error)
+    return error, bool(earlier)

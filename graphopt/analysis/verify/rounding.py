@@ -2,21 +2,26 @@
 
 import math
 from collections.abc import Sequence
+from contextlib import suppress
 
 import numpy as np
 
+from graphopt.analysis.verify.pair import Pair
 from graphopt.analysis.verify.report import OutputComparison
+from graphopt.analysis.verify.tails import SharedTails
 from graphopt.errors import RunError, option
 from graphopt.mnn.values import Array
 from graphopt.runtime.input_arrays import seeded_sample
 from graphopt.runtime.options import Verify
 from graphopt.runtime.process import Arrays
 from graphopt.runtime.runnable import Runnable
+from graphopt.runtime.samples import SampleSet
 from graphopt.runtime.synthetic.pictures import picture
+from graphopt.runtime.target import Target
 
 # Two runtimes that round alike still err differently by chance, above all on a few outputs.
 LIKE_ROUNDING = 2
-_MOST_ROUNDING = 0.4
+MOST_ROUNDING = 0.4
 _SAMPLES = 12  # on one alone, chance decides
 
 
@@ -42,14 +47,22 @@ def _fractions(random: np.random.Generator, number: int, shape: tuple[int, ...])
     return np.asarray(random.random(shape))
 
 
-def rounding_error(quantized: Runnable, outputs: Sequence[OutputComparison], is_pooled: bool) -> float:
-    """`outputs` compare it with its weights on unrounded activations."""
+def worst_error(outputs: Sequence[OutputComparison], is_pooled: bool) -> float:
     errors = [output.relative_l2 if is_pooled else output.worst_relative_l2 for output in outputs]
-    worst = max(math.inf if error is None else error for error in errors)
-    if worst > _MOST_ROUNDING:
-        raise RunError(
-            f"on these inputs, {quantized.runtime}'s own rounding moves the outputs of {quantized.name} by "
-            f"{worst:.3g}, so a conversion cannot be judged; pass {option('Verify.inputs')} like those that it was "
-            f"calibrated on, or convert it with {option('outputs')} that come before any ranking or selection"
-        )
-    return worst
+    return max(math.inf if error is None else error for error in errors)
+
+
+def tensors_before_tails(reference: Runnable, candidate: Runnable, samples: SampleSet) -> list[str]:
+    """By the reference's names. None are found if there is no tail, or if its inputs cannot be matched."""
+    with suppress(RunError), Pair(reference, candidate.on(Target(timeout=reference.target.timeout)), None) as pair:
+        if (shared := SharedTails(pair)).tails:
+            shared.match(next(iter(samples)))
+            return shared.before_tails
+    return []
+
+
+def cannot_be_judged(quantized: Runnable, error: float) -> RunError:
+    return RunError(
+        f"on these inputs, {quantized.runtime}'s own rounding moves the outputs of {quantized.name} by {error:.3g}, so "
+        f"a conversion cannot be judged; pass {option('Verify.inputs')} like those that it was calibrated on"
+    )

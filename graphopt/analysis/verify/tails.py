@@ -62,6 +62,12 @@ class SharedTails:
                 nameless.append(tensor)
         self._handovers = handovers | self._matched_by_value(nameless, sample)
 
+    @property
+    def before_tails(self) -> list[str]:
+        """After `match`: the reference's tensors that go into a tail, and its outputs that have none."""
+        plain = [name for name in self._pair.outputs if name not in self.tails]
+        return list(dict.fromkeys([*self._handovers.values(), *plain]))
+
     def _matched_by_value(self, tensors: Sequence[str], sample: Arrays) -> dict[str, str]:
         """Converters merge reshapes, and so drop names. The nearest values tell which tensor is which."""
         if not tensors:
@@ -114,6 +120,8 @@ class SharedTails:
             a, b = expected[theirs], found[pair.old_name(ours)]
             if a.size != b.size:
                 raise RunError(f"the tensor '{theirs}' has another size in each model")
+            if pair.reference.engine == "tflite" and a.ndim == 4 and b.shape == (a.shape[0], a.shape[3], *a.shape[1:3]):
+                a = a.transpose(0, 3, 1, 2)  # a converted model holds its images channels first
             known[ours] = a.reshape(b.shape).astype(b.dtype)
         if wanted := [name for name in (*map(pair.new_name, self.tails), *self._read) if name not in known]:
             self._runtime = self._runtime or self._tails_alone(wanted, found)

@@ -84,6 +84,8 @@ def tensor_numbers(model: TfliteModel) -> dict[str, int]:
     """The tensors of the main graph that a name picks out. The inputs and outputs come last."""
     uses, ports = Counter(map(name_of, model.tensors)), model.inputs | model.outputs
     names = {name_of(tensor): number for number, tensor in enumerate(model.tensors) if uses[name_of(tensor)] == 1}
+    # LiteRT crashes when it is asked for the handle of a variable.
+    names = {name: number for name, number in names.items() if model.tensors[number].type.name != "RESOURCE"}
     return {name: number for name, number in names.items() if name not in ports} | ports
 
 

@@ -148,3 +148,12 @@ def test_the_twin_casts_quantized_values():
     model = g.returns(g.op("CAST", [g.input(SHAPE, **signed("int8", 4))], name="y"))
     sample, expected = sample_and_result(model)
     np.testing.assert_array_equal(run_litert(float_twin(model), sample)["y"], expected["y"])
+
+
+def test_verify_looks_before_a_sigmoid_whose_output_rounds_to_zero(tmp_path):
+    g = Graph()
+    x = layer(g, "CONV_2D", g.input(SHAPE, **signed("int8", 1)), (8, 1, 1, 8), signed("int8", 3.1))
+    x = g.op("ADD", [x, g.constant([-100], "int8", scale=0.11)], options("Add"), **grid("int8", -15.1, 0.2))
+    model = g.returns(g.op("LOGISTIC", [x], dtype="int8", scale=1 / 256, zero=-128))
+    report = graphopt.convert(model, tmp_path / "model.mnn", verify=True).verification
+    assert report.outputs[0].measured_at and report.tolerance < 0.02
