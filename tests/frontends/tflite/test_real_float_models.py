@@ -16,4 +16,4 @@ TORCH = ["torch_cnn", "torch_composite", "torch_encoder"]
 def test_it_verifies(name, tmp_path):
     model = SHARED / "data" / "tflite" / f"{name}.tflite"
     graphopt.convert(model, tmp_path / "model.mnn")
-    assert graphopt.verify(model, tmp_path / "model.mnn", tolerance=1e-3).ok
+    assert graphopt.verify(model, tmp_path / "model.mnn", graphopt.Verify(tolerance=1e-3)).ok
