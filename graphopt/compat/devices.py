@@ -394,6 +394,13 @@ _UNDETECTED = (
         is_legalized=True,
     ),
     Bug(
+        "zero padding of channels after a group that is not full, between NC4HW4 tensors",
+        "can hold other values than zeros",
+        where="any CPU",
+        instead="a multiplication by 1 before it",
+        is_legalized=True,
+    ),
+    Bug(
         "a large product of integers", "goes through float32", where="x86 and GPUs", instead="products of 12-bit parts"
     ),
     Bug(

@@ -20,8 +20,8 @@ def models():
     """Each with the inputs that are not random, and the shapes of its state."""
     for family in op_cases.FAMILIES:
         yield family.__name__, op_cases.model_of(family), PICTURE, {}
-    for channels in (12, 16):
-        yield f"widening{channels}", widening(channels), {"t0_0": np.ones((1, 6, 5, 3), np.float32)}, {}
+    for channels, activation in ((12, "LOGISTIC"), (16, "LOGISTIC"), (6, "MAXIMUM")):
+        yield f"widening{channels}", widening(channels, activation), {"t0_0": np.ones((1, 6, 5, 3), np.float32)}, {}
     yield "upsampling", upsampling(), {}, {}
     yield "if", branches(), {"flag": np.array([True])}, {}
     yield "while", loop(), {"n": np.array(3, np.int32)}, {}

@@ -21,6 +21,7 @@ from graphopt.passes.simplify.chains import ONE_ELEMENT_AT_A_TIME
 # it by zero.
 _MIN_CHANNELS = 4
 _LARGEST_GROUP = 16  # of channels; legalize/spare_channels.py says what goes wrong after one that is not full
+_LARGEST_HALF = 65504
 _FINITE_UNARY = {Unary.ABS, Unary.NEG, Unary.SQUARE, Unary.SIGMOID, Unary.TANH, Unary.ERF, Unary.HARDSWISH}
 _FINITE_UNARY |= {Unary.GELU, Unary.GELU_STANDARD, Unary.SILU}
 _FINITE_BINARY = {Binary.ADD, Binary.SUB, Binary.MUL, Binary.MINIMUM, Binary.MAXIMUM, Binary.SquaredDifference}
@@ -82,7 +83,7 @@ def _data_inputs(graph: Graph, op: Op) -> list[Tensor]:
         if affine.is_per_channel and main.opType == Binary.REALDIV and not affine.survives_float16:
             return []  # a Scale would hold the reciprocals
         data = [affine.source]
-    elif _adds_zero_channels(op, y, data):
+    elif _adds_zero_channels(op, y, data) or _bound_of(y) is not None:
         data = data[:1]
     elif isinstance(main, BinaryOp | UnaryOp):
         if main.opType not in (_FINITE_BINARY if isinstance(main, BinaryOp) else _FINITE_UNARY):
@@ -92,6 +93,15 @@ def _data_inputs(graph: Graph, op: Op) -> list[Tensor]:
     ):
         return []
     return data if all(_is_packable(x) and (x.rank, x.layout) == (y.rank, y.layout) for x in (y, *data)) else []
+
+
+def _bound_of(y: Tensor) -> float | None:
+    """The number, if `y` is the larger or the smaller of a tensor and a finite number."""
+    main = y.producer.main if y.producer else None
+    if not isinstance(main, BinaryOp) or main.opType not in (Binary.MINIMUM, Binary.MAXIMUM) or len(y.operands) != 2:
+        return None
+    bound = y.operands[1].number
+    return bound if bound is not None and abs(bound) <= _LARGEST_HALF else None
 
 
 def _adds_zero_channels(op: Op, y: Tensor, inputs: list[Tensor]) -> bool:
@@ -159,6 +169,8 @@ def _nc4hw4_twin(op: Op, y: Tensor, twins: dict[Tensor, Tensor]) -> Tensor:
         return emit(op.type, [twins[x] if x is affine.source else constant(x.number) for x in y.operands], main)
     if op.type == OpType.Concat and isinstance(main, Axis) and y.layout is not None:
         main = Axis(axis=layout_order(y.rank, y.layout, Layout.NC4HW4).index(main.axis % y.rank))
+    if (bound := _bound_of(y)) is not None:
+        return emit(op.type, [twins[y.operands[0]], constant(bound, is_float=True)], main)
     if op.type == OpType.Padding:
         return emit(op.type, [twins[y.operands[0]], y.operands[1]], main)
     return emit(op.type, [twins[x] for x in y.operands], main)

@@ -31,7 +31,8 @@ def widening(channels=16, activation="LOGISTIC", cut_off=0):
     def convolved(x, inputs, outputs):
         return g.op("CONV_2D", [x, rng.standard_normal((outputs, 3, 3, inputs)) / 8, np.zeros(outputs)], table)
 
-    x = g.op(activation, [convolved(g.input((-1, 6, 5, 3)), 3, channels + cut_off)])
+    x = convolved(g.input((-1, 6, 5, 3)), 3, channels + cut_off)
+    x = g.op(activation, [x, np.float32(0.4)] if activation == "MAXIMUM" else [x])
     if cut_off:
         x = g.op("SLICE", [x, [0, 0, 0, 0], [-1, -1, -1, channels]])
     shortcut = g.op("PAD", [x, [[0, 0], [0, 0], [0, 0], [0, 6]]])

@@ -65,14 +65,15 @@ def test_other_signatures_are_named(tmp_path):
     assert "only its first graph is converted, which leaves out the signature 'decode'" in report.notes
 
 
-def test_padded_channels_need_no_conversion(tmp_path):
-    report = graphopt.inspect(assert_converts(widening(), tmp_path))
+@pytest.mark.parametrize("activation", ["LOGISTIC", "MAXIMUM"])
+def test_padded_channels_need_no_conversion(activation, tmp_path):
+    report = graphopt.inspect(assert_converts(widening(16, activation), tmp_path))
     assert (report.op_counts["ConvertTensor"], report.op_counts["Padding"]) == (2, 1)
     assert "Permute" not in report.op_counts
 
 
 @pytest.mark.parametrize("channels", [6, 12, 24])
-@pytest.mark.parametrize(("activation", "cut_off"), [("LOGISTIC", 0), ("RELU", 0), ("RELU", 3)])
+@pytest.mark.parametrize(("activation", "cut_off"), [("LOGISTIC", 0), ("MAXIMUM", 0), ("RELU", 0), ("RELU", 3)])
 def test_zeros_after_a_group_of_channels_that_is_not_full(channels, activation, cut_off, tmp_path):
     """MNN takes its short cut only with a batch of 1."""
     model = widening(channels, activation, cut_off)
