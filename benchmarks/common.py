@@ -9,14 +9,14 @@ import statistics
 import subprocess
 import sys
 import tempfile
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from pathlib import Path
 
 import numpy as np
 
 import graphopt
 from graphopt.runtime.input_arrays import seeded_sample
-from graphopt.runtime.process import Runtime
+from graphopt.runtime.race import Entrant, Racetrack, least, ratio_of
 from graphopt.runtime.runnable import Runnable
 from graphopt.runtime.samples import SampleSet
 
@@ -88,17 +88,11 @@ def measure(commands, near, runs):
     }
 
 
-class _Racetrack(Runtime):
-    WORKER_FILES = (*Runtime.WORKER_FILES, Path(__file__).with_name("race_worker.py"))
-
-
 def race(first, second, samples, seconds):
-    """The first model's median milliseconds on one thread, and the median of its time over the second's."""
-    request = {f"{number}/{name}": array for number, sample in enumerate(samples) for name, array in sample.items()}
-    with _Racetrack() as runtime:
-        runtime.load(replace(Runnable.of(first), engine="race", weights=second.absolute()))
-        times = runtime.run(request | {"seconds": np.array(seconds)})["times"]
-    return 1000 * np.median(times[:, 0]), np.median(times[:, 0] / times[:, 1])
+    """The first model's milliseconds on one thread, and its time over the second's, as `graphopt profile` has them."""
+    with Racetrack() as track:
+        rounds = track.race([Entrant(Runnable.of(path), samples) for path in (first, second)], seconds)
+    return least(rounds[0])[0], ratio_of(*rounds).median
 
 
 def sample_of(path):

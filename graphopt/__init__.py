@@ -12,6 +12,7 @@ if TYPE_CHECKING:
     from graphopt.analysis.diff.report import DiffReport as DiffReport
     from graphopt.analysis.inspect import InspectReport as InspectReport
     from graphopt.analysis.profile.report import ProfileReport as ProfileReport
+    from graphopt.analysis.profile.report import SpeedReport as SpeedReport
     from graphopt.analysis.verify.report import VerifyReport as VerifyReport
     from graphopt.api.chat import ChatReport as ChatReport
     from graphopt.api.chat import chat as chat
@@ -60,7 +61,7 @@ _EXPORTS = {
     "analysis.check.report": "CheckReport",
     "analysis.diff.report": "DiffReport",
     "analysis.inspect": "InspectReport",
-    "analysis.profile.report": "ProfileReport",
+    "analysis.profile.report": "ProfileReport SpeedReport",
     "analysis.verify.report": "VerifyReport",
     "api.chat": "ChatReport chat",
     "api.convert": "convert from_onnx",

@@ -30,7 +30,7 @@ COMMANDS = {
     "check": "Look for what would crash MNN or make it answer wrongly",
     "diff": "Compare two models' ops and weights",
     "verify": "Run two models and compare their outputs",
-    "profile": "Measure each layer's size, time, range and error",
+    "profile": "Measure each layer's size, time, range and error, or compare two models' speed",
     "chat": "Talk to a language model",
     "weights list": "Show the tensors of a model or a file of weights",
     "weights export": "Write them in another format",

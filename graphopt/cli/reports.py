@@ -54,8 +54,18 @@ def show_saved(report: SaveReport, call: Call) -> None:
         say_language(report.quantize.language)
     if report.quantize and report.quantize.embedding:
         _say_cosines(report.quantize.embedding)
+    if report.quantize and report.quantize.int8:
+        _say_int8_speed(report)
     if advice := _next_step(report, call):
         say(f"Next: {advice}")
+
+
+def _say_int8_speed(report: SaveReport) -> None:
+    before, after = report.before.model or "", str(report.after.model)
+    original = before if before.endswith(".mnn") and before != after else "FLOAT.mnn"
+    command = shlex.join(["graphopt", "profile", original, after, "--python", "PROGRAM"])
+    say("On x86, MNN's Python package runs int8 slower than float. Int8 is meant for ARM cores.")
+    say(f"Time it on the device with `{command}`, where PROGRAM starts Python there.")
 
 
 def _say_cosines(report: EmbeddingReport) -> None:

@@ -94,6 +94,10 @@ class Runtime:
         return self._ask("start", {"verb": "describe", "config": target.config()})[0]
 
     def load(self, model: Runnable) -> None:
+        self._ask("load", self._job_for(model))
+
+    def _job_for(self, model: Runnable, subfolder: str = "") -> dict[str, Any]:
+        """The request that loads it. Files that must be sent go into `subfolder` of the child's folder."""
         self._select(model.target, model.runtime)
         self._name, self._prepare, self._state = model.name, model.prepare, model.state
         carried = [name for port in model.state if (name := next_state(port.name)) not in model.outputs]
@@ -108,7 +112,7 @@ class Runtime:
             "settings": model.settings,
             **model.details,
         }
-        self._ask("load", request | self._files_of(model))
+        return request | self._files_of(model, subfolder)
 
     def run(self, inputs: Arrays) -> Outputs:
         inputs = inputs | {name: prepare(inputs[name]) for name, prepare in self._prepare.items()}
@@ -129,7 +133,7 @@ class Runtime:
             self._close()
         self._target, self._timeout = target, target.timeout or _TIMEOUT
 
-    def _files_of(self, model: Runnable) -> dict[str, str | None]:
+    def _files_of(self, model: Runnable, subfolder: str) -> dict[str, str | None]:
         """Where the child finds the model. It gets a copy unless it can open ours."""
         folder, weights = model.path.parent, model.weights
         names = {"model": model.path.name, "weights": None}
@@ -147,7 +151,7 @@ class Runtime:
                 )
             files[name] = folder / name
         for name, path in files.items():
-            self._send_file(name, path)
+            self._send_file(subfolder + name, path)
         return {"folder": None, "model": "model.mnn", "weights": "model.mnn.weight" if weights else None}
 
     def _send_file(self, name: str, path: Path) -> None:

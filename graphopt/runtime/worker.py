@@ -17,7 +17,6 @@ import signal
 import struct
 import sys
 import tempfile
-import time
 from contextlib import suppress
 from typing import IO, Any, Callable  # noqa: UP035
 
@@ -136,37 +135,6 @@ class SessionEngine:
         copy = self._on_the_host(tensor, np.zeros(tensor.getShape(), dtype))
         tensor.copyToHostTensor(copy)
         return np.array(copy.getNumpyData())
-
-
-class Stopwatch(SessionEngine):
-    """Gives the median `seconds` of each op. Ops must be named by their numbers."""
-
-    def run(self, inputs: dict[str, Any]) -> dict[str, Any]:
-        import numpy as np
-
-        runs: list[dict[int, float]] = []
-        started, is_asynchronous = [0.0], self._job["config"]["backend"] != 0
-
-        def before(tensors: Any, name: str) -> bool:
-            started[0] = time.perf_counter()
-            return True
-
-        def after(tensors: Any, name: str) -> bool:
-            if is_asynchronous:  # only reading a result waits for it
-                self._read(tensors[0])
-            elapsed, number = time.perf_counter() - started[0], name.partition("_")[0]
-            if number.isdigit():
-                runs[-1][int(number)] = runs[-1].get(int(number), 0) + elapsed
-            return True
-
-        self._feed(inputs)
-        end = time.perf_counter() + 1
-        while len(runs) < 2 or (len(runs) < 50 and time.perf_counter() < end):
-            runs.append({})
-            self._check(self._interpreter.runSessionWithCallBack(self._session, before, after))
-        numbers = sorted(runs[0])
-        seconds = np.median([[run[number] for number in numbers] for run in runs[1:]], 0)  # the first warms up
-        return {"numbers": np.array(numbers, np.int32), "seconds": seconds}
 
 
 class LlmEngine:
@@ -373,7 +341,6 @@ class TfliteEngine:
 ENGINES: dict[str, Callable[[dict[str, Any]], Any]] = {
     "module": ModuleEngine,
     "session": SessionEngine,
-    "stopwatch": Stopwatch,
     "llm": LlmEngine,
     "chat": ChatEngine,
     "onnx": OnnxEngine,

@@ -36,7 +36,13 @@ def test_the_figures_are_those_of_the_layers(run, tmp_path):
     assert last.float16_headroom == pytest.approx(65504 / max(-last.low, last.high))
     assert big.float16_headroom == pytest.approx(65504 / 25 / np.abs(b.sample["x"]).max())
     assert all(layer.milliseconds > 0 and layer.output_error is None for layer in report.layers)
-    assert graphopt.profile(path).layers[0].low is None
+    assert report.made_up_inputs is None
+
+
+def test_without_inputs_samples_are_made_up():
+    report = graphopt.profile(DIGITS)
+    assert report.made_up_inputs and "noise" not in report.made_up_inputs
+    assert report.samples == 0 and report.layers[0].low is None
 
 
 @pytest.mark.parametrize("flags", [["--bits", 4, "--block", 32], ["--int8"]], ids=str)
@@ -68,7 +74,8 @@ def test_a_table_is_a_layer():
 def test_a_model_with_a_loop(tmp_path):
     model, sample = FORMS["loop"]
     report = graphopt.profile(graphopt.from_onnx(model), inputs=sample, bits=8)
-    assert report.milliseconds is None and "Module API" in report.notes[0]
+    assert report.milliseconds > 0 and "Module API" in report.notes[0]
+    assert all(layer.milliseconds is None for layer in report.layers)
     assert sum(layer.output_error is not None for layer in report.layers) == 1
 
 

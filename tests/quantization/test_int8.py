@@ -41,6 +41,7 @@ def test_from_the_command_line(images, error, cli, tmp_path):
     flags = "--int8", "--calibration", folder, "--verify"
     said = cli("quantize", DIGITS, "-o", tmp_path / "a.mnn", *flags).stdout
     assert "In int8: 6 of 6 convolutions and 100.0% of the multiply-adds" in said
+    assert "slower than float" in said and "`graphopt profile " in said and "FLOAT.mnn" not in said
     report = json.loads(cli("convert", FIXTURES / "digits.onnx", "-o", tmp_path / "b.mnn", *flags, "--json").stdout)
     assert report["min_runtime"] == "3.5.0" and report["quantize"]["int8"]["casts"] <= 6
     for path in (tmp_path / "a.mnn", tmp_path / "b.mnn"):

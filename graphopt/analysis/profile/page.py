@@ -45,8 +45,7 @@ def profile_page(report: ProfileReport, options: Mapping[str, Any]) -> Page:
     """`options` are those that `profile` was given."""
     headroom = min((layer.float16_headroom for layer in report.layers if layer.float16_headroom), default=None)
     error = max((layer.output_error for layer in report.layers if layer.output_error), default=None)
-    verb = "Run" if report.milliseconds is None else "Timed"
-    ran = f"{verb} on {shapes_text(report.input_shapes)}, on {report.runtime}."
+    ran = f"Timed on {shapes_text(report.input_shapes)}, on {report.runtime}."
     ranges = f"Ranges are from {count(report.samples, 'sample')}."
     if not report.samples:
         ranges = f"Pass {option('inputs')} to see ranges."

@@ -5,11 +5,10 @@ from collections.abc import Iterator, Mapping
 from dataclasses import replace
 
 from graphopt.analysis.profile.report import LayerProfile, ProfileReport
-from graphopt.analysis.verify.inputs import samples_for
+from graphopt.analysis.profile.timing import ROUNDS_WITHOUT_RATIO, SECONDS, OpTimes, op_times, samples_of
 from graphopt.compat.float16 import FLOAT16_MAX
-from graphopt.errors import GraphoptError, OptionError, RunError, option
+from graphopt.errors import GraphoptError, OptionError, option
 from graphopt.graph.program import Program
-from graphopt.mnn.interface import interface_of
 from graphopt.mnn.records import op_records
 from graphopt.mnn.tables import Op, OpType
 from graphopt.passes.optimize import choose_passes, optimize
@@ -21,11 +20,10 @@ from graphopt.runtime.capability import examine
 from graphopt.runtime.judge import Judge
 from graphopt.runtime.multiply_adds import multiply_adds
 from graphopt.runtime.options import Verify
-from graphopt.runtime.process import Arrays, Runtime
+from graphopt.runtime.race import Entrant, Racetrack, least
 from graphopt.runtime.ranges import Range, computed_tensors, inner_peak, ranges_of
 from graphopt.runtime.runnable import snapshot
 from graphopt.runtime.samples import SampleSet
-from graphopt.runtime.target import Target
 from graphopt.storage.stream import Progress
 
 # Each layer takes a run of the whole model on each of these.
@@ -39,7 +37,8 @@ def profile(program: Program, trial: QuantizeOptions, options: Verify, progress:
         raise OptionError(f"{option('int8')} needs {option('inputs')}, to find the range of each tensor")
     if options.metric and not trial.given():
         raise OptionError(f"{option('metric')} is for each layer's error; add {option('bits')} or {option('int8')}")
-    samples = samples_for(interface_of(program.document.net).inputs, options)
+    with snapshot(program.document) as model:
+        samples, made_up = samples_of(model, options)
     first, notes, has_samples = next(iter(samples)), list(samples.notes), options.inputs is not None
     errors = {}
     if trial.given():
@@ -47,11 +46,14 @@ def profile(program: Program, trial: QuantizeOptions, options: Verify, progress:
         found = layer_errors(program, replace(trial, metric=options.metric), few, progress)
         errors = {name: min(error, _MOST_ERROR) for name, error in found.items()}
         if not has_samples:
-            notes.append(f"the errors are on noise; pass {option('inputs')} for those on real data")
-    runtime, times = _times(program, first, options.target, notes)
+            notes.append(f"the errors are on made-up inputs; pass {option('inputs')} for those on real data")
     graph = program.graphs[0]
     with snapshot(program.document) as model:
-        ranges = ranges_of(model, computed_tensors(graph), samples, progress)
+        with Racetrack() as track:
+            runtime, entrants = examine(track, options.target).description, [Entrant(model.on(options.target), [first])]
+            (rounds,) = track.race(entrants, SECONDS, fewest_rounds=ROUNDS_WITHOUT_RATIO, progress=progress)
+            (times,) = op_times(track, [program], entrants, notes, progress) or (None,)
+        ranges = ranges_of(model, computed_tensors(graph), samples if has_samples else samples[:1], progress)
         work = multiply_adds(graph, model, first)
         measure = Judge.of(model, options.metric).description if trial.given() else None
     layers = list(_layers(program, ranges, has_samples, work, times, errors))
@@ -66,12 +68,13 @@ def profile(program: Program, trial: QuantizeOptions, options: Verify, progress:
         quantization=_flags(trial),
         bytes=sum(layer.bytes for layer in layers),
         multiply_adds=sum(work.values()),
-        milliseconds=None if times is None else sum(times.values()),
+        milliseconds=least(rounds)[0],
         layers=layers,
         notes=notes,
         fp16_safe_helps=fp16_safe_helps,
         metric="function" if callable(options.metric) else options.metric or "l2",
         measure=measure,
+        made_up_inputs=made_up,
     )
 
 
@@ -94,32 +97,12 @@ def _flags(trial: QuantizeOptions) -> str | None:
     return " ".join(flags) or None
 
 
-def _times(program: Program, sample: Arrays, target: Target, notes: list[str]) -> tuple[str, dict[Op, float] | None]:
-    """The runtime's description, and each op's milliseconds there. Only a Session tells when an op starts and ends."""
-    numbered, ops = program.document.copy(), program.graphs[0].scope.ops
-    for number, op in enumerate(numbered.net.oplists or ()):
-        op.name = str(number)
-    with Runtime() as runtime, snapshot(numbered) as model:
-        description = examine(runtime, target).description
-        try:
-            runtime.load(replace(model.on(target), engine="stopwatch"))
-            found = runtime.run(sample)
-        except RunError:
-            runtime.load(model.on(target))
-            runtime.run(sample)  # if this fails too, it is the fault to tell
-            notes.append("ops were not timed: the model needs MNN's Module API, which does not time single ops")
-            return description, None
-    if target.backend != "cpu":
-        notes.append("each time includes reading the op's result back from the GPU")
-    return description, {ops[n]: 1000 * float(time) for n, time in zip(found["numbers"], found["seconds"], strict=True)}
-
-
 def _layers(
     program: Program,
     ranges: Mapping[str, Range],
     has_samples: bool,
     work: Mapping[Op, int],
-    times: Mapping[Op, float] | None,
+    times: OpTimes | None,
     errors: Mapping[str, float],
 ) -> Iterator[LayerProfile]:
     """Each op of the main graph that computes, and whatever else holds weights to speak of."""
