@@ -28,7 +28,9 @@ with atheris.instrument_imports(include=["graphopt"]):
     import graphopt.weights.formats.npz
 
 from tests.frontends.onnx.models import normal, parsed
+from tests.frontends.tflite import op_cases
 from tests.frontends.tflite.samples import seeds as tflite_samples
+from tests.frontends.tflite.test_control import branches, detector, loop, lstm, streaming
 from tests.support.nets import Builder
 from tests.support.placement_cases import INLINE_ONLY, MOVABLE
 from tests.support.places import FIXTURES
@@ -78,7 +80,9 @@ def tflite(data, folder):
 
 
 def tflite_seeds(folder):
-    return tflite_samples()
+    yield from tflite_samples()
+    yield from map(op_cases.model_of, op_cases.FAMILIES)
+    yield from (branches(), loop(), streaming([1, 2, 3]), lstm()[0], detector())
 
 
 def protobuf(data, folder):

@@ -21,7 +21,7 @@ from graphopt.api.signature import public
 from graphopt.api.state import ModelState, fixed_shapes, state_of
 from graphopt.errors import OptionError, naming, option, path_of
 from graphopt.files.load import LoadOptions
-from graphopt.files.tflite_file import is_tflite
+from graphopt.files.tflite_file import is_tflite, refuse_false_tflite
 from graphopt.frontends.huggingface.repository_name import repository_of
 from graphopt.llm.folder import MODULES, is_checkpoint
 from graphopt.mnn.metadata import label
@@ -97,6 +97,7 @@ def _imported(
     model: PathOrBytes | ModelProto, options: ConvertOptions, target: ModelOptions, loading: LoadOptions
 ) -> ModelState:
     if not is_tflite(model):
+        refuse_false_tflite(model)
         return _from_onnx(model, options, target, loading)
     from graphopt.frontends.tflite.importer import import_tflite
     from graphopt.frontends.tflite.model import TfliteModel

@@ -37,3 +37,10 @@ def test_a_file_that_is_cut_short(tmp_path):
         path.write_bytes(model[:size])
         with pytest.raises(graphopt.FormatError, match=r"model\.tflite: a TFLite model that is damaged or cut short"):
             graphopt.convert(path, tmp_path / "model.mnn")
+
+
+@pytest.mark.parametrize(("content", "words"), [(b"<html>Not found", "an HTML"), (bytes(64), "damaged at its start")])
+def test_a_file_that_only_has_the_name(content, words, tmp_path):
+    (path := tmp_path / "model.tflite").write_bytes(content)
+    with pytest.raises(graphopt.FormatError, match=f"not a TFLite model: it is {words}"):
+        graphopt.convert(path, tmp_path / "model.mnn")
