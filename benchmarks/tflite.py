@@ -15,11 +15,12 @@ from pathlib import Path
 
 import numpy as np
 from ai_edge_litert.interpreter import Interpreter, OpResolverType
-from common import MNNCONVERT, heading, race, row
+from common import MNNCONVERT, heading, row
 
 import graphopt
 from graphopt.frontends.tflite.twin import float_twin
 from graphopt.runtime.process import Runtime
+from graphopt.runtime.race import Entrant, Racetrack, least, ratio_of
 from graphopt.runtime.runnable import Runnable
 
 SAMPLES, FLOAT_TOLERANCE, RACE_SECONDS = 3, 1e-3, 0.5
@@ -188,9 +189,12 @@ def speed(paths):
             continue
         with suppress(graphopt.UnsupportedError):
             graphopt.convert(path, ours)
-            feeds = [case.feed(Runnable.of(each), case.samples[0]) for each in (ours, theirs)]
-            milliseconds, ratio = race(ours, theirs, [feeds[0] | feeds[1]], RACE_SECONDS)
-            row(path.stem, f"{milliseconds:.3g}", f"{ratio:.2f}")
+            models = map(Runnable.of, (ours, theirs))
+            with Racetrack() as track:
+                rounds = track.race(
+                    [Entrant(each, [case.feed(each, case.samples[0])]) for each in models], RACE_SECONDS
+                )
+            row(path.stem, f"{least(rounds[0])[0]:.3g}", f"{ratio_of(*rounds).median:.2f}")
 
 
 def has_quantized_tensors(path):

@@ -148,6 +148,19 @@ class Quantized:
             scales, zeros = np.concatenate([np.broadcast_to(np.array(pair), (2, rows)) for pair in pairs], 1)[..., None]
             self._weights.append(Quantization.of(whole.array, scales, zeros, _LIMITS[t.TensorType.INT8]))
 
+    def with_one_scale(self, info: t.TensorDef, weights: Tensor, axis: int) -> tuple[Tensor, Tensor] | None:
+        """Split weights that have a scale for each output, along `axis`, into some with one scale, and factors."""
+        own = info.quantization
+        if not (own and is_quantized(info) and weights.is_constant and info.type in _LIMITS):
+            return None
+        scales, zeros = _scales_and_zeros(info)
+        if scales.size == 1 or own.quantized_dimension or zeros.any() or not scales.all():
+            return None
+        along, largest = [-1 if each == axis else 1 for each in range(weights.rank)], scales.max(keepdims=True)
+        values = np.rint(weights.array / scales.reshape(along)) * largest + np.float32(0)  # which leaves no -0
+        self._weights.append(Quantization.of(values, largest, np.zeros(1, np.float32), _LIMITS[info.type]))
+        return constant(values), constant(scales / largest)
+
     def input(self, info: t.TensorDef, fed: Tensor) -> Value:
         """The real values of a quantized input. `fed` is an integer if the input is uint8, and otherwise float."""
         grid = grid_of(info)

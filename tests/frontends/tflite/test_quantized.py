@@ -157,3 +157,73 @@ def test_verify_looks_before_a_sigmoid_whose_output_rounds_to_zero(tmp_path):
     model = g.returns(g.op("LOGISTIC", [x], dtype="int8", scale=1 / 256, zero=-128))
     report = graphopt.convert(model, tmp_path / "model.mnn", verify=True).verification
     assert report.outputs[0].measured_at and report.tolerance < 0.02
+
+
+def _between_layers(g, x, name):
+    same, wide, axes = signed("int8", 4.1), signed("int8", 7.3), np.array([1, 2], "int32")
+    unit = {"dtype": "int8", "scale": 1 / 256, "zero": -128}
+    pool = options("Pool2D", strideW=2, strideH=2, filterWidth=2, filterHeight=2)
+    row = g.constant(np.arange(-100, 100, 25), "int8", scale=0.01)
+    if name == "gate":
+        gate = g.op("LOGISTIC", [g.op("MEAN", [x, axes], options("Reducer", keepDims=True), **same)], **unit)
+        return g.op("MUL", [x, gate], options("Mul"), **same)
+    if name == "two channels from one":
+        weights = g.constant(np.arange(-72, 72).reshape(1, 3, 3, 16), "int8", scale=np.linspace(2e-3, 4e-3, 16), axis=3)
+        table = options("DepthwiseConv2D", strideW=1, strideH=1, depthMultiplier=2)
+        bias = g.constant(np.zeros(16), "int32", scale=np.linspace(2e-3, 4e-3, 16) * same["scale"])
+        y = g.op("DEPTHWISE_CONV_2D", [x, weights, bias], table, **wide)
+        return layer(g, "CONV_2D", y, (8, 1, 1, 16), wide)
+    inputs, table, result = {
+        "ADD": ([x, row], options("Add", fusedActivationFunction=1), grid("int8", 0, 4.3)),
+        "SUB": ([row, x], options("Sub"), wide),
+        "MUL": ([x, x], options("Mul"), wide),
+        "PRELU": ([x, row], None, same),
+        "HARD_SWISH": ([x], None, same),
+        "LEAKY_RELU": ([x], options("LeakyRelu", alpha=0.2), same),
+        "LOGISTIC": ([x], None, unit),
+        "TANH": ([x], None, {"dtype": "int8", "scale": 1 / 128}),
+        "SOFTMAX": ([x], options("Softmax", beta=1), unit),
+        "MAX_POOL_2D": ([x], pool, same),
+        "AVERAGE_POOL_2D": ([x], pool, same),
+        "RESIZE_BILINEAR": ([x, axes * 6], options("ResizeBilinear"), same),
+        "RESIZE_NEAREST_NEIGHBOR": ([x, axes * 6], options("ResizeNearestNeighbor"), same),
+    }[name]
+    return g.op(name, inputs, table, **result)
+
+
+@pytest.mark.parametrize(
+    "name",
+    [
+        *("ADD", "SUB", "MUL", "PRELU", "HARD_SWISH", "LEAKY_RELU", "LOGISTIC", "TANH", "SOFTMAX", "MAX_POOL_2D"),
+        *("AVERAGE_POOL_2D", "RESIZE_BILINEAR", "RESIZE_NEAREST_NEIGHBOR", "gate", "two channels from one"),
+    ],
+)
+def test_each_op_between_layers(name, tmp_path):
+    g = Graph()
+    x = layer(g, "CONV_2D", g.input(SHAPE, **signed("int8", 2)), (8, 1, 1, 8), signed("int8", 4.1))
+    model = g.returns(layer(g, "CONV_2D", _between_layers(g, x, name), (8, 1, 1, 8), signed("int8", 3.3), seed=1))
+    assert len(int8_convolutions(Scope(converted(model, tmp_path, 0.04)))) >= 2
+
+
+@pytest.mark.parametrize("scales", [1, 32])
+def test_a_deconvolution(scales, tmp_path):
+    g, rng = Graph(), np.random.default_rng(0)
+    weights = g.constant(rng.integers(-127, 128, (32, 3, 3, 32)), "int8", scale=rng.uniform(1e-3, 2e-3, scales))
+    inputs = [np.array([1, 8, 8, 32], "int32"), weights, g.input((1, 4, 4, 32), **signed("int8", 2))]
+    unit = np.array(g.table.tensors[weights].quantization.scale) * signed("int8", 2)["scale"]
+    inputs.append(g.constant(np.rint(rng.normal(0, 0.5, 32) / unit), "int32", scale=unit))
+    table = options("TransposeConv", strideW=2, strideH=2)
+    model = g.returns(g.op("TRANSPOSE_CONV", inputs, table, version=3, **signed("int8", 4.1)))
+    converted(model, tmp_path)
+    assert (tmp_path / "model.mnn").stat().st_size < 1.1 * len(model)
+
+
+@pytest.mark.parametrize("scales", [1, 200])
+def test_an_embedding_table_keeps_its_size(scales, tmp_path):
+    g, rng, path = Graph(), np.random.default_rng(0), tmp_path / "model.mnn"
+    table = g.constant(rng.integers(-127, 128, (200, 128)), "int8", scale=rng.uniform(0.01, 0.02, scales))
+    model = g.returns(g.op("EMBEDDING_LOOKUP", [g.input((5,), "int32", name="x"), table], name="y"))
+    graphopt.convert(model, path)
+    sample = {"x": np.array([0, 199, 7, 7, 31], "int32")}
+    np.testing.assert_allclose(graphopt.run(path, sample)["y"], run_litert(model, sample)["y"], atol=1e-5)
+    assert path.stat().st_size < 1.1 * len(model)

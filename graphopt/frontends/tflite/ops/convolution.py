@@ -7,7 +7,7 @@ from graphopt.frontends.tflite import tables as t
 from graphopt.frontends.tflite.node import Node, activated, lowers
 from graphopt.frontends.tflite.value import channels_first
 from graphopt.graph.op_graph import Tensor
-from graphopt.graph.ops.arrange import reshape
+from graphopt.graph.ops.arrange import along, reshape
 from graphopt.graph.ops.compute import floats_only
 from graphopt.graph.ops.convolution import ConvLayer, convolution_layer
 from graphopt.graph.ops.windows import Window
@@ -87,7 +87,12 @@ def _spread(node: Node, x: Tensor, bias_position: int, windows: list[Window], ex
     if isinstance(x.dims[1], int) and x.dims[1] != inputs:
         raise Refusal("its weights do not fit its input")
     bias = bias_of(node, bias_position, outputs)
-    return convolution_layer(ConvLayer(True, inputs, outputs, 1), x, weights, bias, windows, extra)
+    layer = ConvLayer(True, inputs, outputs, 1)
+    # MNN cannot store a deconvolution with a scale for each output, so those are applied after it.
+    if parts := node.conversion.quantized.with_one_scale(node.info(1), weights, 1):
+        y = convolution_layer(layer, x, parts[0], None, windows, extra) * along(parts[1], 1, 4)
+        return y if bias is None else y + along(bias, 1, 4)
+    return convolution_layer(layer, x, weights, bias, windows, extra)
 
 
 @lowers("TRANSPOSE_CONV", limits="With a fixed height and width")
