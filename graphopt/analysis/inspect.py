@@ -64,6 +64,7 @@ class TfliteInfo:
     converts: bool
     refusals: list[str]
     advice: str
+    state: list[str] = field(default_factory=list)  # the inputs that its conversion adds, if it converts
 
 
 @dataclass(frozen=True)

@@ -13,6 +13,7 @@ from graphopt.frontends.tflite.model import TfliteModel, clean, lengths_of, name
 from graphopt.frontends.tflite.ports import layout_of
 from graphopt.frontends.tflite.tables import TensorDef
 from graphopt.frontends.tflite.tensors import encoding_of
+from graphopt.mnn.interface import interface_of
 from graphopt.mnn.version import DEFAULT_MIN_RUNTIME
 
 
@@ -37,12 +38,14 @@ def inspect_tflite(model: TfliteModel) -> InspectReport:
         **weight_fields([_record(model, tensor) for tensor in constants]),
     )
     try:
-        release, reason = oldest_runtime(import_tflite(model, {}, DEFAULT_MIN_RUNTIME))
+        converted = import_tflite(model, {}, DEFAULT_MIN_RUNTIME)
+        release, reason = oldest_runtime(converted)
     except NotConvertible as error:
         return replace(report, tflite=replace(info, converts=False, refusals=list(error.reasons), advice=error.advice))
     except UnsupportedError as error:
         return replace(report, tflite=replace(info, converts=False, refusals=[str(error)]))
-    return replace(report, tflite=info, min_runtime=release, min_runtime_reason=reason)
+    state = [port.name for port in interface_of(converted.net).inputs if port.name not in model.inputs]
+    return replace(report, tflite=replace(info, state=state), min_runtime=release, min_runtime_reason=reason)
 
 
 def _input(model: TfliteModel, name: str, number: int) -> InputInfo:

@@ -18,5 +18,10 @@ def describe(source: TensorSet, *, statistics: bool, progress: Progress | None) 
         rows.append(TensorInfo(name, list(tensor.shape), tensor.dtype, tensor.encoding, tensor.stored_bytes, figures))
     notes = list(source.notes)
     if any(tensor.layout == "nhwc" for tensor in source.tensors.values()):
-        notes.append("it was exported in the layout nhwc; importing it moves the channels back")
+        is_export = source.format != "tflite"
+        notes.append(
+            "it was exported in the layout nhwc; importing it moves the channels back"
+            if is_export
+            else "the shapes are TFLite's, with the channels last"
+        )
     return WeightsReport(source.name, source.format, rows, source.inputs, source.outputs, source.left_out, notes)

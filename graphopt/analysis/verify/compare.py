@@ -11,11 +11,13 @@ from graphopt.analysis.verify.expectation import EXACT, Expectation
 from graphopt.analysis.verify.inputs import matched, samples_for, with_same_state
 from graphopt.analysis.verify.measure import Measurement, Standard, measure
 from graphopt.analysis.verify.pair import Pair
-from graphopt.analysis.verify.report import VerifyReport
+from graphopt.analysis.verify.report import OutputComparison, VerifyReport
 from graphopt.analysis.verify.rounding import (
     LIKE_ROUNDING,
     MOST_ROUNDING,
+    Rounding,
     cannot_be_judged,
+    is_zeroed,
     samples_in_range,
     tensors_before_tails,
     worst_error,
@@ -64,9 +66,11 @@ def compare(
         notes.append(f"{reference.name} is quantized, so the reference is its weights on unrounded activations")
         if options.low_memory or not quantized.is_dynamic_range:
             drawn = samples_in_range(quantized, options)
-            rounding, is_lossy = _own_rounding(reference, quantized, candidate, options, drawn, progress)
-            expected = expected.at_least(LIKE_ROUNDING * rounding)._replace(is_pooled=bool(drawn))
-            notes[-1] += f"; {quantized.runtime} errs by {rounding:.3g}"
+            rounding = _own_rounding(reference, quantized, candidate, options, drawn, progress)
+            is_lossy = rounding.is_before_tails
+            reference = reference.giving([name for name in reference.outputs if name not in rounding.zeroed])
+            expected = expected.at_least(LIKE_ROUNDING * rounding.error)._replace(is_pooled=bool(drawn))
+            notes[-1] += f"; {rounding.in_words(quantized.runtime)}"
     # Low-memory mode rounds activations, each processor in its own way, so only here do two models round alike.
     rounds_alike = target.is_here and candidate is not reference
     here = Target(low_memory=options.low_memory and rounds_alike, timeout=options.timeout)
@@ -177,19 +181,21 @@ def _own_rounding(
     options: Verify,
     drawn: list[Arrays] | None,
     progress: Progress | None,
-) -> tuple[float, bool]:
-    """How far a quantized source is from its weights on unrounded activations, and whether that is before its tails."""
+) -> Rounding:
     here = replace(options, low_memory=False, python=None, precision="high", backend="cpu")
     settings = replace(here, tolerance=1, metric=None, inputs=drawn or options.inputs)
+    is_pooled = bool(drawn)
 
-    def error_at(tensors: list[str]) -> float:
-        report = compare(exact.giving(tensors), quantized.giving(tensors), settings, progress)
-        return worst_error(report.outputs, is_pooled=bool(drawn))
+    def measured_at(tensors: list[str]) -> list[OutputComparison]:
+        return compare(exact.giving(tensors), quantized.giving(tensors), settings, progress).outputs
 
-    error, earlier = error_at(exact.outputs), []
-    if error > MOST_ROUNDING and quantized.engine == "tflite":  # a ranking or a selection magnifies it
+    outputs, earlier, zeroed = measured_at(exact.outputs), [], []
+    if worst_error(outputs, is_pooled) > MOST_ROUNDING and quantized.engine == "tflite":
+        # A ranking or a selection magnifies the error.
         earlier = tensors_before_tails(exact, candidate, samples_for(exact.inputs, settings))
-        error = error_at(earlier) if earlier else error
-    if error > MOST_ROUNDING:
-        raise cannot_be_judged(quantized, error)
-    return error, bool(earlier)
+        outputs = measured_at(earlier) if earlier else outputs
+        zeroed = [output.name for output in outputs if is_zeroed(output) and output.name in exact.outputs]
+        outputs = [output for output in outputs if output.name not in zeroed] or outputs
+    if (error := worst_error(outputs, is_pooled)) > MOST_ROUNDING:
+        raise cannot_be_judged(quantized, outputs, is_pooled)
+    return Rounding(error, bool(earlier), zeroed)

@@ -38,6 +38,10 @@ def matched(reference: Runnable, candidate: Runnable, options: Verify) -> tuple[
             if port.name in shapes:  # in either's layout
                 shapes[port.name] = ImageInput.of(port, shapes[port.name]).pixel_dims(alpha=other.dims[-1] == 4)
             port = other._replace(layout=port.layout)
+        if reference.engine == "tflite" and port.dims and other.dims and len(port.dims) == len(other.dims):
+            # Its conversion may have replaced even a fixed dimension.
+            sizes = tuple(new if new > 0 else old for old, new in zip(port.dims, other.dims, strict=True))
+            port = port._replace(dims=sizes) if port.layout == other.layout else port
         # A rewrite may have fixed the original's dynamic dimensions.
         ports.append(port._replace(dims=other.dims) if port.is_open or not port.dims else port)
     if prepare:

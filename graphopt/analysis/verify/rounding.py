@@ -3,6 +3,7 @@
 import math
 from collections.abc import Sequence
 from contextlib import suppress
+from typing import NamedTuple
 
 import numpy as np
 
@@ -18,11 +19,29 @@ from graphopt.runtime.runnable import Runnable
 from graphopt.runtime.samples import SampleSet
 from graphopt.runtime.synthetic.pictures import picture
 from graphopt.runtime.target import Target
+from graphopt.text import some_names
 
 # Two runtimes that round alike still err differently by chance, above all on a few outputs.
 LIKE_ROUNDING = 2
 MOST_ROUNDING = 0.4
 _SAMPLES = 12  # on one alone, chance decides
+_WEAK_TOLERANCE = 0.2
+
+
+class Rounding(NamedTuple):
+    """How far a quantized source is from its weights on unrounded activations."""
+
+    error: float
+    is_before_tails: bool
+    zeroed: list[str]  # the outputs that it rounds to nothing but zeros, which `error` leaves out
+
+    def in_words(self, runtime: str) -> str:
+        words = f"{runtime} errs by {self.error:.3g}"
+        if LIKE_ROUNDING * self.error > _WEAK_TOLERANCE:
+            words += f", so this check is weak and finds only gross faults; real {option('Verify.inputs')} may help"
+        if self.zeroed:
+            words += f"; not judged, since {runtime} rounds them to all zeros: {some_names(self.zeroed, 8)}"
+        return words
 
 
 def samples_in_range(model: Runnable, options: Verify) -> list[Arrays] | None:
@@ -52,6 +71,11 @@ def worst_error(outputs: Sequence[OutputComparison], is_pooled: bool) -> float:
     return max(math.inf if error is None else error for error in errors)
 
 
+def is_zeroed(output: OutputComparison) -> bool:
+    """The second model gave only zeros, and the first did not."""
+    return output.relative_l2 == 1 and output.cosine is None
+
+
 def tensors_before_tails(reference: Runnable, candidate: Runnable, samples: SampleSet) -> list[str]:
     """By the reference's names. None are found if there is no tail, or if its inputs cannot be matched."""
     with suppress(RunError), Pair(reference, candidate.on(Target(timeout=reference.target.timeout)), None) as pair:
@@ -61,8 +85,10 @@ def tensors_before_tails(reference: Runnable, candidate: Runnable, samples: Samp
     return []
 
 
-def cannot_be_judged(quantized: Runnable, error: float) -> RunError:
+def cannot_be_judged(quantized: Runnable, outputs: Sequence[OutputComparison], is_pooled: bool) -> RunError:
+    worst = max(outputs, key=lambda output: worst_error([output], is_pooled))
     return RunError(
-        f"on these inputs, {quantized.runtime}'s own rounding moves the outputs of {quantized.name} by {error:.3g}, so "
-        f"a conversion cannot be judged; pass {option('Verify.inputs')} like those that it was calibrated on"
+        f"on these inputs, {quantized.runtime}'s own rounding moves '{worst.name}' of {quantized.name} "
+        f"by {worst_error(outputs, is_pooled):.3g}, so a conversion cannot be judged; "
+        f"pass {option('Verify.inputs')} like those that it was calibrated on"
     )

@@ -42,7 +42,8 @@ class SharedTails:
 
     def __init__(self, pair: Pair) -> None:
         net = read_net(SourceFile(pair.candidate.path))
-        self._pair, self.tails = pair, {pair.old_name(output): tail for output, tail in tails_of(net).items()}
+        tails = {pair.old_name(output): tail for output, tail in tails_of(net).items()}
+        self._pair, self.tails = pair, {output: tail for output, tail in tails.items() if output in pair.outputs}
         self._earlier = _earlier_forms(Scope(net)) if self.tails else {}
         self.has_int8 = bool(tensors_with_quant_info(Scope(net)))
         self._read = _tensors_read(self.tails)

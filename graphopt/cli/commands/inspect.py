@@ -8,7 +8,7 @@ from graphopt.api.inspect import inspect
 from graphopt.cli.command import MODEL, Call, Command
 from graphopt.cli.display import say, say_table, shape
 from graphopt.cli.reports import say_min_runtime
-from graphopt.text import count, size
+from graphopt.text import count, size, some_names
 
 _MAX_ROWS = 6
 
@@ -64,6 +64,8 @@ def _say_heading(report: InspectReport) -> None:
         say(f"It converts, for MNN {report.min_runtime} or later.")
     else:
         say_min_runtime(report)
+    if report.tflite and report.tflite.state:
+        say(f"It keeps state, which becomes inputs and outputs: {some_names(report.tflite.state, 8)}.")
 
 
 COMMAND = Command(

@@ -22,8 +22,8 @@ class NotConvertible(UnsupportedError):
     advice = ""
 
 
-def not_convertible(refused: Iterable[Refused], ends: Sequence[str]) -> NotConvertible:
-    """`ends` are the tensors up to which the model does convert."""
+def not_convertible(refused: Iterable[Refused], ends: Sequence[str], hint: str = "") -> NotConvertible:
+    """`ends` are the tensors up to which the model does convert. `hint` comes before the advice."""
     names: dict[tuple[str, str], list[str]] = {}
     for kind, name, reason in dict.fromkeys(refused):
         names.setdefault((kind, reason), []).append(name)
@@ -38,6 +38,7 @@ def not_convertible(refused: Iterable[Refused], ends: Sequence[str]) -> NotConve
         advice = f"To convert all that comes before, pass {option('outputs')} {shlex.join(ends)}"
     else:
         advice = f"Export it without those ops, or name earlier tensors with {option('outputs')}"
+    advice = hint + advice
     shown = reasons[:_REASONS_SHOWN]
     if len(shown) < len(reasons):
         shown.append(f"and {len(reasons) - len(shown):,} more reasons, which `graphopt inspect` lists")

@@ -93,13 +93,26 @@ def _convert(conversion: Conversion, assembly: Assembly, input_shapes: Shapes) -
         except Blocked:
             pass
     if conversion.refused:
-        raise not_convertible(conversion.refused, _last_sound_tensors(lowering))
+        raise not_convertible(conversion.refused, _last_sound_tensors(lowering), _hint_on_shapes(model, input_shapes))
     inputs += conversion.state.inputs
     results |= conversion.state.outputs()
     assembly.finish(list(results.values()), list(results), inputs)
     for x in inputs:
         hold_input(x)
     return list(results)
+
+
+def _hint_on_shapes(model: TfliteModel, input_shapes: Shapes) -> str:
+    """If a fixed dimension was replaced, that may be why ops are refused."""
+    for name, given in input_shapes.items():
+        lengths = lengths_of(model.tensors[model.inputs[name]])
+        if any(0 < own != size for own, size in zip(lengths, given, strict=False)):
+            order = ", and TFLite's images are NHWC" if len(lengths) == 4 else ""
+            return (
+                f"First check {option('input_shapes')}: it gives '{name}' {list(given)}, "
+                f"but the model declares {lengths}{order}. If the shape is right: "
+            )
+    return ""
 
 
 def _declared(name: str, info: TensorDef, given: Sequence[int] | None) -> Fact:

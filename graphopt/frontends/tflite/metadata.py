@@ -9,7 +9,7 @@ import numpy as np
 
 from graphopt.errors import FormatError, LimitError
 from graphopt.frontends.tflite import tables as t
-from graphopt.frontends.tflite.model import TfliteModel
+from graphopt.frontends.tflite.model import TfliteModel, clean
 from graphopt.mnn.metadata import FINGERPRINT_KEY, normalization_keys
 from graphopt.text import some_names
 from graphopt.wire.flatbuf.reader import read
@@ -28,6 +28,13 @@ def metadata_of(model: TfliteModel) -> tuple[dict[str, str], list[str]]:
     except (FormatError, LimitError) as error:
         graph = t.SubGraphMetadata()
         notes.append(f"its metadata is left out, since it cannot be read: {error}")
+    described = [*(graph.input_tensor_metadata or ()), *(graph.output_tensor_metadata or ())]
+    named = [clean(file.name) for about in described for file in about.associated_files or () if file.name]
+    if not notes and (missing := [name for name in dict.fromkeys(named) if name not in files]):
+        notes.append(
+            f"its metadata names {some_names(missing, 3)}, which the result lacks, since the zip at its end is "
+            "missing, incomplete or cut short; get the file again"
+        )
 
     inputs, outputs = ({number: name for name, number in ports.items()} for ports in (model.inputs, model.outputs))
     for number, about in zip(model.main.inputs or (), graph.input_tensor_metadata or (), strict=False):

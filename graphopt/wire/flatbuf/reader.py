@@ -86,7 +86,7 @@ class _Reader:
     def table(self, cls: type[Table], at: int, depth: int) -> Any:
         buffer, end, seen = self._buffer, self._end, self._seen
         if at & 3 or not 0 < at <= end - 4:
-            raise self._broken(f"a {cls.__name__} table", at)
+            raise self._broken(f"the {cls.__name__} table", at)
         if depth > MAX_DEPTH:
             raise LimitError(f"its tables nest more than {MAX_DEPTH} deep, which is MNN's limit")
         if seen and at in seen and type((known := seen[at])[0]) is cls:
@@ -100,7 +100,7 @@ class _Reader:
         vtable = at - _int32(buffer, at)[0]
         scalars, names, enums, pointers, unions, unknown = self._layouts.get((cls, vtable)) or self._layout(cls, vtable)
         if at + scalars.size > end:
-            raise self._broken(f"a {cls.__name__} table", at)
+            raise self._broken(f"the {cls.__name__} table", at)
         table = _new(cls)
         values = table.__dict__ = dict(zip(names, scalars.unpack_from(buffer, at)))  # noqa: B905 (planned together)
         for name, members, enum in enums:

@@ -152,3 +152,41 @@ def test_exporting_weights(tmp_path):
     exported = load_file(tmp_path / "w.safetensors")
     np.testing.assert_array_equal(exported["kernel"], KERNEL.transpose(0, 3, 1, 2))
     np.testing.assert_array_equal(exported["table"], np.float32([[1, -2], [2, 6]]))
+
+
+def test_labels_that_were_cut_off_are_named(tmp_path):
+    assert "labels.txt" not in " ".join(graphopt.convert(described(), tmp_path / "a.mnn").notes)
+    report = graphopt.convert(described()[:-30], tmp_path / "b.mnn")
+    assert "its metadata names 'labels.txt', which the result lacks" in " ".join(report.notes)
+
+
+def test_verify_runs_at_the_converted_size(tmp_path):
+    model, path = two_layers()[0], tmp_path / "model.mnn"
+    graphopt.convert(model, path, input_shapes={"image": [1, 9, 4, 3]})
+    g = two_layers()[1]
+    g.table.tensors[g.table.inputs[0]].shapeSignature = None  # a fixed batch too
+    report = graphopt.verify(g.returns(*g.table.outputs), path)
+    assert report.ok and report.input_shapes == {"image": [1, 9, 4, 3]}
+
+
+def test_a_shape_with_the_channels_first_is_pointed_out(tmp_path):
+    with pytest.raises(graphopt.UnsupportedError, match=r"First check .* declares \[-1, 6, 5, 3\], .* NHWC"):
+        graphopt.convert(two_layers()[0], tmp_path / "model.mnn", input_shapes={"image": [1, 3, 6, 5]})
+
+
+def test_inspect_names_the_state():
+    g = Graph()
+    handle = g.op("VAR_HANDLE", [], options("VarHandle", sharedName="total"), dtype="resource")
+    total = g.op("ADD", [g.op("READ_VARIABLE", [handle], shape=(2,)), g.input((2,))])
+    g.op("ASSIGN_VARIABLE", [handle, total], outputs=[])
+    assert graphopt.inspect(g.returns(total)).tflite.state == ["total"]
+    assert graphopt.inspect(two_layers()[0]).tflite.state == []
+
+
+def test_listed_weights_are_not_called_an_export():
+    assert graphopt.list_weights(two_layers()[0]).notes == ["the shapes are TFLite's, with the channels last"]
+
+
+def test_a_damaged_table_is_named():
+    with pytest.raises(graphopt.FormatError, match="cut short: the Model table"):
+        graphopt.inspect(b"\0\1\0\0TFL3" + bytes(8))

@@ -100,3 +100,11 @@ def test_ops_between_convolutions_need_no_transpose(tmp_path):
     ops = stored_net(g.check(tmp_path)).oplists
     layers = [at for at, op in enumerate(ops) if op.type.name == "Convolution"]
     assert {"Permute", "Transpose"}.isdisjoint(op.type.name for op in ops[layers[0] : layers[-1]])
+
+
+@pytest.mark.parametrize("operands", [[f32(0), f32(3)], [f32(0), None, f32(1)]])
+def test_a_range_that_lacks_an_operand_is_refused(operands, tmp_path):
+    g = Cases()
+    g.case("RANGE", operands)
+    with pytest.raises(UnsupportedError, match="RANGE"):
+        graphopt.convert(g.returns(*g.results), tmp_path / "model.mnn")

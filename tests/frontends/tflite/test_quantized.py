@@ -227,3 +227,26 @@ def test_an_embedding_table_keeps_its_size(scales, tmp_path):
     sample = {"x": np.array([0, 199, 7, 7, 31], "int32")}
     np.testing.assert_allclose(graphopt.run(path, sample)["y"], run_litert(model, sample)["y"], atol=1e-5)
     assert path.stat().st_size < 1.1 * len(model)
+
+
+def test_verify_names_an_output_that_rounds_to_zero_and_judges_the_rest(tmp_path):
+    def model(seed, with_scores=True):
+        g = Graph()
+        x = g.input(SHAPE, name="x", **signed("int8", 1))
+        faint = layer(g, "CONV_2D", x, (8, 1, 1, 8), signed("int8", 5000) | {"name": "faint"})
+        scores = layer(g, "CONV_2D", x, (8, 1, 1, 8), signed("int8", 3.1) | {"name": "scores"}, seed=seed)
+        return g.returns(faint, *[scores] * with_scores)
+
+    report = graphopt.convert(model(1), tmp_path / "a.mnn", verify=True).verification
+    assert [output.name for output in report.outputs] == ["scores"] and report.tolerance < 0.05
+    assert "all zeros: 'faint'" in report.notes[-1] and "weak" not in report.notes[-1]
+    assert not graphopt.verify(model(2), tmp_path / "a.mnn").ok
+    with pytest.raises(graphopt.RunError, match=r"moves 'faint' of .* cannot be judged"):
+        graphopt.convert(model(1, with_scores=False), tmp_path / "b.mnn", verify=True)
+
+
+def test_verify_says_when_it_is_weak(tmp_path):
+    g = Graph()
+    model = g.returns(layer(g, "CONV_2D", g.input(SHAPE, **signed("int8", 1)), (8, 1, 1, 8), signed("int8", 60)))
+    report = graphopt.convert(model, tmp_path / "model.mnn", verify=True).verification
+    assert report.tolerance > 0.2 and "this check is weak" in report.notes[-1]

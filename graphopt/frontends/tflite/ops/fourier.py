@@ -1,6 +1,7 @@
 """Fourier transforms, and the complex tensors that they give."""
 
 from collections.abc import Callable
+from functools import wraps
 
 from graphopt.errors import Refusal
 from graphopt.frontends.tflite.node import Node, Result, lowers
@@ -40,6 +41,7 @@ def for_each_part(lower: Callable[[Node], Result]) -> Callable[[Node], Result]:
         result = lower(inner)
         return result if isinstance(result, Value) else Value(result, inner.order)
 
+    @wraps(lower)
     def lower_any(node: Node) -> Result:
         x = node.value(0)
         return Complex(of_part(node, x.real), of_part(node, x.imaginary)) if isinstance(x, Complex) else lower(node)
