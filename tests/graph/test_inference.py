@@ -169,9 +169,9 @@ def test_on_the_ops_that_the_importer_writes(op, tmp_path):
 def test_every_op_that_we_write_has_a_rule():
     sources = [
         path
-        for folder in ("frontends/onnx", "frontends/common", "graph/ops", "passes", "quantization")
+        for folder in ("frontends/onnx", "frontends/tflite", "frontends/common", "graph/ops", "passes", "quantization")
         for path in (ROOT / "graphopt" / folder).rglob("*.py")
-        if path.name != "extremes.py"  # which only reads ops
+        if path.name not in ("extremes.py", "spare_channels.py")  # which only read ops
     ]
     named = {name for path in sources for name in re.findall(r"OpType\.(\w+)", path.read_text("utf-8"))}
     # An Input is declared, and an Extra only stands in for a node that was refused.
