@@ -1,8 +1,6 @@
 """Get the vectors of texts from an embedding folder."""
 
 import os
-import threading
-import weakref
 from collections.abc import Iterable
 from contextlib import ExitStack
 from typing import Self
@@ -10,9 +8,9 @@ from typing import Self
 import numpy as np
 
 from graphopt.api.chat import ChatPrecision
-from graphopt.api.run import release_in_process
+from graphopt.api.shared_child import SharedChild
 from graphopt.api.signature import public
-from graphopt.errors import FormatError, OptionError, RunError, path_of
+from graphopt.errors import FormatError, OptionError, path_of
 from graphopt.files.load import load_document
 from graphopt.llm.embedding import PROMPTS, EmbeddingEngine, EmbeddingRuntime, is_embedding_folder
 from graphopt.llm.engine import runnable_of
@@ -51,13 +49,12 @@ class Embedder:
         self._folder = runnable_of(self._llm.model_path, os.fspath(model))
         asked = place.target._replace(precision=arithmetic.precision or place.precision)
         self._target = _as_configured(self._llm, asked, keeps_precision=arithmetic.precision is None)
-        self._lock, self._process_id = threading.Lock(), os.getpid()
         with ExitStack() as stack:
             self._runtime = stack.enter_context(EmbeddingRuntime())
             if not asked.is_here:
                 examine(self._runtime, asked)
             self._engine: EmbeddingEngine | None = EmbeddingEngine(self._runtime, self._folder, self._target)
-            self._release = weakref.finalize(self, release_in_process, stack.pop_all(), self._process_id)
+            self._child = SharedChild(stack.pop_all(), f"the Embedder of {self._folder.name}")
 
     def embed(self, texts: str | Iterable[str], prompt_name: str | None = None) -> Array:
         """Get the vector of each text.
@@ -75,11 +72,7 @@ class Embedder:
         """
         listed = list(texts) if isinstance(texts, Iterable) and not isinstance(texts, str | bytes) else [texts]
         checked, prompt = list(map(_checked, listed)), self._prompt(prompt_name)
-        if os.getpid() != self._process_id:
-            raise RunError(f"the Embedder of {self._folder.name} belongs to another process; make one in each process")
-        with self._lock:
-            if not self._release.alive:
-                raise RunError(f"the Embedder of {self._folder.name} is closed")
+        with self._child.turn():
             engine = self._engine or EmbeddingEngine(self._runtime, self._folder, self._target)
             self._engine = None  # a failure may end the child process, and the model with it
             engine.use_prompt(prompt)
@@ -98,9 +91,7 @@ class Embedder:
 
     def close(self) -> None:
         """Wait for a call in another thread, and end the child process."""
-        if os.getpid() == self._process_id:
-            with self._lock:
-                self._release()
+        self._child.close()
 
     def __enter__(self) -> Self:
         return self

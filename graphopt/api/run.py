@@ -2,12 +2,10 @@
 
 from __future__ import annotations
 
-import os
-import threading
-import weakref
 from contextlib import AbstractContextManager, ExitStack
 from typing import TYPE_CHECKING, Self
 
+from graphopt.api.shared_child import SharedChild
 from graphopt.api.signature import public
 from graphopt.api.state import HasState, ModelSource, document_of
 from graphopt.errors import OptionError, RunError, naming
@@ -43,11 +41,6 @@ def runnable_of(model: ModelSource, loading: LoadOptions) -> AbstractContextMana
         return as_stored(OnnxModel(model, allow_outside_paths=loading.allow_outside_paths).as_source())
 
 
-def release_in_process(resources: ExitStack, process_id: int) -> None:
-    if os.getpid() == process_id:  # a forked copy must not end its parent's runtime
-        resources.close()
-
-
 class Runner:
     """A model that is loaded once, in a child process, and can be run many times. Close it, or use `with`.
 
@@ -74,7 +67,7 @@ class Runner:
             OptionError: An option for MNN is given with an ONNX or TFLite model.
             RunError: The runtime is missing, cannot load the model, or would ignore the precision or the back end.
         """
-        self._images, self._lock, self._process_id = images, threading.Lock(), os.getpid()
+        self._images = images
         with ExitStack() as stack:
             self._model = stack.enter_context(runnable_of(model, loading)).on(target.target)
             self._model.refuse_mnn_settings(target.target)
@@ -86,8 +79,7 @@ class Runner:
                 examine(self._runtime, target.target)
             self._runtime.load(self._model)
             self._is_loaded = True
-            # This also runs when the Runner is collected, and when Python exits.
-            self._release = weakref.finalize(self, release_in_process, stack.pop_all(), self._process_id)
+            self._child = SharedChild(stack.pop_all(), f"the Runner of {self._model.name}")
         self.inputs = [port.name for port in self._model.inputs]
         self.outputs = list(self._model.outputs)
 
@@ -105,16 +97,12 @@ class Runner:
             RunError: The runtime failed or crashed, after which the Runner can still be used. Or the weight file has
                 changed.
         """
-        if os.getpid() != self._process_id:  # two processes on one pipe would get each other's outputs
-            raise RunError(f"the Runner of {self._model.name} belongs to another process; make one in each process")
         given = with_images(inputs, self._images.preprocessing, self._images.fit, {}, must_vary=False)
         samples = SampleSet(given, self._model.inputs)
         if len(samples) != 1:
             raise OptionError(f"`inputs` holds {len(samples):,} samples; run one at a time")
         (sample,) = samples
-        with self._lock:
-            if not self._release.alive:
-                raise RunError(f"the Runner of {self._model.name} is closed")
+        with self._child.turn():
             self._refuse_changed(self._weight_files)  # MNN reads them during a run, not as it loads
             if not self._is_loaded:
                 self._refuse_changed([self._model_file])
@@ -131,9 +119,7 @@ class Runner:
 
     def close(self) -> None:
         """Wait for a run in another thread, end the child process, and remove any temporary files."""
-        if os.getpid() == self._process_id:
-            with self._lock:
-                self._release()
+        self._child.close()
 
     def __enter__(self) -> Self:
         return self
