@@ -7,7 +7,14 @@ from graphopt.errors import UnsupportedError, option
 from graphopt.llm.samples import Ids
 from graphopt.llm.sensitivity import kl_of_each
 from graphopt.llm.stages import Stages
-from graphopt.quantization.algorithms.allocation import Allocation, Option, filled, first_within, frontier, size_of
+from graphopt.quantization.algorithms.allocation import (
+    Allocation,
+    Option,
+    best_that_fits,
+    first_within,
+    frontier,
+    size_of,
+)
 from graphopt.quantization.algorithms.gptq import Rounded
 from graphopt.quantization.weights.layers import Layer
 from graphopt.storage.stream import Progress
@@ -45,13 +52,9 @@ class Widths:
         smallest = size(self._choice(self._ranked[0]))
         if smallest > limit:
             raise UnsupportedError(f"{self._name}: a size of {limit:,} bytes cannot be met: the least is {smallest:,}")
-        # Tables and padding vary a little with the choice, so the real size has the last word.
-        budget = limit - smallest + size_of(self._options, self._ranked[0])
-        while True:
-            best = filled(self._options, self._ranked, budget) or self._ranked[0]
-            if (excess := size(self._choice(best)) - limit) <= 0:
-                return self._choice(best)
-            budget = min(budget, size_of(self._options, best)) - excess
+        overhead = smallest - size_of(self._options, self._ranked[0])
+        best, _ = best_that_fits(self._options, self._ranked, lambda each: size(self._choice(each)), limit, overhead)
+        return self._choice(best)
 
     def smallest_within(self, limit: float, kl_of: Callable[[Choice], float]) -> Choice:
         def error_of(allocation: Allocation) -> float:

@@ -8,7 +8,14 @@ from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from graphopt.errors import UnsupportedError, option
-from graphopt.quantization.algorithms.allocation import Allocation, Option, filled, first_within, frontier, size_of
+from graphopt.quantization.algorithms.allocation import (
+    Allocation,
+    Option,
+    best_that_fits,
+    first_within,
+    frontier,
+    size_of,
+)
 from graphopt.quantization.algorithms.gptq import Rounded
 from graphopt.quantization.options import SEARCHED_BIT_WIDTHS
 from graphopt.quantization.plan import Plan
@@ -138,10 +145,8 @@ class Search:
                 f"{self.trials.original.name}: a size of {limit:,} bytes cannot be met: "
                 f"the least is {smallest:,}{advice}"
             )
-        # Flatbuffer tables and padding vary a little with the choice, so the real size has the last word.
-        budget = limit - (smallest - size_of(options, ranked[0]))
-        while (best := filled(options, ranked, budget) or ranked[0]) and (size := self._measured(best).nbytes) > limit:
-            budget = min(budget, size_of(options, best)) - (size - limit)
+        overhead = smallest - size_of(options, ranked[0])
+        best, budget = best_that_fits(options, ranked, lambda each: self._measured(each).nbytes, limit, overhead)
         uniform = [each for each in self._uniform_allocations() if size_of(options, each) <= budget][-1:]
         fitting = (each for each in (best, *uniform) if self._measured(each).nbytes <= limit)
         return min(fitting, key=lambda each: self._measured(each).score)

@@ -95,6 +95,26 @@ def filled(layers: Sequence[Sequence[Option]], allocations: Sequence[Allocation]
     return tuple(chosen) if room >= 0 else None
 
 
+def best_that_fits(
+    layers: Sequence[Sequence[Option]],
+    allocations: Sequence[Allocation],
+    real_size: Callable[[Allocation], int],
+    limit: int,
+    overhead: int,
+) -> tuple[Allocation, int]:
+    """The best from a frontier whose real size is within `limit`, and the budget for the layers that gave it.
+
+    The first allocation must fit, and `overhead` is what it takes beside its layers. Tables and padding vary a little
+    with the choice, so the real size has the last word.
+    """
+    budget = limit - overhead
+    while True:
+        best = filled(layers, allocations, budget) or allocations[0]
+        if (excess := real_size(best) - limit) <= 0:
+            return best, budget
+        budget = min(budget, size_of(layers, best)) - excess
+
+
 def _rate(smaller: Option, larger: Option) -> float:
     return (smaller.damage - larger.damage) / (larger.nbytes - smaller.nbytes)
 
