@@ -253,6 +253,7 @@ class OnnxEngine:
         options.intra_op_num_threads, options.log_severity_level = 1, 4  # only fatal messages
         # Its rewrites approximate some ops, and a reference should not.
         options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
+        options.enable_mem_reuse = False  # which trusts the shapes that exporters declare, and some are wrong
 
         def session(model: str | bytes) -> Any:
             return onnxruntime.InferenceSession(model, options, providers=["CPUExecutionProvider"])

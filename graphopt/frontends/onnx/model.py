@@ -38,6 +38,7 @@ from graphopt.frontends.onnx.protos import (
     type_name,
 )
 from graphopt.frontends.onnx.quantized.dequantize import is_quantized, unrounded
+from graphopt.frontends.onnx.repairs import with_int64_indices
 from graphopt.mnn.interface import Interface, Operation, Port, describe
 from graphopt.options import PathOrBytes
 from graphopt.runtime.runnable import ConvertedSource, Runnable
@@ -156,9 +157,10 @@ class OnnxModel:
         """onnxruntime follows no path or link out of a model's folder, so then it gets a copy with its data."""
         path, data_files = self.file.path, self.file.data_files
         is_whole = path and all(source.path.resolve().is_relative_to(path.parent.resolve()) for source in data_files)
-        if path and is_whole and not self._is_cut and rewritten is None:
+        proto = with_int64_indices(rewritten or self.proto)
+        if path and is_whole and not self._is_cut and proto is self.proto:
             return path.absolute()
-        folder, proto, names = new_folder(), rewritten or copy.deepcopy(self.proto), dict[str, str]()
+        folder, proto, names = new_folder(), copy.deepcopy(proto) if proto is self.proto else proto, dict[str, str]()
         for tensor in _tensors(proto):
             for entry in tensor.external_data if tensor.data_location == TensorProto.EXTERNAL else ():
                 if entry.key == "location":

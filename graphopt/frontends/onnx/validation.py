@@ -6,6 +6,7 @@ from onnx import TensorProto, helper
 from graphopt.errors import Refusal
 from graphopt.frontends.onnx.node import Node, Value
 from graphopt.frontends.onnx.protos import COMPUTED_TYPES, HELD_AS, lengths_in, type_name
+from graphopt.frontends.onnx.repairs import TAKE_INT64_INDICES
 from graphopt.graph.op_graph import Tensor
 from graphopt.inference.sizes import Shape, fresh
 
@@ -35,7 +36,7 @@ def type_of(value: Value | None) -> onnx.TypeProto:
 
 def output_types(node: Node, schema: onnx.defs.OpSchema, opsets: dict[str, int]) -> dict[str, onnx.TypeProto]:
     given = {name: value for name, value in zip(node.proto.input, node.values, strict=True) if value is not None}
-    if node.op in ("GatherND", "ScatterND") and any(node.values[1:2]) and node.value(1).onnx_type == TensorProto.INT32:
+    if node.op in TAKE_INT64_INDICES and any(node.values[1:2]) and node.value(1).onnx_type == TensorProto.INT32:
         # ONNX allows only int64 indices, but exporters write these too, and the meaning is plain.
         given[node.proto.input[1]] = node.value(1)._replace(onnx_type=TensorProto.INT64)
     data = {

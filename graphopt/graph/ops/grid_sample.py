@@ -24,9 +24,12 @@ class GridSampler(NamedTuple):
     padding: str
     aligns_corners: bool
 
-    def taps(self, coordinates: Tensor, size: Tensor) -> list[_Tap]:
-        """Along one axis, for coordinates that run from -1 to 1."""
-        at = coordinates * ((size - 1 if self.aligns_corners else size) * 0.5) + (size - 1) * 0.5
+    def in_pixels(self, coordinates: Tensor, size: Tensor) -> Tensor:
+        """Of coordinates that run from -1 to 1."""
+        return coordinates * ((size - 1 if self.aligns_corners else size) * 0.5) + (size - 1) * 0.5
+
+    def taps(self, at: Tensor, size: Tensor) -> list[_Tap]:
+        """Along one axis."""
         if self.padding == "zeros":
             at = clamp(at, -3, size + 2)  # beyond which no tap is inside
         elif self.mode != "cubic":  # whose taps are brought back one by one
@@ -55,11 +58,17 @@ class GridSampler(NamedTuple):
 
 
 def grid_sample(x: Tensor, grid: Tensor, sampler: GridSampler) -> Tensor:
-    taps = [  # the grid gives the last axis first
-        sampler.taps(gather(grid, constant(x.rank - 1 - axis), -1), to_float(length(x, axis)))
+    places = [  # the grid gives the last axis first
+        sampler.in_pixels(gather(grid, constant(x.rank - 1 - axis), -1), to_float(length(x, axis)))
         for axis in range(2, x.rank)
     ]
-    pixels, items = move_axis(x, 1, -1), along(arange(0, length(x, 0)), 0, x.rank - 1)
+    return sample_at(x, places, sampler)
+
+
+def sample_at(x: Tensor, places: list[Tensor], sampler: GridSampler) -> Tensor:
+    """`places` has a tensor for each axis of the image, in pixels. Their first axis is the batch."""
+    taps = [sampler.taps(at, to_float(length(x, axis))) for axis, at in enumerate(places, 2)]
+    pixels, items = move_axis(x, 1, -1), along(arange(0, length(x, 0)), 0, places[0].rank)
 
     def term(corner: tuple[_Tap, ...]) -> Tensor:
         values = by_offsets(pixels, [items, *(tap.position for tap in corner)])
