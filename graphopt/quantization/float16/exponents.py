@@ -43,7 +43,8 @@ class Unknowns:
 
     def equate(self, a: Exponent, b: Exponent) -> None:
         if difference := self._reduced(combined((1, a), (-1, b))):
-            unknown = max(difference, key=lambda each: (not self._is_costly[each], each))
+            # The one with the least coefficient is a whole number if the others are, so that each factor is exact.
+            unknown = max(difference, key=lambda each: (-abs(difference[each]), not self._is_costly[each], each))
             coefficient = difference.pop(unknown)
             self._solved[unknown] = combined((-1 / coefficient, difference))
 

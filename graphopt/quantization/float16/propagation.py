@@ -26,6 +26,7 @@ from graphopt.passes.fuse.paths import MOVERS, weights_of
 from graphopt.quantization.float16.exponents import Exponent, Unknowns, combined
 from graphopt.quantization.weights.embeddings import FLOAT_BLOBS
 from graphopt.quantization.weights.reencode import put_float32
+from graphopt.storage.payload import Payload
 
 REARRANGERS = {
     *(OpType.Identity, OpType.Slice, OpType.StridedSlice, OpType.SliceTf, OpType.Unpack, OpType.Tile, *MOVERS),
@@ -111,7 +112,12 @@ class Scaling:
             adjusted = self.unknowns.new()
             extra = combined((1, adjusted), (-1, given))
         self.extra_ops.append(extra)
-        self.parameters.append(Parameter(op, extra, lambda k: self._swap(op, 0, self._graph.input(op) * constant(k))))
+
+        def multiply(factor: float) -> None:
+            self._swap(op, 0, self._graph.input(op) * constant(factor))
+
+        one = stored_values(Payload.of([1], "float32"), "float32")  # float16 has to hold that factor too
+        self.parameters.append(Parameter(op, extra, multiply, one))
         return adjusted
 
     def _swap(self, op: Op, position: int, x: Tensor) -> None:
