@@ -7,15 +7,11 @@ from pathlib import Path
 
 import numpy as np
 import onnx
-from common import GRAPHOPT, MNNCONVERT, arguments, heading, measure, of_each_shape, race, row, scratch
+from common import GRAPHOPT, MNNCONVERT, arguments, heading, measure, row, scratch
 
-import graphopt
 from graphopt.runtime.process import Runtime
-from graphopt.runtime.runnable import Runnable
-from graphopt.runtime.samples import SampleSet
 
 SMALL, LARGE = ("ppocr_det", "resnet50"), ("minilm", "distilgpt2")
-MODELS = *LARGE, *SMALL, "flan_t5", "whisper_encoder", "dinov2", "distilbert", "computed_depthwise"
 
 
 def conversion(corpus, folder, runs, names=SMALL):
@@ -32,27 +28,6 @@ def conversion(corpus, folder, runs, names=SMALL):
 
 def large_conversion(corpus, folder, runs):
     conversion(corpus, folder, runs, LARGE)
-
-
-def inference(corpus, folder, runs):
-    heading("Model", "Ops: theirs, ours", "Size / ONNX", "Theirs", "Faster by", "Error", "`--approximate`", "Error")
-    for name in MODELS:
-        source, peer, cells = corpus / f"{name}.onnx", corpus / f"{name}.mnn", []
-        samples = of_each_shape(SampleSet(corpus / f"{name}.eval", Runnable.of(peer).inputs))
-        for approximate in (True, False):
-            ours, settings = folder / f"{name}{approximate}.mnn", graphopt.Verify(inputs=samples, tolerance=1)
-            report = graphopt.convert(source, ours, approximate=approximate, verify=settings)
-            milliseconds, ratio = race(peer, ours, samples, 2 * runs)
-            cells[:0] = (
-                f"{ratio:.2f}x",
-                f"{max(output.worst_relative_l2 for output in report.verification.outputs):.1e}",
-            )
-            ours.unlink()
-        ops, size = (
-            f"{graphopt.inspect(peer).ops}, {report.optimize.ops_after}",
-            report.after.model_bytes / source.stat().st_size,
-        )
-        row(name, ops, f"{size:.3f}", f"{milliseconds:.1f} ms", *cells)
 
 
 def dense_layers(path, gigabytes):
@@ -105,7 +80,7 @@ def operator_cases(corpus, folder, runs):
 
 
 if __name__ == "__main__":
-    every = conversion, large_conversion, inference, external_data, large_external_data, operator_cases
+    every = conversion, large_conversion, external_data, large_external_data, operator_cases
     parts = {part.__name__: part for part in every}
     options = arguments(__doc__, list(parts))
     for name in options.only:

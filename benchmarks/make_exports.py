@@ -119,7 +119,11 @@ def segformer():
 @exported
 def depth():
     backbone = hf.Dinov2Config(
-        hidden_size=96, num_hidden_layers=4, num_attention_heads=3, out_indices=[1, 2, 3, 4], reshape_hidden_states=False
+        hidden_size=96,
+        num_hidden_layers=4,
+        num_attention_heads=3,
+        out_indices=[1, 2, 3, 4],
+        reshape_hidden_states=False,
     )
     config = hf.DepthAnythingConfig(backbone_config=backbone, reassemble_hidden_size=96, initializer_range=0.06)
     model = stirred(hf.DepthAnythingForDepthEstimation(config))
@@ -306,7 +310,9 @@ def denoiser():
     def forward(wave):
         spectrum = torch.stft(wave, 256, 64, window=window, return_complex=True)
         gains = mask(recur(spectrum.abs().log1p().transpose(1, 2))[0]).sigmoid().transpose(1, 2)
-        return torch.istft(torch.view_as_complex(torch.view_as_real(spectrum) * gains[..., None]), 256, 64, window=window)
+        return torch.istft(
+            torch.view_as_complex(torch.view_as_real(spectrum) * gains[..., None]), 256, 64, window=window
+        )
 
     return Export(nn.ModuleList([recur, mask]), [{"wave": torch.randn(batch, 768)} for batch in (2, 1)], forward)
 
@@ -325,7 +331,7 @@ def wav2vec2():
 
 
 def one_step(model, layers, heads, size, memory=None):
-    """One token of a decoder, from its cache and with the longer cache. `memory` is the width of an encoder's output."""
+    """One token of a decoder, which takes its cache and gives a longer one. `memory` is an encoder's width."""
 
     def sample(past, source):
         found = {"ids": tokens(1, 1), "cache": torch.randn(layers, 2, 1, heads, past, size)}

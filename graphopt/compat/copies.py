@@ -48,8 +48,14 @@ class View(NamedTuple):
 
     def permuted(self, dims: Shape | None, order: Sequence[int] | None) -> "View":
         """After a reshape to `dims`, and then a permute."""
-        axes = None if dims is None or self.runs is None else _regrouped(list(self.runs), dims)
-        if axes is None or order is None:
+        if dims is None or order is None or self.runs is None:
+            return View(self.nc4hw4_shape, None)
+        axes = _regrouped(list(self.runs), dims)
+        if axes is None:
+            dims, order = _in_blocks(dims, order, product(run.size for run in self.runs))
+            is_in_order = len(self.runs) == 1 and self.runs[0].stride == 1  # and so can be cut up in any way
+            axes = _regrouped([_Run(product(dims), 1)] if is_in_order else list(self.runs), dims)
+        if axes is None:
             return View(self.nc4hw4_shape, None)
         return View(self.nc4hw4_shape, _joined(run for axis in order for run in axes[axis]))
 
@@ -67,6 +73,21 @@ class View(NamedTuple):
                 if _misleads(runs, *(with_ones(size, ones) for size in lengths)):
                     return True
         return False
+
+
+def _in_blocks(dims: Shape, order: Sequence[int], count: Size) -> tuple[Shape, list[int]]:
+    """The same permute of `count` elements, with the axes that stay together joined.
+
+    A reshape to a computed shape has lengths that inference cannot relate to the others. If they all lie in one
+    block, that block has what the others leave.
+    """
+    starts = sorted(axis for at, axis in enumerate(order) if at == 0 or order[at - 1] != axis - 1)
+    blocks = [product(dims[start:stop]) for start, stop in itertools.pairwise([*starts, len(dims)])]
+    unrelated = [at for at, size in enumerate(blocks) if not symbols_in([size]) <= symbols_in([count])]
+    if len(unrelated) == 1:
+        (at,) = unrelated
+        blocks[at] = exact_quotient(count, product(blocks[:at] + blocks[at + 1 :])) or blocks[at]
+    return tuple(blocks), [starts.index(axis) for axis in order if axis in starts]
 
 
 def _regrouped(runs: list[_Run], dims: Shape) -> list[list[_Run]] | None:

@@ -18,6 +18,8 @@ from graphopt.mnn.scope import Scope, scopes
 from graphopt.mnn.tables import Op, OpType
 from graphopt.mnn.weights import DEPTHWISE, Weights
 
+_BEFORE_ANY_START = -(2**30)
+
 
 class InferredSite(Site):
     """A graph, with what is known of its tensors."""
@@ -32,6 +34,13 @@ class InferredSite(Site):
     def fact(self, op: Op, position: int = 0) -> Fact:
         inputs = op.inputs
         return self.facts.of(inputs[position]) if position < len(inputs) else UNKNOWN
+
+    @cached_property
+    def at_any_size(self) -> Facts:
+        """What holds however the inputs are resized."""
+        facts = Facts(self.facts.producer, self.facts.context)
+        facts.start_from(input_facts(self.scope) if self.scope.name is None else {})
+        return facts
 
     @cached_property
     def int8_infos(self) -> dict[int, t.TensorQuantInfo]:
@@ -62,6 +71,17 @@ def counts_padding(op: Op, site: InferredSite) -> bool:
         return pool.padType == t.PoolPadType.CAFFE and pool.pads is None and any(stated_pads(pool))
     is_padded = pool.padType == t.PoolPadType.SAME or any(stated_pads(pool))
     return pool.countType == t.AvgPoolCountType.INCLUDE_PADDING and is_padded
+
+
+def averages_too_many(op: Op, site: InferredSite) -> bool:
+    """At the sizes that the inputs declare."""
+    pool = op.main
+    if not isinstance(pool, t.Pool | t.Pool3D) or pool.type != t.PoolType.AVEPOOL or not op.inputs:
+        return False
+    if pool.isGlobal:
+        x = site.facts.as_declared.of(op.inputs[0])
+        return x.rank == 4 and shapes.pool_loses_terms(x.dims)
+    return isinstance(pool, t.Pool) and pool.kernelX * pool.kernelY > shapes.MOST_POOLED
 
 
 def outgrows_its_input(op: Op, site: InferredSite) -> bool:
@@ -156,7 +176,8 @@ def combines_its_updates(op: Op, site: InferredSite) -> bool:
 
 def sums_two_elements(op: Op, site: InferredSite) -> bool:
     dims, axis = site.fact(op).dims, site.fact(op, 1).value
-    return bool(dims and axis is not None and axis.size == 1 and dims[int(axis.item()) % len(dims)] == 2)
+    is_short = dims and axis is not None and axis.size == 1 and dims[int(axis.item()) % len(dims)] == 2
+    return bool(is_short) and not on_integers(op, site)
 
 
 def ranks_on_the_gpu(op: Op, site: InferredSite) -> bool:
@@ -184,9 +205,22 @@ def has_blocks_off_the_pointwise_path(op: Op, site: InferredSite) -> bool:
 
 
 def steps_backwards(op: Op, site: InferredSite) -> bool:
-    """With a negative step and more than three axes, a StridedSlice repeats its copies beyond the end of its output."""
-    steps = site.fact(op, 4 if isinstance(op.main, t.StridedSliceParam) and op.main.fromType else 3).constant
-    return steps is not None and steps.min(initial=0) < 0 and site.fact(op).rank not in (1, 2, 3)
+    """With a negative step, a StridedSlice may copy beyond the end of its output.
+
+    With more than three axes it repeats its copies. And it goes on to the index that equals its rank, even if it should
+    stop before.
+    """
+    main, rank = op.main, site.fact(op).rank
+    if not isinstance(main, t.StridedSliceParam):
+        return False
+    steps, stops = site.fact(op, 4 if main.fromType else 3).constant, site.fact(op, 2).constant
+    if steps is None or steps.min(initial=0) >= 0:
+        return False
+    if rank not in (1, 2, 3) or stops is None or stops.size != steps.size:
+        return True
+    pairs = enumerate(zip(steps.flat, stops.flat, strict=True))
+    ends = [stop for at, (step, stop) in pairs if step < 0 and not main.endMask >> at & 1]
+    return not all(0 <= stop <= rank or stop <= _BEFORE_ANY_START for stop in ends)
 
 
 def lacks_a_width_scale(op: Op, site: InferredSite) -> bool:
@@ -200,7 +234,8 @@ def has_float_weights_in_int8(op: Op, site: InferredSite) -> bool:
 
 
 def has_outputs_that_break_i8mm(op: Op, site: InferredSite) -> bool:
-    return op in site.int8_convolutions and breaks_i8mm(op) and not has_float_weights_in_int8(op, site)
+    is_in_int8 = op in site.int8_convolutions and not has_float_weights_in_int8(op, site)
+    return is_in_int8 and breaks_i8mm(op, site.at_any_size.of(op.outputs[0]).dims)
 
 
 def outgrows_an_image_in_int8(op: Op, site: InferredSite) -> bool:

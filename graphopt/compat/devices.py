@@ -15,8 +15,8 @@ from graphopt.mnn.weights import CONVOLUTIONS, DECONVOLUTIONS
 from graphopt.text import some
 
 BACKWARD_SLICE = Bug(
-    "a backward slice of more than three axes",
-    "can crash or overwrite a tensor on a batch",
+    "a backward slice of more than three axes, or one that stops early",
+    "can crash or overwrite a tensor",
     where="any CPU",
     code="copy",
     instead="gathers",
@@ -74,6 +74,16 @@ LONG_SOFTMAX = Bug(
     types={OpType.Softmax},
     is_in=spot.may_race,
 )
+LARGE_AVERAGE = Bug(
+    "an average pool that may have more than 512 terms",
+    "loses much of its sum",
+    where="ARM and Vulkan in float16",
+    code="float16",
+    instead="a reduction if it is global, and otherwise a pool for each axis",
+    is_legalized=True,
+    types={OpType.Pooling, OpType.Pooling3D},
+    is_in=spot.averages_too_many,
+)
 BYTE_TABLE = Bug(
     "a Gather from a constant of bytes, such as a quantized embedding table",
     "misreads the constant",
@@ -108,6 +118,7 @@ OP_HAZARDS = (
         types={OpType.Pooling},
         is_in=spot.counts_padding,
     ),
+    LARGE_AVERAGE,
     Bug(
         "a padded pool that is larger than its input",
         "is cut short",

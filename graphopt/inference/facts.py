@@ -21,12 +21,17 @@ class Facts:
         self.context = context
         self._declared: dict[Size, Size] = {}  # the lengths that the inputs declare, by the dynamic dimensions for them
         self.channel_sizes: set[Size] = set()  # those of them that count channels
+        self.as_declared = self  # what holds if each input has the sizes that it declares
 
     def start_from(self, inputs: Mapping[int, Fact], declared_in: Scope | None = None) -> None:
         """Forget everything, and take this as known of the graph's inputs."""
-        self._known, self._declared = dict(inputs), {}
-        for tensor, fact in input_facts(declared_in, trust_sizes=True).items() if declared_in else ():
-            self._declared.update(zip(inputs[tensor].dims or (), fact.dims or (), strict=False))
+        self._known, self._declared, self.as_declared = dict(inputs), {}, self
+        if declared_in:
+            self.as_declared = Facts(self.producer, self.context)
+            declared = input_facts(declared_in, trust_sizes=True)
+            self.as_declared.start_from(declared | {x: fact for x, fact in inputs.items() if fact.size is not None})
+            for tensor, fact in declared.items():
+                self._declared.update(zip(inputs[tensor].dims or (), fact.dims or (), strict=False))
         self.channel_sizes = {fact.channels for fact in inputs.values() if fact.channels}
 
     def declared(self, size: Size) -> Size:

@@ -83,7 +83,12 @@ def outgrows_an_image(dims: Sequence[object] | None) -> bool:
     return max(-(-channels // 4) * width, batch * height) > LARGEST_IMAGE
 
 
-def breaks_i8mm(op: Op) -> bool:
-    """In int8, with 1 to 4 outputs over a multiple of 8, the last of an odd number of pixels is wrong."""
+def breaks_i8mm(op: Op, dims: Sequence[object] | None) -> bool:
+    """In int8, with 1 to 4 outputs over a multiple of 8, the last of an odd number of pixels is wrong.
+
+    `dims` are those of its output.
+    """
+    if dims and any(isinstance(size, int) and size % 2 == 0 for size in (dims[0], *dims[2:])):
+        return False
     weights = Weights.of(op)
     return op.type == OpType.Convolution and weights is not None and 1 <= weights.common.outputCount % 8 <= 4

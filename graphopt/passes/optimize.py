@@ -2,7 +2,7 @@
 
 import operator
 from collections import Counter
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import suppress
 
 import numpy as np
@@ -21,10 +21,10 @@ from graphopt.mnn.tables import IfParam, Input, Net, Op, OpType, Usage, WhilePar
 from graphopt.mnn.weights import Weights
 from graphopt.passes.fuse import activations, affine, convolutions, norms
 from graphopt.passes.fuse.paths import weights_of
-from graphopt.passes.legalize import barriers, gelu, variants
+from graphopt.passes.legalize import attention, barriers, gelu, leaky, variants
 from graphopt.passes.reports import OptimizeReport
 from graphopt.passes.rules import GraphPass
-from graphopt.passes.simplify import chains, constants, duplicates, identities, layouts, shapes
+from graphopt.passes.simplify import chains, constants, duplicates, identities, layouts, means, shapes
 from graphopt.runtime.input_arrays import refuse_unknown_inputs
 
 # Patterns come before the folds that would take their ends away, and reshapes are merged while their computed
@@ -53,11 +53,15 @@ PASSES = (
     convolutions.merge_convolutions,
     affine.merge_affine_ops,
     activations.fuse_residual_into_gate,
+    means.speed_up_means,
     layouts.move_conversions,
     activations.fuse_relu_into_binary,
     gelu.speed_up_gelu,
     variants.make_portable,
+    attention.raise_attention_rank,
 )
+# Reshapes and conversions cancel around GELU while it is one op, and factors pass a product until it is reshaped.
+_LAST = gelu.speed_up_gelu, attention.raise_attention_rank
 # Real models settle in under ten. Passes that undo each other never would.
 _MAX_ITERATIONS = 100
 
@@ -94,7 +98,7 @@ def optimize(
         refuse_unknown_inputs(input_shapes, interface_of(net).inputs)
     before, changes = op_counts(net), Counter[str]()
     program.approximate = approximate
-    if any(step not in PASSES for step in passes):
+    if any(step not in (*PASSES, leaky.give_each_channel_a_slope) for step in passes):
         program.use_networkx()
     with program.rewriting() as graphs:
         main, by_name = graphs[0], {graph.scope.name: graph for graph in graphs}
@@ -143,7 +147,18 @@ def optimize(
 
 def prepare_for_int8(program: Program) -> None:
     """No pass can touch an int8 region, so they all run first. Layers stay apart, to be chosen by their names."""
-    optimize(program, [step for step in PASSES if step is not convolutions.merge_convolutions], {}, False, False)
+    passes = [step for step in PASSES if step is not convolutions.merge_convolutions]
+    optimize(program, [*passes, leaky.give_each_channel_a_slope], {}, False, False)
+
+
+def edited_copy(program: Program, step: GraphPass, may_change: Callable[[Op], bool]) -> Program | None:
+    """A copy after one pass, if that changes it. `may_change` spares most models the building of their graphs."""
+    if not any(may_change(op) for scope in scopes(program.document.net) for op in scope.ops):
+        return None
+    with (copy := program.copy()).rewriting() as graphs:
+        _fix_inputs(graphs[0], {}, static=False)
+        changes = sum(step.run(graph, graph.ops_in_order()) for graph in graphs if graph.scope.is_rewritable())
+    return copy if changes else None
 
 
 def op_counts(net: Net) -> Counter[str]:
@@ -151,11 +166,9 @@ def op_counts(net: Net) -> Counter[str]:
 
 
 def _settle(graph: Graph, passes: Sequence[GraphPass]) -> Counter[str]:
-    # Reshapes and conversions cancel around GELU while it is one op, and no longer once it is decomposed.
-    last = gelu.speed_up_gelu
-    changes = _repeat_until_idle(graph, [step for step in passes if step is not last])
-    if last in passes and (decomposed := _repeat_until_idle(graph, [last])):
-        changes += decomposed + _repeat_until_idle(graph, passes)
+    changes = _repeat_until_idle(graph, [step for step in passes if step not in _LAST])
+    if late := _repeat_until_idle(graph, [step for step in passes if step in _LAST]):
+        changes += late + _repeat_until_idle(graph, passes)
     # A fusion barrier that was removed, only to be put back now, is no change.
     ops = graph.ops_in_order()
     changes -= Counter({identities.remove_identities.name: barriers.separate_copies.run(graph, ops)})

@@ -14,6 +14,7 @@ from graphopt.quantization.apply import put_weights
 from graphopt.quantization.calibration import calibrate
 from graphopt.quantization.calibration_set import CalibrationSet, InputHints
 from graphopt.quantization.float16.overflow import keep_in_range
+from graphopt.quantization.graph_changes import with_graph_changes
 from graphopt.quantization.idle_branches import spare_idle_branches
 from graphopt.quantization.int8_pipeline import quantize_to_int8
 from graphopt.quantization.options import SAFE_BITS, QuantizeOptions
@@ -50,12 +51,19 @@ def quantize(
     """`external` says how the model will be saved, which a search for a size must know."""
     plan = make_plan(program, options, min_runtime, has_samples=calibration is not None)
     is_lossy = plan.narrowest <= SAFE_BITS or (options.searches and plan.encodings)
-    if options.plain or not (is_lossy or options.has_target):
-        return _without_running(plan, progress)
-    try:
-        return _measured(program, plan, calibration, hints, external, is_float16_safe, progress)
-    except NoSamplesError as error:
-        return _unmeasured(plan, error, progress)
+    unmeasured = None
+    if not options.plain and (is_lossy or options.has_target):
+        try:
+            return _measured(program, plan, calibration, hints, external, is_float16_safe, progress)
+        except NoSamplesError as error:
+            _refuse_if_unsafe_unmeasured(plan, error)
+            unmeasured = str(error)
+    changed, notes = (program, []) if is_float16_safe else with_graph_changes(program, plan, None)
+    if changed is not program:
+        plan = make_plan(changed, options, min_runtime, has_samples=calibration is not None)
+    plan.notes += notes
+    outcome = _without_running(plan, progress)
+    return outcome._replace(report=replace(outcome.report, unmeasured=unmeasured))
 
 
 @one_blas_thread()  # so that no sum depends on the number of cores, and no idle thread competes with the runtime
@@ -72,10 +80,11 @@ def _measured(
         data = CalibrationSet.made_up_for(program, hints or InputHints(Preprocessing(), {}))
     else:
         data = CalibrationSet.given(calibration, program)
-    mended, notes = (program, []) if is_float16_safe else keep_in_range(program, data.samples, progress)
+    changed, graph_notes = (program, []) if is_float16_safe else with_graph_changes(program, plan, data)
+    mended, notes = (changed, []) if is_float16_safe else keep_in_range(changed, data.samples, progress)
     if mended is not program:
         plan = make_plan(mended, plan.options, plan.min_runtime, has_samples=not data.made_up)
-    plan.notes += notes
+    plan.notes += graph_notes + notes
     return quantize_to_int8(plan, data, progress) if plan.int8 else _quantize_weights(plan, data, external, progress)
 
 
@@ -97,7 +106,7 @@ def _quantize_weights(plan: Plan, data: CalibrationSet, external: bool, progress
     return _apply(plan, rounding).measured(data, gate, score, widened)
 
 
-def _unmeasured(plan: Plan, cause: NoSamplesError, progress: Progress) -> Outcome:
+def _refuse_if_unsafe_unmeasured(plan: Plan, cause: NoSamplesError) -> None:
     if plan.options.has_target:
         raise RunError(f"{plan.program.name} must be run to meet a target, and it cannot be: {cause}") from cause
     if plan.narrowest < SAFE_BITS:
@@ -105,8 +114,6 @@ def _unmeasured(plan: Plan, cause: NoSamplesError, progress: Progress) -> Outcom
             f"{plan.program.name} was not quantized, because {plan.narrowest} bits can ruin a model and this one "
             f"cannot be run to check: {cause}. {option('plain')} rounds it without a check"
         ) from cause
-    outcome = _without_running(plan, progress)
-    return outcome._replace(report=replace(outcome.report, unmeasured=str(cause)))
 
 
 def _without_running(plan: Plan, progress: Progress) -> Outcome:

@@ -223,6 +223,36 @@ form(
 form("small gelu", {"x": (10,)}, "y = Gelu(x)")
 form("large gelu", {"x": (2, 200)}, 'y = Gelu(x) z = Gelu<approximate="tanh">(x)', "y z")
 form("packed gelu", PICTURE, "c = Conv(x, w) g = Gelu(c) y = Conv(g, v)", w=normal(5, 8, 1, 1), v=normal(8, 5, 1, 1))
+form(
+    "large averages",
+    {"x": np.abs(normal(2, 16, 70, 60)), "z": np.abs(normal(1, 3, 70, 60))},
+    "y = GlobalAveragePool(x) few = GlobalAveragePool(z) c = Conv(x, w) m = ReduceMean<keepdims=0>(c, plane) "
+    "p = AveragePool<kernel_shape=[60,50], strides=[5,5], pads=[1,2,0,1]>(x)",
+    "y few m p",
+    w=np.abs(normal(16, 16, 1, 1)),
+    plane=ints(-1, -2),
+)
+form(
+    "attention with a mask",
+    {"qn": (2, 3, 6, 8), "kn": (2, 3, 8, 20), "vn": (2, 3, 20, 8), "mask": normal(2, 1, 6, 20)},
+    "s = MatMul(qn, kn) t = Mul(s, half) m = Add(t, mask) p = Softmax(m) b = IsNaN(p) w = Where(b, zero, p) "
+    "y = MatMul(w, vn)",
+    half=number(0.5),
+    zero=number(0),
+)
+form(
+    "attention of rank 3",
+    {"q": (3, 6, 8), "k": (3, 8, 20)},
+    "s = MatMul(q, k) p = Softmax(s) y = MatMul(k2, p)",
+    k2=normal(3, 5, 6),
+)
+form(
+    "deformable",
+    PICTURE | {"offsets": (2, 24, 4, 9), "mask": (2, 12, 4, 9)},
+    "y = DeformConv<pads=[1,0,1,1], strides=[2,1], group=2, offset_group=2>(x, w, offsets, b, mask)",
+    w=normal(6, 4, 3, 2, scale=0.3),
+    b=normal(6),
+)
 form("short softmax", {"x": (1, 2, 40)}, "y = Softmax<axis=1>(x)")
 form("shielded", {"x": (4, 4, 6)}, "c = Conv(x, w) y = Transpose<perm=[2,1,0]>(c)", w=normal(4, 4, 1))
 form("fed depthwise", PICTURE | {"w": (8, 1, 3, 3)}, "y = Conv<group=8, pads=[1,1,1,1]>(x, w)")

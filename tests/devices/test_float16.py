@@ -131,7 +131,8 @@ def test_nothing_overflows_inside_gelu(there, tmp_path):
     sample = {"x": np.resize(np.float32([-6e4, -300, 300, 13000, 6e4]), 128)}
     assert not any(layer.overflows for layer in graphopt.profile(tmp_path / "m.mnn", inputs=sample).layers)
     found = there("a76")(tmp_path / "m.mnn", sample, precision="low")["y"]
-    np.testing.assert_allclose(found, sample["x"].clip(0), rtol=4e-3, atol=1e-3)
+    exact = sample["x"].clip(0)
+    assert (np.abs(found - exact) <= 4e-3 * exact + 1e-7 * np.abs(sample["x"])).all()
 
 
 def test_cubic_weights_do_not_cancel(there, tmp_path):
@@ -141,3 +142,18 @@ def test_cubic_weights_do_not_cancel(there, tmp_path):
     sample = {"x": np.ones((1, 1, 4, 8), "float32"), "grid": np.stack([across, across / 4], -1)[None, None]}
     graphopt.convert(model, tmp_path / "m.mnn")
     assert np.abs(there("a76")(tmp_path / "m.mnn", sample, precision="low")["y"] - 1).max() < 3e-3
+
+
+@pytest.mark.parametrize("command", [graphopt.optimize, lambda *paths: graphopt.quantize(*paths, fp16=True)])
+def test_large_averages_of_other_tools_are_mended(command, there, tmp_path):
+    b = Builder()
+    x = b.conv(b.input(1, 8, 90, 90), 8, 16, kernel=1, relu=True)
+    window = t.Pool(type=t.PoolType.AVEPOOL, kernelX=80, kernelY=80, strideX=5, strideY=5)
+    whole = b.op(OpType.Pooling3D, [x], t.Pool3D(isGlobal=True, type=t.PoolType.AVEPOOL))
+    original = b.write(tmp_path / "original.mnn", whole, b.op(OpType.Pooling, [x], window))
+    command(original, tmp_path / "m.mnn")
+    expected = there("a76")(original, b.sample)
+    before, after = (there("a76")(path, b.sample, precision="low") for path in (original, tmp_path / "m.mnn"))
+    assert len(expected) == 2
+    for name, value in expected.items():
+        assert relative_error(value, before[name]) > 0.05 and relative_error(value, after[name]) < 0.005

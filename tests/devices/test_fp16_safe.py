@@ -42,8 +42,8 @@ CASES = {
     "the same after a function": model(
         _PICTURE,
         "a = Conv(x, p) b = Gelu(a) y = Conv<pads=[1,1,1,1]>(b, w)",
-        p=dense(32, 800)[..., None, None],
-        w=_KERNEL / 800,
+        p=dense(32, 4400)[..., None, None],  # our GELU holds its values at a fifth of their size
+        w=_KERNEL / 4400,
     ),
     "the inside of a hard-swish": model(
         (6, 32), "a = MatMul(x, u) b = HardSwish(a) y = MatMul(b, w)", u=dense(32, 5000), w=dense(32, 1e-3)

@@ -11,6 +11,7 @@ from graphopt.mnn.tables import OpType
 from tests.support.optimizing import image, optimized
 
 C4, NCHW = Layout.NC4HW4, Layout.NCHW
+MEAN_OF_AN_IMAGE = t.ReductionParam(operation=t.ReductionType.MEAN, dim=[-1, -2], keepDims=True)
 
 
 def plain(b):
@@ -31,6 +32,16 @@ def permute(b, x, *order):
 
 def relu(b, x):
     return b.op(OpType.ReLU, [x], t.Relu())
+
+
+def attention_at_rank_5(b, x):
+    scores = b.op(OpType.MatMul, [x, x], t.MatMul(transposeB=True))
+    return b.op(OpType.MatMul, [softmax_at_rank_5(b, scores), x], t.MatMul())
+
+
+def softmax_at_rank_5(b, x):
+    added = t.SqueezeParam(squeezeDims=[0, 1])
+    return b.op(OpType.Squeeze, [b.op(OpType.Softmax, [b.op(OpType.Unsqueeze, [x], added)], t.Axis(axis=4))], added)
 
 
 def rms_norm(b, x):
@@ -108,8 +119,13 @@ CASES = {
     "fuse-relu-into-binary": (with_input(lambda b, x: relu(b, b.binary("ADD", x, x))), "BinaryOp"),
     "speed-up-gelu": (
         lambda b: b.unary("GELU_STANDARD", b.plain_input(3, 50, value=b.normal(3, 50) * 3)),
-        "ReLU6 UnaryOp" + " BinaryOp" * 7,
+        "ReLU6 UnaryOp" + " BinaryOp" * 6,
     ),
+    "speed-up-means": (
+        lambda b: b.op(OpType.Reduction, [b.convert(b.conv(image(b), 8, 8), C4, NCHW)], MEAN_OF_AN_IMAGE),
+        "Convolution Pooling ConvertTensor",
+    ),
+    "raise-attention-rank": (with_input(attention_at_rank_5), "Unsqueeze MatMul Softmax MatMul Squeeze"),
     "make-portable": (lambda b: b.op(OpType.ReLU6, [plain(b)], t.Relu6(minValue=-math.inf, maxValue=1)), "ReLU6"),
 }
 

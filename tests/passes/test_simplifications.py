@@ -249,3 +249,13 @@ def test_subgraphs_are_optimized_and_keep_their_names(b, left):
     ops = left(samples=[other])
     assert {kind: ops[kind] for kind in expected} == expected
     assert not {"BinaryOp", "ReLU", "Identity"} & ops.keys()
+
+
+@pytest.mark.parametrize(("stop", "is_safe"), [(20, False), (-9, False), (1, True), (-(2**31) + 1, True)])
+def test_a_backward_slice_that_stops_early_becomes_a_gather(stop, is_safe, b, run, tmp_path):
+    """MNN's op would write on past the end of its output."""
+    x, bounds = b.plain_input(40), [b.const([each]) for each in (-1, stop, 0, -1)]
+    b.op(OpType.StridedSlice, [x, *bounds], t.StridedSliceParam(fromType=1), name="y")
+    (values,) = b.sample.values()
+    _, left = optimized(b, run, tmp_path, expected={"y": values[-1:stop:-1]})
+    assert ("GatherV2" not in left) == is_safe

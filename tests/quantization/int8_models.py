@@ -43,6 +43,16 @@ MODELS = {
     "sigmoid": _model("s = Sigmoid(a) y = Conv(s, p)"),
     "gate": _model("g = GlobalAveragePool(a) b = Conv(g, p) s = Sigmoid(b) t = Mul(a, s) y = Conv(t, q)"),
     "leaky": _model("r = LeakyRelu(a) b = Conv(r, p) c = Abs(b) y = Conv(c, q)"),
+    "slopes": _model(
+        "r = PRelu(a, slopes) b = Conv(r, p) y = LeakyRelu<alpha=0.2>(b) z = Conv(y, q)",
+        "y z",
+        slopes=np.linspace(-0.5, 1, 8, dtype="float32").reshape(8, 1, 1),
+    ),
+    "ten outputs of an even number of pixels": _model(
+        "r = Reshape(a, even) y = Conv(r, ten)",
+        even=ints(0, 4, 2, -1),
+        ten=np.random.default_rng(1).standard_normal((10, 4, 1, 1), "float32"),
+    ),
     "softmax": _model("s = Softmax<axis=1>(a) y = Conv(s, p)"),
     "padding": _model('b = Pad<mode="reflect">(a, pads) y = Conv(b, p)', pads=ints(0, 0, 1, 0, 0, 0, 1, 0)),
     "deconvolution": _model("r = Relu(a) b = ConvTranspose<strides=[2,2]>(r, w) y = Conv(b, p)"),

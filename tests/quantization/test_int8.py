@@ -48,9 +48,17 @@ def test_from_the_command_line(images, error, cli, tmp_path):
         assert len(in_int8(path)) == 6 and error(path) < 0.02 and path.stat().st_size < 0.35 * DIGITS.stat().st_size
 
 
-@pytest.mark.parametrize(("name", "casts"), {"residual": 2, "concat": 2, "nearest": 2, "maximum": 4}.items())
+@pytest.mark.parametrize(
+    ("name", "casts"), {"residual": 2, "concat": 2, "nearest": 2, "maximum": 4, "slopes": 3}.items()
+)
 def test_a_region_runs_through_what_lies_between_layers(name, casts):
     assert graphopt.from_onnx(MODELS[name]).quantize(int8=True, calibration=samples(2, 0)).int8.casts == casts
+
+
+def test_an_even_number_of_pixels_needs_no_spare_outputs():
+    model = graphopt.from_onnx(MODELS["ten outputs of an even number of pixels"])
+    model.quantize(int8=True, calibration=samples(2, 0))
+    assert [op.main.common.outputCount for op in model.net.oplists if op.type == OpType.Convolution] == [8, 10]
 
 
 def test_a_model_of_tokens(tmp_path):

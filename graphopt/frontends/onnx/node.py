@@ -36,6 +36,7 @@ class Value(NamedTuple):
     is_fed: bool = False  # computed from the values of an int64 input, which may be of any size
     may_wrap: bool = False  # holds a product of such values, with nothing to show that it is small
     max_length: int | None = None  # of a vector whose length is dynamic
+    nan_as_zero: Callable[[], Tensor] | None = None  # a quicker way to the tensor with 0 for each NaN
     items: "Items | None" = None  # of a sequence; `tensor` is then its length
 
 

@@ -38,7 +38,7 @@ from graphopt.mnn.tables import DataType, OpType
 from graphopt.wire.flatbuf.table import Table
 
 EXACT_IN_FLOAT = 2**24
-_EXACT_IN_HALF = 2**11
+EXACT_IN_HALF = 2**11
 LIMB = 1 << 12
 
 
@@ -197,14 +197,14 @@ def reduce(operation: str, x: Tensor, axes: Sequence[int], keep: bool = True) ->
 
 def _extreme_integer(operation: str, x: Tensor, axes: Sequence[int]) -> Tensor:
     """OpenCL finds only those of floats. So find one digit at a time, among the elements that lead so far."""
-    upper = x / _EXACT_IN_HALF
-    top = upper / _EXACT_IN_HALF
+    upper = x / EXACT_IN_HALF
+    top = upper / EXACT_IN_HALF
     best = reduce(operation, to_float(top), axes)
-    found, loser = to_int(best), _EXACT_IN_HALF * (-2.0 if operation == "MAXIMUM" else 2.0)
+    found, loser = to_int(best), EXACT_IN_HALF * (-2.0 if operation == "MAXIMUM" else 2.0)
     for start, longer in ((top, upper), (upper, x)):
-        digits = to_float(longer - start * _EXACT_IN_HALF)
+        digits = to_float(longer - start * EXACT_IN_HALF)
         best = reduce(operation, select(equal(start, found), digits, loser), axes)
-        found = found * _EXACT_IN_HALF + to_int(best)
+        found = found * EXACT_IN_HALF + to_int(best)
     return found
 
 

@@ -1,4 +1,4 @@
-"""Where a graph can make an infinity or NaN, which several of MNN's fast ops get wrong.
+"""Where a graph can make an infinity, NaN or only tiny numbers, which some of MNN's fast ops get wrong.
 
 A tensor is described by the kinds of number that it may hold. An op is tried on a few examples of each kind.
 """
@@ -11,6 +11,7 @@ from typing import Any
 
 import numpy as np
 
+from graphopt.compat.float16 import FLOAT16_MAX
 from graphopt.graph.op_graph import Tensor
 from graphopt.graph.ops.constants import Constant
 from graphopt.inference.elementwise import COMPARISONS
@@ -22,9 +23,11 @@ from graphopt.mnn.tables import BinaryOpOperation as Binary
 from graphopt.mnn.tables import OpType, ReductionType
 from graphopt.mnn.tables import UnaryOpOperation as Unary
 from graphopt.mnn.values import Array, segment_values, stored_values
-from graphopt.mnn.weights import CONVOLUTIONS, DECONVOLUTIONS
+from graphopt.mnn.weights import CONVOLUTIONS, DECONVOLUTIONS, Weights
 
-_LARGEST_HALF = 65504
+_LEAST_USUAL_WEIGHT = 1e-3  # of the largest among a layer's first ones
+_FIRST_WEIGHTS = 4096
+_NEAR = 8  # ops
 
 
 class Kind(Enum):
@@ -88,6 +91,7 @@ _MIXERS = {
     *(*CONVOLUTIONS, *DECONVOLUTIONS, OpType.MatMul, OpType.BatchMatMul, OpType.InnerProduct, OpType.LayerNorm),
     *(OpType.LSTM, OpType.RNN, OpType.RNNSequenceGRU),
 }
+_KEEP_THE_SIZE = {*_PICKERS - {OpType.Concat, OpType.Pack, OpType.Select}, OpType.DepthToSpace, OpType.Scale}
 _SOURCES = {OpType.Input, OpType.If, OpType.While}
 _NOT_FOLLOWED = {*_MIXERS, *_SOURCES, OpType.Const, OpType.Softmax}
 
@@ -100,6 +104,19 @@ def may_be_very_low(x: Tensor) -> bool:
 def may_be_nan(x: Tensor) -> bool:
     """Whether the graph can make it so from inputs that are not."""
     return Kind.NAN in kinds_in(x)
+
+
+def is_a_layers_result(x: Tensor, reach: int = _NEAR) -> bool:
+    """Whether it is as large as what a layer with usual weights gives, since no factor came after that layer."""
+    op = None if isinstance(x, Constant) else x.producer
+    if op is None or not reach:
+        return False
+    if (weights := Weights.of(op)) and not weights.are_inputs:
+        values = weights.values()
+        return bool(np.abs(values.read(0, min(values.size, _FIRST_WEIGHTS))).max(initial=0) >= _LEAST_USUAL_WEIGHT)
+    operation = op.main.opType if isinstance(op.main, t.BinaryOp | t.UnaryOp) else None
+    keeps_the_size = op.type in _KEEP_THE_SIZE or operation is Binary.ADD or operation is Unary.BNLL
+    return op.type == OpType.LayerNorm or (keeps_the_size and any(is_a_layers_result(y, reach - 1) for y in x.operands))
 
 
 def kinds_in(x: Tensor) -> Kinds:
@@ -195,11 +212,11 @@ def _kinds_of_chunk(chunk: Array) -> Kinds:
     x = chunk.astype(np.float64)
     found = {
         Kind.MINUS_INFINITY: x == -math.inf,
-        Kind.VERY_LOW: (x > -math.inf) & (x <= -_LARGEST_HALF),
-        Kind.NEGATIVE: (x > -_LARGEST_HALF) & (x < 0),
+        Kind.VERY_LOW: (x > -math.inf) & (x <= -FLOAT16_MAX),
+        Kind.NEGATIVE: (x > -FLOAT16_MAX) & (x < 0),
         Kind.ZERO: x == 0,
-        Kind.POSITIVE: (x > 0) & (x < _LARGEST_HALF),
-        Kind.VERY_HIGH: (x >= _LARGEST_HALF) & (x < math.inf),
+        Kind.POSITIVE: (x > 0) & (x < FLOAT16_MAX),
+        Kind.VERY_HIGH: (x >= FLOAT16_MAX) & (x < math.inf),
         Kind.INFINITY: x == math.inf,
         Kind.NAN: np.isnan(x),
     }

@@ -5,9 +5,19 @@ from collections.abc import Sequence
 
 from graphopt.errors import Refusal
 from graphopt.graph.op_graph import Tensor
-from graphopt.graph.ops.arrange import arange, gather, length, positions, unsqueeze, vector
-from graphopt.graph.ops.builder import emit
-from graphopt.graph.ops.compute import exact_product, maximum, reduce, running_sum, select, to_float, unequal
+from graphopt.graph.ops.arrange import arange, flipped, gather, length, positions, unsqueeze, vector
+from graphopt.graph.ops.builder import constant, emit
+from graphopt.graph.ops.compute import (
+    EXACT_IN_HALF,
+    exact_product,
+    maximum,
+    reduce,
+    running_sum,
+    select,
+    to_float,
+    to_int,
+    unequal,
+)
 from graphopt.graph.ops.empties import lengthened
 from graphopt.graph.ops.indexing import elements_at
 from graphopt.graph.ops.sort import top
@@ -47,6 +57,14 @@ def position_of_extreme(x: Tensor, axis: int, *, largest: bool, keep: bool, last
     is_extreme = 1 - (_exceeds(extreme, x) if largest else _exceeds(x, extreme))
     candidates = select(is_extreme, positions(x, axis), 0 if last else length(x, axis))
     return reduce("MAXIMUM" if last else "MINIMUM", candidates, [axis], keep)
+
+
+def first_maximum(x: Tensor, count: int) -> Tensor:
+    """Its position in each row of `count` floats. OpenCL's ArgMax may take a later one among equals."""
+    if count > EXACT_IN_HALF:
+        return count - 1 - position_of_extreme(flipped(x, -1), -1, largest=True, keep=False, last=True)
+    is_below = to_float(_exceeds(reduce("MAXIMUM", x, [-1]), x))
+    return to_int(reduce("MINIMUM", is_below * count + constant(range(count), is_float=True), [-1], keep=False))
 
 
 def stable_top_indices(x: Tensor, values: Tensor, k: Tensor, largest: bool) -> Tensor:

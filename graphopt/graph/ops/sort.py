@@ -3,7 +3,7 @@
 from graphopt.graph.op_graph import Tensor
 from graphopt.graph.ops.arrange import arange, concat, convert, cut, gather, length, reshape
 from graphopt.graph.ops.builder import emit_several
-from graphopt.graph.ops.compute import exact_product, running_sum, unequal
+from graphopt.graph.ops.compute import exact_product, minimum, running_sum, unequal
 from graphopt.mnn import tables as t
 from graphopt.mnn.tables import MNN_DATA_FORMAT as Layout
 from graphopt.mnn.tables import OpType
@@ -15,7 +15,8 @@ MAX_SORTED = 2**31 // _BASE
 def descending_order(x: Tensor, most: int = MAX_SORTED) -> Tensor:
     """The positions in a vector of 1 to `most` elements, from its largest. Of equal ones, the first comes first."""
     count = length(x, 0)
-    places, unstable = arange(0, count), _order(x, largest=True)
+    # With more elements the order would be wrong. The places then do not fit them, so the run fails.
+    places, unstable = arange(0, minimum(count, most)), _order(x, largest=True)
     values = gather(x, unstable, 0)
     previous = concat([cut(values, 0, 0, 1), cut(values, 0, 0, count - 1)], 0)
     ranks = gather(running_sum(unequal(values, previous), 0), _order(unstable), 0)  # equal values share one

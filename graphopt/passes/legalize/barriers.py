@@ -44,8 +44,10 @@ def separate_copies(graph: Graph, ops: list[Op]) -> int:
     """Multiply by 1 inside each run of copies that the runtime might get wrong if it joined them."""
     before = len(graph)
     for op in ops:
-        is_at_risk = _may_be_lost if op.type in _KEEP_OLD_STRIDES else _is_reshaped_in_nc4hw4
-        if op.type in _KEEP_OLD_STRIDES | _MOVE_BLOCKS and graph.is_editable(op) and is_at_risk(graph.output(op)):
+        if op.type in _KEEP_OLD_STRIDES and graph.is_editable(op) and _may_be_lost(graph.output(op)):
+            builder().move_to(op)
+            graph.replace(op, _written_out(emit(op.type, graph.inputs(op), op.main)))
+        elif op.type in _MOVE_BLOCKS and graph.is_editable(op) and _is_reshaped_in_nc4hw4(graph.output(op)):
             _separate(op, from_its_input=False, graph=graph)
         elif op.type == OpType.Padding and graph.is_editable(op) and may_copy_spare_places(graph.output(op)):
             _separate(op, from_its_input=True, graph=graph)
@@ -58,15 +60,10 @@ def separate_copies(graph: Graph, ops: list[Op]) -> int:
 
 
 def _may_be_lost(x: Tensor) -> bool:
-    if x.layout == Layout.NC4HW4 or all(reader.type in _NEVER_JOINED for reader in x.uses):
+    if x.size is not None or not x.shape or all(reader.type in _NEVER_JOINED for reader in x.uses):
         return False
-    lengths = [x.graph.facts.declared(size) for size in x.shape or ()]
-    is_dynamic = any(not isinstance(size, int) for size in lengths)
-    return (
-        is_dynamic
-        and x.dtype in ("float32", "int32")
-        and all(size == 1 or not isinstance(size, int) for size in lengths)
-    )
+    lengths = map(x.graph.facts.declared, x.shape)  # one that is declared as 1 may have been longer in the run before
+    return x.dtype in ("float32", "int32") and all(size == 1 or not isinstance(size, int) for size in lengths)
 
 
 def _is_reshaped_in_nc4hw4(x: Tensor) -> bool:

@@ -6,11 +6,13 @@ from graphopt.compat import devices, releases
 from graphopt.compat.bug import Bug
 from graphopt.compat.clip_bounds import finite_bounds
 from graphopt.compat.detectors import InferredSite
+from graphopt.compat.shapes import MOST_POOLED
 from graphopt.graph.op_graph import Graph
 from graphopt.graph.ops.arrange import convert, squeeze, unsqueeze
-from graphopt.graph.ops.builder import constant
+from graphopt.graph.ops.builder import constant, emit
 from graphopt.graph.ops.byte_tables import keep_bytes_on_the_cpu
 from graphopt.graph.ops.compute import layer_norm, packed, softmax, unary
+from graphopt.graph.ops.pooling import for_each_axis, global_mean
 from graphopt.graph.ops.slices import slice_axis
 from graphopt.inference.base import INT_MAX
 from graphopt.mnn.padding import stated_pads
@@ -56,6 +58,20 @@ def _raise_softmax_rank(graph: Graph, op: Op) -> bool:
     return True
 
 
+def _average_in_parts(graph: Graph, op: Op) -> bool:
+    x, main = graph.input(op), op.main
+    if x.layout != Layout.NC4HW4 or not x.is_float:
+        return False
+    if isinstance(main, Pool) and not main.isGlobal:
+        if max(main.kernelX, main.kernelY) > MOST_POOLED or len(stated_pads(main)) != 4:
+            return False
+        across, down = for_each_axis(main)
+        graph.rewrite(op, op.type, [emit(op.type, [x], across)], down)
+    else:
+        graph.replace(op, convert(global_mean(x, is_pooled=False), Layout.NC4HW4))
+    return True
+
+
 def _resize_as_an_image(graph: Graph, op: Op) -> bool:
     x, scales = graph.input(op), graph.constant(op.inputs[1])
     if not isinstance(op.main, Interp) or scales is None or scales.size != 3:
@@ -93,6 +109,7 @@ REWRITES: list[tuple[Bug, Callable[[Graph, Op], bool]]] = [
     (releases.SILU, _decompose_silu),
     (devices.NORM_RANK, _reshape_around_norm),
     (devices.LONG_SOFTMAX, _raise_softmax_rank),
+    (devices.LARGE_AVERAGE, _average_in_parts),
     (devices.BACKWARD_SLICE, _gather_backwards),
     (devices.RESIZE_1D, _resize_as_an_image),
     (devices.BYTE_TABLE, keep_bytes_on_the_cpu),
@@ -107,3 +124,10 @@ def make_portable(graph: Graph, op: Op) -> bool:
         op.type in bug.types and graph.program.min_runtime < bug.first and bug.is_in(op, site) and rewrite(graph, op)
         for bug, rewrite in REWRITES
     )
+
+
+@rule(*devices.LARGE_AVERAGE.types)
+def average_in_parts(graph: Graph, op: Op) -> bool:
+    """Only that one of the rewrites, which `quantize` makes too, since its results run in float16."""
+    is_large = devices.LARGE_AVERAGE.is_in(op, InferredSite(graph.scope, graph.facts))
+    return bool(is_large) and _average_in_parts(graph, op)

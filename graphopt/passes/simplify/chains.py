@@ -18,7 +18,7 @@ _LONGEST_CHAIN = 8
 _MOST_READERS = 16
 
 
-def _reshaped_from(y: Tensor) -> Tensor | None:
+def reshaped_from(y: Tensor) -> Tensor | None:
     op = y.definition
     x = y.graph.input(op) if op and op.type in RESHAPES and op.inputs else None
     return x if op and x and keeps_element_order(op, x.layout) else None
@@ -48,7 +48,7 @@ def _reshape_from(graph: Graph, op: Op, source: Tensor, *, apply: bool = True) -
 def merge_reshapes(graph: Graph, op: Op) -> bool:
     """Reshape once, where Reshape, Flatten, Squeeze and Unsqueeze follow each other."""
     chain = [graph.output(op)]
-    while len(chain) <= _LONGEST_CHAIN and (earlier := _reshaped_from(chain[-1])):
+    while len(chain) <= _LONGEST_CHAIN and (earlier := reshaped_from(chain[-1])):
         chain.append(earlier)
     if len(chain) < 3:
         return False
@@ -67,8 +67,8 @@ def merge_reshapes_around_ops(graph: Graph, op: Op) -> bool:
     y, main = graph.output(op), op.main
     if len(op.inputs) != 1 or not graph.sole_producer(op) or (after := graph.sole_reader(y)) is None:
         return False
-    source = _reshaped_from(graph.input(op))
-    if source is None or _reshaped_from(graph.output(after)) is not y:
+    source = reshaped_from(graph.input(op))
+    if source is None or reshaped_from(graph.output(after)) is not y:
         return False
     if source.layout not in (Layout.NCHW, Layout.NHWC) or not source.shape or not y.shape:
         return False

@@ -3,6 +3,7 @@
 import functools
 from dataclasses import dataclass, field
 
+from graphopt.compat.float16 import FLOAT16_MAX
 from graphopt.graph.op_graph import Graph, Tensor
 from graphopt.graph.ops.arrange import convert
 from graphopt.graph.ops.builder import builder, constant, emit
@@ -12,16 +13,15 @@ from graphopt.mnn.tables import Axis, BinaryOp, Op, OpType, PadParam, TensorConv
 from graphopt.mnn.tables import BinaryOpOperation as Binary
 from graphopt.mnn.tables import UnaryOpOperation as Unary
 from graphopt.passes.fuse.affine import affine_of, scale_table
-from graphopt.passes.fuse.paths import nc4hw4_source
+from graphopt.passes.fuse.paths import MOVERS, nc4hw4_source
+from graphopt.passes.legalize.spare_channels import LARGEST_GROUP
 from graphopt.passes.rules import sweep
-from graphopt.passes.simplify.chains import ONE_ELEMENT_AT_A_TIME
+from graphopt.passes.simplify.chains import ONE_ELEMENT_AT_A_TIME, reshaped_from
 
 # An NC4HW4 tensor is padded to whole groups of channels, and ops run over the padding too. With fewer channels than
 # this most of the work would be waste. And only ops that keep the padding finite may move: a convolution multiplies
 # it by zero.
 _MIN_CHANNELS = 4
-_LARGEST_GROUP = 16  # of channels; legalize/spare_channels.py says what goes wrong after one that is not full
-_LARGEST_HALF = 65504
 _FINITE_UNARY = {Unary.ABS, Unary.NEG, Unary.SQUARE, Unary.SIGMOID, Unary.TANH, Unary.ERF, Unary.HARDSWISH}
 _FINITE_UNARY |= {Unary.GELU, Unary.GELU_STANDARD, Unary.SILU}
 _FINITE_BINARY = {Binary.ADD, Binary.SUB, Binary.MUL, Binary.MINIMUM, Binary.MAXIMUM, Binary.SquaredDifference}
@@ -101,7 +101,7 @@ def _bound_of(y: Tensor) -> float | None:
     if not isinstance(main, BinaryOp) or main.opType not in (Binary.MINIMUM, Binary.MAXIMUM) or len(y.operands) != 2:
         return None
     bound = y.operands[1].number
-    return bound if bound is not None and abs(bound) <= _LARGEST_HALF else None
+    return bound if bound is not None and abs(bound) <= FLOAT16_MAX else None
 
 
 def _adds_zero_channels(op: Op, y: Tensor, inputs: list[Tensor]) -> bool:
@@ -111,7 +111,7 @@ def _adds_zero_channels(op: Op, y: Tensor, inputs: list[Tensor]) -> bool:
     if amounts is None or not isinstance(channels := inputs[0].fact.channels, int):
         return False
     added = y.fact.channels - channels if isinstance(y.fact.channels, int) else 0
-    return added > 0 and channels % _LARGEST_GROUP == 0 and amounts.ravel().tolist() == [0, 0, 0, added, 0, 0, 0, 0]
+    return added > 0 and channels % LARGEST_GROUP == 0 and amounts.ravel().tolist() == [0, 0, 0, added, 0, 0, 0, 0]
 
 
 def _is_packable(x: Tensor) -> bool:
@@ -136,8 +136,15 @@ def _gain(graph: Graph, region: _Region) -> int:
         elif nc4hw4_source(x):
             gain += not still_needed
         else:
-            gain -= not packers
+            gain -= not packers and not _is_copied_anyway(x, outside)
     return gain
+
+
+def _is_copied_anyway(x: Tensor, other_readers: list[Op]) -> bool:
+    """The runtime makes one copy of a reshape and a conversion, as after a group norm."""
+    if other_readers or x.is_exposed or (source := reshaped_from(x)) is None:
+        return False
+    return source.producer is None or source.producer.type not in MOVERS
 
 
 def _pack(graph: Graph, region: _Region, in_order: list[Op]) -> None:

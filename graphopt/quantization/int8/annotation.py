@@ -38,7 +38,7 @@ def mark(graph: Graph, regions: Regions, params_of: Mapping[Tensor, Int8Params])
         for op in regions.ops:
             if isinstance(op.main, t.BinaryOp) and op.main.activationType:
                 _unfuse_relu(graph, op, op.main)
-            elif breaks_i8mm(op):
+            elif breaks_i8mm(op, graph.output(op).shape):
                 _add_spare_outputs(graph, op, marks)
     describes = {describe.index: describe for describe in graph.scope.describes}
     for x, params in marks.items():

@@ -12,7 +12,7 @@ from graphopt.inference.facts import Facts, input_facts
 from graphopt.mnn.int8 import data_inputs, outgrows_an_image
 from graphopt.mnn.scope import READ_ONLY_SHAPES
 from graphopt.mnn.tables import MNN_DATA_FORMAT as Layout
-from graphopt.mnn.tables import BinaryOp, Eltwise, Interp, Op, OpType, UnaryOp
+from graphopt.mnn.tables import BinaryOp, Eltwise, Interp, Op, OpType, PRelu, UnaryOp
 from graphopt.mnn.tables import BinaryOpOperation as Binary
 from graphopt.mnn.tables import UnaryOpOperation as Unary
 from graphopt.mnn.weights import CONVOLUTIONS, Weights
@@ -97,6 +97,8 @@ def _is_copy(graph: Graph, op: Op) -> bool:
 def _requantizes(graph: Graph, op: Op) -> bool:
     """On ARM, arithmetic skips the last elements unless 4 divides their number, as it does in NC4HW4."""
     tensors = [*graph.inputs(op), *graph.outputs(op)]
+    if isinstance(op.main, PRelu):
+        return op.main.slopeCount > 1 and tensors[0].layout == Layout.NC4HW4 and tensors[0].fact.rank == 4
     if arithmetic(op) is None:
         return lookup_function(op) is not None
     kinds = {(x.layout, x.shape and tuple(size == 1 for size in x.shape[1:])) for x in tensors}  # one would broadcast

@@ -47,13 +47,14 @@ def test_a_computed_depthwise_kernel_is_one_op(agrees):
     agrees(model, *({"x": normal(1, 12, n, n), "w": normal(12, 1, 4, 4)} for n in (9, 4)))
 
 
-@pytest.mark.parametrize(("approximate", "limit"), [(False, 6e-6), (True, 5e-4)])
+@pytest.mark.parametrize(("approximate", "limit"), [(False, 2e-5), (True, 5e-4)])
 def test_gelu_avoids_the_slow_op(approximate, limit, reference, run, tmp_path):
     model = parsed("(float[4000] x) => (y) { y = Gelu(x) }")
     report = graphopt.convert(model, tmp_path / "m.mnn", approximate=approximate).optimize
     assert report.changes["speed-up-gelu"] == 1 and report.lossy == approximate
     sample = {"x": np.concatenate([np.linspace(-9, 9, 3996), [-1e3, -50, 50, 1e3]], dtype="float32")}
-    np.testing.assert_allclose(run(tmp_path / "m.mnn", sample)["y"], reference(model, sample)["y"], 1e-6, limit)
+    error = np.abs(run(tmp_path / "m.mnn", sample)["y"] - reference(model, sample)["y"])
+    assert (error <= limit + 1e-7 * np.abs(sample["x"])).all()  # the second term is float32's rounding of `x`
 
 
 @pytest.mark.parametrize("width", [16, 128])

@@ -14,7 +14,8 @@ import graphopt
 from tests.frontends.onnx.random_graphs import FAMILIES, RandomGraph
 from tests.support.mnn import Runtime, mnnconvert, run_on
 
-SEEDS = [*range(36), 86, 95, 118, 186, 420, 501, 587, 716, 815, 1339, 2428, 2575]  # the last have each found a fault
+# After the first 36, each has found a fault.
+SEEDS = [*range(36), 86, 95, 118, 186, 420, 501, 587, 716, 815, 844, 1339, 2347, 2428, 2575, 3301, 4157]
 APIS = "module", "session"
 
 

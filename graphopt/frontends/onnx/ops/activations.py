@@ -16,9 +16,9 @@ from graphopt.graph.ops.activations import (
     elu,
     leaky,
     log_softmax,
-    precise_tanh,
     prelu,
     rectified,
+    tanh,
     tanh_gelu,
 )
 from graphopt.graph.ops.arrange import fill, literal, positions, reshape, shape_of
@@ -66,11 +66,11 @@ def softplus(node: Node) -> Tensor:
 
 
 @lowers("Tanh")
-def tanh(node: Node) -> Tensor:
+def hyperbolic_tangent(node: Node) -> Tensor:
     x = node[0]
     if node.context.readers(node.proto.output[0]) == {"Add"}:  # as in GELU; a sum keeps no more digits anyway
         return unary("TANH", x)
-    return precise_tanh(x)
+    return tanh(x)
 
 
 @lowers("Gelu")

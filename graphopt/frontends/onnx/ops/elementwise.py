@@ -8,6 +8,7 @@ import numpy as np
 from onnx import TensorProto, helper
 
 from graphopt.frontends.onnx.integers import as_float, has_exact_remainder, magnitude_of
+from graphopt.frontends.onnx.nans import with_nan_as_zero
 from graphopt.frontends.onnx.node import Node, lowers
 from graphopt.frontends.onnx.protos import FLOAT_TYPES, QUANTIZED_RANGES
 from graphopt.graph.op_graph import Tensor
@@ -150,7 +151,7 @@ def is_infinite(node: Node) -> Tensor:
 
 @lowers("Where")
 def where(node: Node) -> Tensor:
-    return select(node[0], node[1], node[2])
+    return with_nan_as_zero(node) or select(node[0], node[1], node[2])
 
 
 @lowers("Cast", "CastLike", limits="To float, 8-, 32- and 64-bit integer and bool types")

@@ -4,12 +4,11 @@ from graphopt.frontends.onnx.folding import Ambiguous
 from graphopt.frontends.onnx.node import Lowered, Node, lowers
 from graphopt.frontends.onnx.ops.windows import windows_of
 from graphopt.graph.op_graph import Tensor
-from graphopt.graph.ops.arrange import arange, fill, length, permute, reshape, shape_of, vector
+from graphopt.graph.ops.arrange import fill, length, reshape, shape_of, vector
 from graphopt.graph.ops.builder import binary, constant
 from graphopt.graph.ops.compute import absolute, reduce, unary
 from graphopt.graph.ops.indexing import scatter_nd
 from graphopt.graph.ops.pooling import global_pool, offsets_of_maxima, pool, pool_axis
-from graphopt.graph.ops.shapes import product_of
 from graphopt.graph.ops.windows import Window
 
 
@@ -42,9 +41,7 @@ def pooled(node: Node) -> Tensor | Lowered:
     y = pool(x, windows, is_max=is_max, rounds_up=rounds_up, counts_padding=counts_padding)
     if not node.wants(1):
         return y
-    order = [0, 1, *range(2, x.rank)[:: -1 if by_columns else 1]]
-    offsets = reshape(arange(0, product_of(x, 0, None)), vector(*(length(x, axis) for axis in order)))
-    return [y, offsets_of_maxima(x, permute(offsets, order), windows, rounds_up)]
+    return [y, offsets_of_maxima(x, windows, rounds_up, by_columns)]
 
 
 @lowers("MaxUnpool", limits="An `output_shape` only if it is the shape that the attributes give")

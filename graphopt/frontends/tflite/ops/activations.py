@@ -16,9 +16,9 @@ from graphopt.graph.ops.activations import (
     elu,
     leaky,
     log_softmax,
-    precise_tanh,
     prelu,
     rectified,
+    tanh,
     tanh_gelu,
 )
 from graphopt.graph.ops.builder import binary
@@ -58,9 +58,9 @@ def bounded(node: Node) -> Tensor:
 
 
 @lowers("TANH")
-def tanh(node: Node) -> Tensor:
+def hyperbolic_tangent(node: Node) -> Tensor:
     (x,) = node.as_held(0)
-    return unary("TANH", x) if is_quantized(node.output_info()) else precise_tanh(x)
+    return unary("TANH", x) if is_quantized(node.output_info()) else tanh(x)
 
 
 @lowers("LEAKY_RELU")
