@@ -2,9 +2,10 @@
 
     python benchmarks/tflite.py FOLDER... [--only accuracy speed]
 
-An error is the relative L2 distance from LiteRT's default kernels, over a few samples, for the worst output. "Kernels"
-is the same distance for LiteRT's reference kernels, and "twin" for the file's weights on unrounded activations. A float
-file is right within 1e-3, and each output of a quantized one within twice the larger of those two, for that output.
+An error is the relative L2 distance from LiteRT's default kernels, over a few samples, for the worst output. A
+quantized output is first rounded to its steps, as LiteRT's is. "Kernels" is the same distance for LiteRT's reference
+kernels. A float file is right within 1e-3, and each output of a quantized one within twice the kernels' distance.
+"In float" is our file as a GPU computes it, and its distance from the file's weights on unrounded activations.
 """
 
 import argparse
@@ -75,6 +76,10 @@ def real(interpreter, port):
     return (values - zero) * scale if scale else values
 
 
+def rounded(values, step):
+    return np.rint(values.astype(float) / step) * step if step else values
+
+
 class Case:
     """A file, with its samples and LiteRT's results."""
 
@@ -84,22 +89,16 @@ class Case:
         self.inputs, self.outputs = self.interpreter.get_input_details(), self.interpreter.get_output_details()
         self.samples = [[made_up(port, random) for port in self.inputs] for _ in range(SAMPLES)]
         self.expected = litert_outputs(self.content, self.samples)
-        self.kernels = self.twin = None
-        self.is_quantized = any(
-            tensor["quantization_parameters"]["scales"].any() for tensor in self.interpreter.get_tensor_details()
-        )
-        if self.is_quantized:
-            self.twin = self.distances(litert_outputs(float_twin(self.content), self.samples))
-            with suppress(RuntimeError):
-                self.kernels = self.distances(litert_outputs(self.content, self.samples, REFERENCE))
-        spreads = [2 * each for each in (self.kernels, self.twin) if each is not None]
-        self.tolerances = np.max([np.full(len(self.outputs), FLOAT_TOLERANCE), *spreads], 0)
+        self.kernels, self.tolerances = None, np.full(len(self.outputs), FLOAT_TOLERANCE)
+        if has_quantized_tensors(path):
+            self.kernels = self.distances(litert_outputs(self.content, self.samples, REFERENCE), self.expected)
+            self.tolerances = np.maximum(self.tolerances, 2 * self.kernels)
 
-    def distances(self, found):
+    def distances(self, found, expected):
         """For each output. One that is quantized counts as at least a step large, since it may be all zeros."""
         errors = []
         for number, port in enumerate(self.outputs):
-            a, b = (np.concatenate([np.ravel(each[number]) for each in side]) for side in (self.expected, found))
+            a, b = (np.concatenate([np.ravel(each[number]) for each in side]) for side in (expected, found))
             size = max(np.linalg.norm(a), port["quantization"][0] * a.size**0.5, 1e-9)
             errors.append(np.linalg.norm(a - b) / size if a.size == b.size else np.inf)
         return np.array(errors)
@@ -122,15 +121,27 @@ class Case:
             for port in model.inputs
         }
 
+    def outputs_of(self, path):
+        with Runtime() as runtime:
+            runtime.load(model := Runnable.of(path))
+            results = [runtime.run(self.feed(model, sample)) for sample in self.samples]
+        return [[result[name] for name in self._names(self.outputs, model.outputs)] for result in results]
+
     def errors_of(self, path):
         """None if it does not run."""
-        with suppress(graphopt.GraphoptError, KeyError, TypeError, ValueError), Runtime() as runtime:
-            model = Runnable.of(path)
-            runtime.load(model)
-            results = [runtime.run(self.feed(model, sample)) for sample in self.samples]
-            names = self._names(self.outputs, model.outputs)
-            return self.distances([[result[name] for name in names] for result in results])
+        steps = [port["quantization"][0] for port in self.outputs]
+        with suppress(graphopt.GraphoptError, KeyError, TypeError, ValueError):
+            found = [list(map(rounded, outputs, steps)) for outputs in self.outputs_of(path)]
+            return self.distances(found, self.expected)
         return None
+
+    def error_in_float(self, path):
+        model = graphopt.load(path)
+        model.net.extraTensorDescribe = None
+        for main in (op.main for op in model.net.oplists if hasattr(op.main, "tableInt8")):
+            main.tableInt8 = None
+        model.save(bare := path.with_name("bare.mnn"))
+        return self.distances(self.outputs_of(bare), litert_outputs(float_twin(self.content), self.samples)).max()
 
     def verdict(self, path):
         if not path.exists():
@@ -158,7 +169,7 @@ def cases(paths):
 
 
 def accuracy(paths, has_peer):
-    heading("File", "graphopt", "Kernels", "Twin", "Size", "Layers in int8", "MNNConvert", "Size")
+    heading("File", "graphopt", "Kernels", "In float", "Size", "Layers in int8", "MNNConvert", "Size")
     refusals, right = {}, np.zeros(2, int)
     for path, case, folder in cases(paths):
         ours, theirs = folder / "ours.mnn", convert_by_peer(path, folder) if has_peer else folder / "none"
@@ -170,9 +181,8 @@ def accuracy(paths, has_peer):
             refusals[path.name] = error
         verdicts = [case.verdict(each) if case else "LiteRT cannot run it" for each in (ours, theirs)]
         sizes = [f"{each.stat().st_size / path.stat().st_size:.2f}" if each.exists() else "" for each in (ours, theirs)]
-        spreads = [
-            "" if each is None else f"{each.max():.2g}" for each in ((case.kernels, case.twin) if case else [None] * 2)
-        ]
+        is_quantized = case and case.kernels is not None and ours.exists()
+        spreads = [f"{case.kernels.max():.2g}", f"{case.error_in_float(ours):.2g}"] if is_quantized else ["", ""]
         verdicts[1] *= has_peer
         right += [verdict.startswith("right") for verdict in verdicts]
         row(path.stem, verdicts[0] if ours.exists() else "refused", *spreads, sizes[0], layers, verdicts[1], sizes[1])

@@ -9,7 +9,8 @@ from tests.frontends.onnx.models import narrowed
 from tests.frontends.tflite import op_cases
 from tests.frontends.tflite.models import random_inputs, run_litert
 from tests.frontends.tflite.samples import upsampling, widening
-from tests.frontends.tflite.test_control import branches, detector, keras_loop, loop, lstm, streaming
+from tests.frontends.tflite.test_control import branches, detector, keras_loop, loop, lstm, rnn, streaming, suppression
+from tests.frontends.tflite.test_ops import batched_products, spectra
 from tests.support.devices import CORES, RELEASES, WITH_FLOAT16, avoidable
 
 # Float16 holds these, and none is on a step of FLOOR or ROUND.
@@ -23,6 +24,10 @@ def models():
     for channels, activation in ((12, "LOGISTIC"), (16, "LOGISTIC"), (6, "MAXIMUM")):
         yield f"widening{channels}", widening(channels, activation), {"t0_0": np.ones((1, 6, 5, 3), np.float32)}, {}
     yield "upsampling", upsampling(), {}, {}
+    yield "products", batched_products(), {}, {}
+    yield "spectra", spectra(), {}, {}
+    yield "suppression", suppression(5), {}, {}
+    yield "rnn", rnn(), {}, {"h": (2, 5)}
     yield "if", branches(), {"flag": np.array([True])}, {}
     yield "while", loop(), {"n": np.array(3, np.int32)}, {}
     yield "list", keras_loop(), {}, {}

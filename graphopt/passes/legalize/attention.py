@@ -31,8 +31,9 @@ def _raise_before(raised: Tensor) -> bool:
     scores, reshape = reshaped_from(raised), raised.sole_producer
     if not (scores and reshape and (axes := _added_axes(scores, raised)) and (run := _run_to(scores))):
         return False
-    start = next(x for x in run[0].operands if x.rank == scores.rank)
-    builder().move_to(reshape)
+    first, start = run[0].producer, next(x for x in run[0].operands if x.rank == scores.rank)
+    assert first is not None
+    builder().move_to(first)
     raised.graph.replace(reshape, _again(run, start, unsqueeze(start, axes)))
     return True
 
@@ -45,7 +46,6 @@ def _raise_after(raised: Tensor) -> bool:
         return False
     last = run[-1].producer
     assert last is not None
-    builder().move_to(last)
     graph.replace(last, squeeze(_again(run, weights, raised), axes))
     return True
 
@@ -97,5 +97,6 @@ def _again(run: list[Tensor], old: Tensor, new: Tensor) -> Tensor:
     """The end of the run, computed from `new` in place of `old`."""
     for y in run:
         assert y.producer is not None
+        builder().move_to(y.producer)  # after which the new op is named
         old, new = y, emit(y.producer.type, [new if x is old else x for x in y.operands], y.producer.main)
     return new

@@ -13,6 +13,7 @@ from graphopt.mnn.weights import DEPTHWISE, Weights
 from graphopt.passes.fuse.paths import MOVERS
 from graphopt.quantization.int8.annotation import lowest_value, mark, store_depthwise
 from graphopt.quantization.int8.regions import Regions, lookup_function, obstacles_in, plan
+from graphopt.quantization.int8.saturation import clip_in_convolutions, needed_clips
 
 _STRETCHES = np.linspace(1, 1.6, 400)  # a kernel has so few weights that some scale nearly fits them all
 
@@ -20,7 +21,7 @@ _STRETCHES = np.linspace(1, 1.6, 400)  # a kernel has so few weights that some s
 def adopt_int8_params(
     graph: Graph, known: Mapping[tuple[float, float], Int8Params], recenters: bool = False
 ) -> Regions:
-    """`known` are by the bounds of their clips. Outside the regions those stay, and the values are not rounded.
+    """`known` are by the bounds of their clips. Those stay that a GPU needs. Outside the regions nothing is rounded.
 
     MNN's depthwise kernel has no zero point for weights. `recenters` takes it out of them, or else they stay in float.
     """
@@ -31,7 +32,8 @@ def adopt_int8_params(
     }
     obstacle = obstacles_in(graph)
     convolutions = {op for op in graph if obstacle(op) is None and _has_int8_weights(op, recenters)}
-    allowed = set(graph)
+    clip_in_convolutions(graph, clips, convolutions)
+    needed, allowed = needed_clips(graph, clips), set(graph)
     while True:
         regions = plan(graph, convolutions, clips, allowed.__contains__)
         params_of = {x: params for group in regions.groups if (params := _widest(group, clips)) for x in group}
@@ -40,9 +42,11 @@ def adopt_int8_params(
             break
         allowed -= unfit
     params_of = {x: _clamped(graph, x, params, clips) for x, params in params_of.items()}
-    for op in [op for op in regions.ops if op in clips]:
+    for op in [op for op in reversed(graph.ops_in_order()) if op in clips and op not in needed]:
+        if (y := graph.output(op)) in params_of:
+            params_of.setdefault(graph.input(op), params_of[y])
         graph.bypass(op, graph.inputs(op))
-    regions = plan(graph, convolutions, clips, regions.ops.__contains__)
+    regions = plan(graph, convolutions, clips, regions.ops.__contains__).with_in_float(needed)
     for op in regions.ops:
         if op.type in DEPTHWISE and (weights := Weights.of(op)):
             _recenter(weights)

@@ -38,6 +38,13 @@ class Regions:
     groups: list[list[Tensor]]  # each has one scale and zero point
     casts: int  # between float and int8, as the runtime will put them in
 
+    def with_in_float(self, copies: Collection[Op]) -> "Regions":
+        """With these run in float. Their tensors keep their groups."""
+        ops = {op: None for op in self.ops if op not in copies}
+        return Regions(
+            ops, self.copies & ops.keys(), self.groups, sum(_is_cast(x, ops) for g in self.groups for x in g)
+        )
+
 
 def following_the_inputs(graph: Graph) -> set[Tensor]:
     """The rest is computed once, while the runtime works out shapes, and then it puts in no casts."""

@@ -156,12 +156,16 @@ def test_an_lstm_keeps_its_quantized_weights(tmp_path):
     assert (tmp_path / "model.mnn").stat().st_size < 1.5 * len(model)
 
 
-def test_rnn(tmp_path):
+def rnn():
     g, rng = Graph(), np.random.default_rng(0)
     state = g.tensor((2, 5), name="h", isVariable=True)
     inputs = [g.input((2, 4, 3)), weights(rng, 5, 3), weights(rng, 5, 5), weights(rng, 5), state]
     y = g.op("UNIDIRECTIONAL_SEQUENCE_RNN", inputs, options("SequenceRNN", fusedActivationFunction=TANH))
-    assert_follows_over_calls(g.returns(y), tmp_path, {"h": (2, 5)})
+    return g.returns(y)
+
+
+def test_rnn(tmp_path):
+    assert_follows_over_calls(rnn(), tmp_path, {"h": (2, 5)})
 
 
 def variable(g, name):
@@ -243,9 +247,13 @@ def test_detection_refuses(changes, cause, tmp_path):
         graphopt.convert(detector(**changes), tmp_path / "model.mnn")
 
 
-@pytest.mark.parametrize("version", [4, 5])
-def test_non_max_suppression(version, tmp_path):
+def suppression(version):
     g = Graph()
     inputs = [g.input((30, 4)), g.input((30,)), i32(20), f32(0.2), f32(0.1), *[f32(0)] * (version - 4)]
     outputs = [g.tensor(dtype=dtype) for dtype in ("int32", *["float32"] * (version - 4), "int32")]
-    assert_converts(g.returns(*g.op(f"NON_MAX_SUPPRESSION_V{version}", inputs, outputs=outputs)), tmp_path)
+    return g.returns(*g.op(f"NON_MAX_SUPPRESSION_V{version}", inputs, outputs=outputs))
+
+
+@pytest.mark.parametrize("version", [4, 5])
+def test_non_max_suppression(version, tmp_path):
+    assert_converts(suppression(version), tmp_path)

@@ -50,22 +50,27 @@ def test_exact_multiples_stay_whole(tmp_path):
     g.check(tmp_path, {"x": np.arange(-300, 300, dtype=f32)})
 
 
-def test_batched_products(tmp_path):
+def batched_products():
     g = Cases()
     x, y = g.input((2, 3, 4, 4)), g.input((3, 4, 4))
     for other, left, right in itertools.product((y, normal(4, 4), normal(1, 4, 4), normal(2, 1, 4, 4)), *[(0, 1)] * 2):
         g.case("BATCH_MATMUL", [x, other], options("BatchMatMul", adjX=left, adjY=right))
-    g.check(tmp_path)
+    return g.returns(*g.results)
 
 
-def test_spectra(tmp_path):
+def spectra():
     g = Cases()
     for shape, lengths in (((3, 1, 16), [1, 16]), ((2, 3, 10), [4, 8]), ((2, 5), [2, 8])):
         spectrum = g.op("RFFT2D", [g.input(shape), lengths], dtype="complex64")
         for kind in ("REAL", "IMAG"):
             g.case(kind, [spectrum])
         g.case("COMPLEX_ABS", [g.op("RESHAPE", [spectrum, [-1, lengths[1] // 2 + 1]], dtype="complex64")])
-    g.check(tmp_path)
+    return g.returns(*g.results)
+
+
+@pytest.mark.parametrize("make", [batched_products, spectra])
+def test_products_and_spectra(make, tmp_path):
+    assert_converts(make(), tmp_path)
 
 
 def test_a_cast_sees_the_stored_integers(tmp_path):

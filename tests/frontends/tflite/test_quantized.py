@@ -41,16 +41,46 @@ def test_a_runtime_without_int8_computes_in_float(tmp_path):
     assert not converted(mobile_block("int8"), tmp_path, min_runtime="3.0.0").extraTensorDescribe
 
 
-def test_a_gpu_gets_the_relu6_that_a_grid_stood_for(tmp_path):
+def narrow_chain(dtype, *ends):
+    """Layers on grids that their values reach far beyond, with a pool before the last."""
     g = Graph()
-    x = layer(g, "CONV_2D", g.input(SHAPE, **signed("uint8", 8)), (8, 1, 1, 8), grid("uint8", 0, 5.9997))
-    model = g.returns(layer(g, "CONV_2D", x, (8, 1, 1, 8), signed("uint8", 20.1) | {"name": "y"}, seed=1))
-    sample, expected = sample_and_result(model)
-    graphopt.convert(model, tmp_path / "model.mnn")
-    bare = graphopt.load(tmp_path / "model.mnn")
+    x = g.input(SHAPE, **signed(dtype, 8))
+    for seed, (low, high) in enumerate(ends):
+        x = layer(g, "CONV_2D", x, (8, 3, 3, 8), grid(dtype, low, high), seed=seed)
+    pool = options("Pool2D", padding=1, strideW=1, strideH=1, filterWidth=2, filterHeight=2)
+    x = g.op("MAX_POOL_2D", [x], pool, **grid(dtype, *ends[-1]))
+    return g.returns(layer(g, "CONV_2D", x, (8, 1, 1, 8), signed(dtype, 20.1) | {"name": "y"}, seed=9))
+
+
+def narrow_sum(dtype):
+    g = Graph()
+    x = g.input(SHAPE, **signed(dtype, 4))
+    y = g.op("ADD", [x, layer(g, "CONV_2D", x, (8, 1, 1, 8), signed(dtype, 1.1))], options("Add"), **signed(dtype, 2.1))
+    return g.returns(layer(g, "CONV_2D", y, (8, 1, 1, 8), signed(dtype, 2.3) | {"name": "y"}, seed=1))
+
+
+@pytest.mark.parametrize(
+    ("model", "inner_clips"),
+    [
+        (narrow_chain("uint8", (0, 5.9997)), 0),
+        (narrow_chain("int8", (0, 1.3), (0, 0.7)), 0),
+        (narrow_chain("uint8", (0, 7.3), (0, 3.1)), 0),
+        (narrow_chain("int8", (-1.1, 1.3), (0, 0.7)), 1),
+        (narrow_sum("int8"), 2),
+    ],
+    ids=["relu6", "relu", "wide", "linear", "sum"],
+)
+def test_a_gpu_clips_where_the_grids_end(model, inner_clips, tmp_path):
+    """It computes in float, as the CPU does without `quantInfo`."""
+    net = converted(model, tmp_path, 0.05)
+    clips = [op for op in net.oplists if op.type.name == "ReLU6"]
+    is_fed_floats = graphopt.inspect(tmp_path / "model.mnn").inputs[0].dtype == "float32"
+    assert len(clips) == is_fed_floats + inner_clips + 1
+    bare, (sample, _) = graphopt.load(tmp_path / "model.mnn"), sample_and_result(model)
     bare.net.extraTensorDescribe = None
     bare.save(tmp_path / "bare.mnn")
-    assert relative_error(expected["y"], graphopt.run(tmp_path / "bare.mnn", sample)["y"]) < 0.02
+    expected = run_litert(float_twin(model), sample)["y"]
+    assert relative_error(expected, graphopt.run(tmp_path / "bare.mnn", sample)["y"]) < 0.003
 
 
 @pytest.mark.parametrize(

@@ -44,6 +44,10 @@ class Unrounded(NamedTuple):
     grids: dict[Bounds, Int8Params]  # by the bounds of the Clip that stands where a tensor was quantized to 8 bits
 
 
+def _twin_name(quantized: str) -> str:
+    return f"{quantized}/real"
+
+
 def is_quantized(proto: onnx.ModelProto) -> bool:
     return any(node.op_type in QUANTIZED_OPS for graph in graphs_in(proto.graph) for node in graph.node)
 
@@ -230,7 +234,8 @@ class _Rewriter:
                 node,
                 f"its scale '{node.input[1]}' is {scale:.3g}, so its values overflow float32",
             )
-        twin = self._clip(self._restore_activation(x, grid, scale.dtype), *grid.marker, scale.dtype)
+        twin = _twin_name(node.output[0])
+        self._clip(self._restore_activation(x, grid, scale.dtype), *grid.marker, scale.dtype, twin)
         if params := grid.int8_params:
             first, last = np.array(grid.marker, scale.dtype).tolist()
             self.grids[first, last] = params
@@ -248,10 +253,10 @@ class _Rewriter:
             return self._clip(x, round(low, 6), round(high, 4), dtype)
         return self.node("Relu", x) if low == 0 and x not in self._not_negative else x
 
-    def _clip(self, x: str, low: float, high: float, dtype: np.dtype[Any]) -> str:
+    def _clip(self, x: str, low: float, high: float, dtype: np.dtype[Any], output: str | None = None) -> str:
         if self.opset < 11:
-            return self.node("Clip", x, min=float(low), max=float(high))
-        return self.node("Clip", x, *(self.constant(np.array(bound, dtype)) for bound in (low, high)))
+            return self.node("Clip", x, output=output, min=float(low), max=float(high))
+        return self.node("Clip", x, *(self.constant(np.array(bound, dtype)) for bound in (low, high)), output=output)
 
     def _quantize_dynamically(self, node: NodeProto) -> bool:
         """With a scale of 1, the real values are the quantized ones less the zero point."""
@@ -301,6 +306,6 @@ class _Rewriter:
         twins = [twin for name in node.input[:count] if (twin := self._twins.get(name))]
         gives_indices = node.op_type == "MaxPool" and len(node.output) > 1
         if len(twins) == count and len({(twin.scale.item(), twin.zero) for twin in twins}) == 1 and not gives_indices:
-            names = [f"{name}/real" for name in node.output]
+            names = [_twin_name(name) for name in node.output]
             self.replace(node, node.op_type, [*(twin.name for twin in twins), *node.input[count:]], names)
             self._twins |= {old: twins[0]._replace(name=new) for old, new in zip(node.output, names, strict=True)}
