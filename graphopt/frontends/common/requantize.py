@@ -34,6 +34,8 @@ def requantize(
         regions = adopt_int8_params(graphs[0], activations, recenters)
         layers = [(graph, op) for graph in graphs for op in graph if op.type in CONVOLUTIONS | DECONVOLUTIONS]
         in_float = [graph.scope.op_name(op) for graph, op in layers if op not in regions.ops]
-    rest = f"; {some_names(in_float, 1)} and the ops that have no int8 variant compute in float" if in_float else ""
+    if not layers:
+        return notes
+    rest = f". In float: {some_names(in_float, 1)}, and ops that have no int8 variant" if in_float else ""
     count = len(layers) - len(in_float)
     return [*notes, f"{count} of {len(layers)} layers compute in int8, with {regions.casts} casts{rest}"]

@@ -12,7 +12,8 @@ from graphopt.mnn.values import Array
 from graphopt.mnn.weights import DEPTHWISE, Weights
 from graphopt.passes.fuse.paths import MOVERS
 from graphopt.quantization.int8.annotation import lowest_value, mark, store_depthwise
-from graphopt.quantization.int8.regions import Regions, lookup_function, obstacles_in, plan
+from graphopt.quantization.int8.given_grids import regions_on_given_grids
+from graphopt.quantization.int8.regions import Regions, obstacles_in, plan
 from graphopt.quantization.int8.saturation import clip_in_convolutions, needed_clips
 
 _STRETCHES = np.linspace(1, 1.6, 400)  # a kernel has so few weights that some scale nearly fits them all
@@ -33,14 +34,9 @@ def adopt_int8_params(
     obstacle = obstacles_in(graph)
     convolutions = {op for op in graph if obstacle(op) is None and _has_int8_weights(op, recenters)}
     clip_in_convolutions(graph, clips, convolutions)
-    needed, allowed = needed_clips(graph, clips), set(graph)
-    while True:
-        regions = plan(graph, convolutions, clips, allowed.__contains__)
-        params_of = {x: params for group in regions.groups if (params := _widest(group, clips)) for x in group}
-        unfit = {op for op in regions.ops if not _can_run(graph, op, params_of, clips, regions)}
-        if not unfit:
-            break
-        allowed -= unfit
+    regions, params_of = regions_on_given_grids(graph, convolutions, clips)
+    between_grids = {op for op in clips if op not in regions.ops and graph.input(op) in params_of}
+    needed = needed_clips(graph, clips) | between_grids
     params_of = {x: _clamped(graph, x, params, clips) for x, params in params_of.items()}
     for op in [op for op in reversed(graph.ops_in_order()) if op in clips and op not in needed]:
         if (y := graph.output(op)) in params_of:
@@ -95,11 +91,6 @@ def _recenter(weights: Weights) -> None:
     store_depthwise(weights, finest * _STRETCHES[best])
 
 
-def _widest(group: list[Tensor], clips: Mapping[Op, Int8Params]) -> Int8Params | None:
-    """The parts of a Concat each had a scale of their own, and then were rounded again."""
-    return max((clips[op] for x in group if (op := x.producer) and op in clips), default=None)
-
-
 def _clamped(graph: Graph, x: Tensor, params: Int8Params, clips: Mapping[Op, Int8Params]) -> Int8Params:
     """A tensor that takes the scale of a wider one still ends where its own range did."""
     readers = list(x.uses)
@@ -110,21 +101,3 @@ def _clamped(graph: Graph, x: Tensor, params: Int8Params, clips: Mapping[Op, Int
         return params
     low, high = (round((end - own.zero) * own.scale / params.scale) + params.zero for end in (own.low, own.high))
     return params._replace(low=max(low, params.low), high=min(high, params.high))
-
-
-def _can_run(
-    graph: Graph, op: Op, params_of: Mapping[Tensor, Int8Params], clips: Mapping[Op, Int8Params], regions: Regions
-) -> bool:
-    def is_clipped(x: Tensor) -> bool:
-        return not x.is_exposed and all(
-            reader in clips or (reader.type in MOVERS and is_clipped(graph.output(reader))) for reader in x.uses
-        )
-
-    x, y = graph.input(op), graph.output(op)
-    if op in regions.copies:
-        return y in params_of
-    if (
-        lookup_function(op) is not None and x in params_of and params_of[x].zero == -128
-    ):  # a lookup table would lose its zero
-        return False
-    return y in params_of and all(each in params_of for each in graph.inputs(op)) and is_clipped(y)

@@ -37,11 +37,11 @@ def clip_in_convolutions(graph: Graph, clips: MutableMapping[Op, Int8Params], co
     The quantized values stay the same. Only their scale changes, along with those of the weights on both sides.
     """
     for op in [op for op in graph.ops_in_order() if op in clips and clips[op].zero == clips[op].low]:
-        path, end = path_to(graph.input(op)), _ends(clips[op])[1]
+        path, end = path_to(graph.input(op)), ends_of(clips[op])[1]
         writer, factor = Weights.of(path[0].sole_producer), _RELU6 / end
         if writer is None or writer.op not in convolutions or not 1 / _LARGEST_FACTOR <= factor <= _LARGEST_FACTOR:
             continue
-        if _is_within(_after_activation(writer), clips[op]):
+        if is_within(_after_activation(writer), clips[op]):
             continue
         if (found := _up_to_convolutions(graph.output(op), clips, convolutions)) is None:
             continue
@@ -69,7 +69,7 @@ def _up_to_convolutions(
         for op in x.uses:
             if op in convolutions and (weights := Weights.of(op)) and not x.graph.program.are_tied(weights):
                 readers.append(weights)
-            elif op in clips or _blends(op) or _pads_with_zeros(x.graph, op):
+            elif op in clips or blends(op) or pads_with_zeros(x.graph, op):
                 tensors += x.graph.outputs(op)
             elif op.type not in READ_ONLY_SHAPES:
                 return None
@@ -82,7 +82,7 @@ def needed_clips(graph: Graph, clips: Mapping[Op, Int8Params]) -> set[Op]:
     needed = set()
     for op in graph.ops_in_order():
         given = [intervals.get(x, _ANY) for x in graph.inputs(op)]
-        if op in clips and not _is_within(given[0], clips[op]):
+        if op in clips and not is_within(given[0], clips[op]):
             needed.add(op)
         intervals |= {y: _interval_of(y, op, given) for y in graph.outputs(op)}
     return needed
@@ -100,9 +100,9 @@ def _interval_of(y: Tensor, op: Op, given: list[Interval]) -> Interval:
     low, high = given[0]
     if bounds := clip_range(y):
         return min(max(low, bounds[0]), bounds[1]), min(max(high, bounds[0]), bounds[1])
-    if _blends(op) or op.type == OpType.Cast:
+    if blends(op) or op.type == OpType.Cast:
         return low, high
-    if op.type == OpType.Concat or _pads_with_zeros(y.graph, op):
+    if op.type == OpType.Concat or pads_with_zeros(y.graph, op):
         parts = given if op.type == OpType.Concat else [given[0], (0, 0)]
         return min(part[0] for part in parts), max(part[1] for part in parts)
     if (kind := lookup_function(op)) is not None:
@@ -119,21 +119,21 @@ def _after_activation(weights: Weights) -> Interval:
     return (0, _RELU6) if weights.common.relu6 else (0, math.inf) if weights.common.relu else _ANY
 
 
-def _blends(op: Op) -> bool:
+def blends(op: Op) -> bool:
     if isinstance(op.main, t.ReductionParam):
         return op.main.operation == t.ReductionType.MEAN
     return op.type in _BLENDERS and not (isinstance(op.main, t.Interp) and op.main.resizeType == _CUBIC)
 
 
-def _pads_with_zeros(graph: Graph, op: Op) -> bool:
+def pads_with_zeros(graph: Graph, op: Op) -> bool:
     return op.type == OpType.Padding and all(x.number == 0 for x in graph.inputs(op)[2:])
 
 
-def _ends(params: Int8Params) -> Interval:
+def ends_of(params: Int8Params) -> Interval:
     return (params.low - params.zero) * params.scale, (params.high - params.zero) * params.scale
 
 
-def _is_within(interval: Interval, params: Int8Params) -> bool:
+def is_within(interval: Interval, params: Int8Params) -> bool:
     """To a step, and a clip that marks a grid is a little wider than that grid."""
-    low, high = _ends(params)
+    low, high = ends_of(params)
     return low - 1.5 * params.scale <= interval[0] and interval[1] <= high + 1.5 * params.scale

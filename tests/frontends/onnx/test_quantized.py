@@ -104,3 +104,24 @@ def test_for_an_old_release_it_computes_in_float(tmp_path):
     STATIC["pairs"](source, tmp_path / "q.onnx", inputs)
     report = graphopt.convert(tmp_path / "q.onnx", tmp_path / "m.mnn", min_runtime="3.1.0")
     assert "int8 needs MNN 3.5.0" in report.notes[0] and error(source, tmp_path / "m.mnn", inputs) < 0.02
+
+
+def quantized(nodes, how, tmp_path, **constants):
+    model = parsed(f"(float[1,8,8,8] x) => (float[1,8,h,v] y) {{ {nodes} }}", w=normal(8, 8, 1, 1) / 3, **constants)
+    onnx.save(onnx.shape_inference.infer_shapes(model), tmp_path / "float.onnx")
+    STATIC[how](tmp_path / "float.onnx", tmp_path / "q.onnx", [{"x": normal(1, 8, 8, 8) / 2}])
+    return tmp_path / "q.onnx"
+
+
+def test_an_output_from_before_its_quantizer_is_not_clipped(tmp_path):
+    source = quantized("a = Conv(x, w) c = Conv(a, w) s = Sigmoid(a) y = Add(c, s)", "pairs", tmp_path)
+    loud = [{"x": normal(1, 8, 8, 8) * 2}]
+    report = graphopt.convert(source, tmp_path / "q.mnn", outputs=["a", "y"], verify=graphopt.Verify(inputs=loud))
+    assert report.verification.outputs[0].relative_l2 < 0.01
+
+
+def test_layers_after_a_pool_and_padding_compute_in_int8(tmp_path):
+    nodes = "a = Conv(x, w) p = MaxPool<kernel_shape=[2,2]>(a) d = Pad(p, pads) y = Conv(d, w)"
+    source = quantized(nodes, "unsigned operators", tmp_path, pads=np.int64([0, 0, 1, 1] * 2))
+    graphopt.convert(source, tmp_path / "q.mnn", verify=True)
+    assert len(int8_convolutions(Scope(graphopt.load(tmp_path / "q.mnn").net))) == 2

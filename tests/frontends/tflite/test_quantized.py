@@ -280,3 +280,18 @@ def test_verify_says_when_it_is_weak(tmp_path):
     model = g.returns(layer(g, "CONV_2D", g.input(SHAPE, **signed("int8", 1)), (8, 1, 1, 8), signed("int8", 60)))
     report = graphopt.convert(model, tmp_path / "model.mnn", verify=True).verification
     assert report.tolerance > 0.2 and "this check is weak" in report.notes[-1]
+
+
+@pytest.mark.parametrize("dtype", ["int8", "uint8"])
+def test_a_skip_connection_does_not_coarsen_its_source(dtype, tmp_path):
+    g, coarse = Graph(), signed(dtype, 64.3)
+    x = g.input(SHAPE, **signed(dtype, 4))
+    fine = layer(g, "CONV_2D", x, (8, 1, 1, 8), signed(dtype, 4.1))
+    other = layer(g, "CONV_2D", x, (8, 1, 1, 8), coarse, seed=1)
+    skipped = fine if dtype == "uint8" else g.op("QUANTIZE", [fine], **coarse)
+    joined = g.op("CONCATENATION", [skipped, other], options("Concatenation", axis=3), **coarse)
+    near = layer(g, "CONV_2D", fine, (8, 1, 1, 8), signed(dtype, 4.2) | {"name": "y"}, seed=2)
+    model = g.returns(near, layer(g, "CONV_2D", joined, (8, 1, 1, 16), signed(dtype, 4.3), seed=3))
+    assert len(int8_convolutions(Scope(converted(model, tmp_path, 0.2)))) == 4
+    sample, expected = sample_and_result(model)
+    assert relative_error(expected["y"], graphopt.run(tmp_path / "model.mnn", sample)["y"]) < 0.01

@@ -27,6 +27,7 @@ _MOVERS = {
     *("DepthToSpace", "Expand", "Flatten", "Gather", "Identity", "MaxPool", "Reshape", "Resize", "Slice"),
     *("SpaceToDepth", "Split", "Squeeze", "Tile", "Transpose", "Unsqueeze"),
 }
+_MOVE_IN_FLOAT = {"MaxPool", "Pad"}  # so a clip has to show the grid again
 _KEEP_THE_RANGE = {*_MOVERS, "AveragePool", "Concat", "GlobalAveragePool", "GlobalMaxPool"}
 _NEVER_NEGATIVE = {"Abs", "Exp", "HardSigmoid", "Relu", "Sigmoid", "Softmax"}
 
@@ -37,6 +38,7 @@ class _Twin(NamedTuple):
     name: str
     scale: Array  # twin = (quantized value - zero) * scale
     zero: int | str  # or the name of a zero point that is found at run time
+    marker: Bounds | None = None  # of its clip
 
 
 class Unrounded(NamedTuple):
@@ -156,6 +158,8 @@ class _Rewriter:
             is_kept = not (inputs and node.output and handler(node))
         elif node.op_type in _MOVERS | {"Concat"} and inputs:
             self._move(node)
+        elif node.op_type == "Pad" and inputs:
+            self._pad(node)
         if not is_kept:
             return
         self._nodes.append(node)
@@ -239,7 +243,7 @@ class _Rewriter:
         if params := grid.int8_params:
             first, last = np.array(grid.marker, scale.dtype).tolist()
             self.grids[first, last] = params
-        self._twins[node.output[0]] = _Twin(twin, scale, zero)
+        self._twins[node.output[0]] = _Twin(twin, scale, zero, grid.marker)
         self._not_negative |= {twin} if grid.ends[0] == 0 else set()
         return False
 
@@ -306,6 +310,22 @@ class _Rewriter:
         twins = [twin for name in node.input[:count] if (twin := self._twins.get(name))]
         gives_indices = node.op_type == "MaxPool" and len(node.output) > 1
         if len(twins) == count and len({(twin.scale.item(), twin.zero) for twin in twins}) == 1 and not gives_indices:
-            names = [_twin_name(name) for name in node.output]
-            self.replace(node, node.op_type, [*(twin.name for twin in twins), *node.input[count:]], names)
-            self._twins |= {old: twins[0]._replace(name=new) for old, new in zip(node.output, names, strict=True)}
+            self._on_twins(node, twins[0], [*(twin.name for twin in twins), *node.input[count:]])
+
+    def _pad(self, node: NodeProto) -> None:
+        """onnxruntime's quantizer pads with the zero point."""
+        x, pads, value, *axes = [*node.input, "", ""][: max(3, len(node.input))]
+        twin, given = self._twins.get(x), self.value(value) if value else np.zeros(1)
+        if twin and pads and node.output and isinstance(twin.zero, int) and given is not None and given.size == 1:
+            real = self.constant(np.asarray((int(given.item()) - twin.zero) * twin.scale, twin.scale.dtype))
+            self._on_twins(node, twin, [twin.name, pads, real, *axes])
+
+    def _on_twins(self, node: NodeProto, twin: _Twin, inputs: list[str]) -> None:
+        """The same node on real values. It keeps the grid of `twin`."""
+        names = [_twin_name(name) for name in node.output]
+        if node.op_type in _MOVE_IN_FLOAT and twin.marker and names:
+            self.replace(node, node.op_type, inputs, [unmarked := f"{node.output[0]}/{node.op_type}"])
+            self._clip(unmarked, *twin.marker, twin.scale.dtype, names[0])
+        else:
+            self.replace(node, node.op_type, inputs, names)
+        self._twins |= {old: twin._replace(name=new) for old, new in zip(node.output, names, strict=True)}
