@@ -93,7 +93,7 @@ def make_plan(
         raise UnsupportedError(f"{program.name} has no layer that can be made to compute in int8{why}")
     if options.bit_width == 16:
         plan.notes.append(
-            "float16 weights change storage only, not arithmetic. The runtime's precision setting chooses that, "
+            "float16 weights do not make the arithmetic float16. The runtime's precision setting chooses that, "
             "and `graphopt verify --precision low` tries it"
         )
     return plan

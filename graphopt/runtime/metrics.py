@@ -118,8 +118,9 @@ class Distance:
         if not finite.all():
             is_comparable = np.array_equal(a[~finite], b[~finite], equal_nan=True)
             if not is_comparable:
-                self.problem = "NaN or infinity in different places"
                 self.lost_finite_values |= bool(np.isfinite(a[~finite]).any())
+                side = "the other model" if self.lost_finite_values else "the reference"
+                self.problem = f"NaN or infinity in different places, from {side}"
             a, b = a[finite], b[finite]
         elif reference.dtype.kind == "f" and self._counts_classes and (rows := rows or self._class_rows(a, b)):
             own = self._add_classes(*rows)

@@ -241,8 +241,11 @@ def test_on_the_way_the_scores_before_an_argmax_keep_their_values(tmp_path):
 
 
 def test_on_the_way_nothing_is_refused(tmp_path):
-    (*_, note), _ = kept_in_range(*model((6, 32), "wide = MatMul(x, u) y = Sin(wide)", u=dense(32, 1e9)), tmp_path)
+    nodes = "a = MatMul(x, u) r = Relu(a) b = MatMul(r, w) wide = MatMul(b, v) y = Sin(wide)"
+    source = model((6, 32), nodes, u=dense(32, 1e5), w=dense(32, 1e-5), v=dense(32, 1e9))
+    (note,), _ = kept_in_range(*source, tmp_path, optimize=False)
     assert "run this model in float32" in note and "'wide" in note
+    assert (tmp_path / "after.mnn").read_bytes() == (tmp_path / "given.mnn").read_bytes()
 
 
 def test_a_chain_of_products_keeps_its_equations_short():

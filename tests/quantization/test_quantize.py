@@ -114,7 +114,7 @@ def test_a_layer_gets_what_every_core_can_run_and_the_report_says_so(inputs, blo
 
 
 @pytest.mark.parametrize(
-    ("bits", "words"), [(3, "2 and 3 bits fail"), (6, "save only disk"), (16, "storage only, not arithmetic")]
+    ("bits", "words"), [(3, "2 and 3 bits fail"), (6, "save only disk"), (16, "do not make the arithmetic float16")]
 )
 def test_the_report_says_what_a_bit_width_is_good_for(bits, words, digits):
     assert any(words in note for note in graphopt.load(digits).quantize(bits, plain=True).notes)

@@ -234,3 +234,18 @@ def test_an_onnx_model_gets_the_same_text(tmp_path):
     ours = samples_of(encoder(), tmp_path).sample(2, 0)
     with OnnxModel(encoder()).as_source().reference() as original:
         assert np.array_equal(make_samples(original, NO_SCALE, {}).sample(2, 0)["input_ids"], ours["input_ids"])
+
+
+@pytest.mark.parametrize(
+    ("kind", "nodes", "value"),
+    [
+        ("bool", "added = Where(mask, low, zero)", 0),
+        ("bool", "added = Where(mask, zero, low)", 1),
+        ("float", "added = Mul(mask, low)", 0),
+        ("float", "hidden = Sub(one, mask) added = Mul(hidden, low)", 1),
+    ],
+)
+def test_a_mask_hides_nothing_whichever_way_it_is_meant(kind, nodes, value, tmp_path):
+    graph = f"(float[1,n] x, {kind}[1,n] mask) => (y) {{ {nodes} s = Add(x, added) y = Softmax(s) }}"
+    model = parsed(graph, low=np.float32(-1e9), zero=np.float32(0), one=np.float32(1))
+    assert (samples_of(model, tmp_path).shortest()["mask"] == value).all()

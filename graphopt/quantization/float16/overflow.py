@@ -67,7 +67,6 @@ def keep_in_range(program: Program, samples: SampleSet, progress: Progress | Non
             why = fixer.what_is_left()
     except RunError as error:
         return program, [f"it could not be tried in float16, so run it in float32 (Precision_High): {error}"]
-    notes = [f"for float16 arithmetic: {note}" for note in fixer.notes]
-    if why:
-        notes.append(f"run this model in float32 (Precision_High), since it fails in float16: {why}")
-    return fixer.program, notes
+    if why:  # so nothing shows that the fixes help, and on odd samples they can do harm
+        return program, [f"run this model in float32 (Precision_High), since it fails in float16: {why}"]
+    return fixer.program, [f"for float16 arithmetic: {note}" for note in fixer.notes]

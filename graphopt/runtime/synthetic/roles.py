@@ -32,6 +32,7 @@ class Role(Enum):
     FEATURES = "noise"
     INDEXES = "indexes"
     MASK = "masks"
+    PADDING = "masks of padding"  # only running the model tells these from the others
     TOKEN_TYPES = "token types"
     POSITIONS = "positions"
     LENGTH = "lengths"

@@ -122,7 +122,7 @@ class SyntheticSamples:
                 return signals.SAMPLE_RATE
             case Role.MASK if port.dtype == "float32" and len(shape) == 4:  # it is added to the attention's scores
                 return 0
-            case Role.TOKEN_TYPES:
+            case Role.TOKEN_TYPES | Role.PADDING:
                 return 0
             case _:
                 return 1

@@ -15,6 +15,7 @@ from graphopt.runtime.runnable import Runnable
 from graphopt.runtime.samples import image_options
 from graphopt.runtime.synthetic.feature_range import feature_range
 from graphopt.runtime.synthetic.layers import layers_of
+from graphopt.runtime.synthetic.masks import marks_the_padding
 from graphopt.runtime.synthetic.pixel_range import CENTERED, pixel_ranges
 from graphopt.runtime.synthetic.roles import Role, roles_of
 from graphopt.runtime.synthetic.samples import SyntheticSamples
@@ -34,7 +35,7 @@ def make_samples(model: Runnable, preprocessing: Preprocessing, input_shapes: Sh
     model = model.on(calibration_target()._replace(timeout=model.target.timeout))
     samples = _first_guess(model, preprocessing, input_shapes)
     with Runtime() as runtime:
-        samples = _that_run(samples, model, runtime)
+        samples = _unpadded(_that_run(samples, model, runtime), model, runtime)
         scales, vocabularies = dict(samples.scales), dict(samples.vocabularies)
         for port in samples.ports:
             # These run only a part of the model, which MNN cannot do with every model. The first guess then stands.
@@ -49,6 +50,14 @@ def make_samples(model: Runnable, preprocessing: Preprocessing, input_shapes: Sh
             has_features = samples.roles[port.name] in (Role.FEATURES, Role.SPECTROGRAM) and port.dtype == "float32"
             if has_features and layers_of(model, port.name):
                 samples = _with_range(samples, model, runtime, port)
+    return samples
+
+
+def _unpadded(samples: SyntheticSamples, model: Runnable, runtime: Runtime) -> SyntheticSamples:
+    for name, role in samples.roles.items():
+        with suppress(RunError):
+            if role in (Role.MASK, Role.INTEGERS) and marks_the_padding(model, runtime, name, samples.shortest()):
+                samples = replace(samples, roles={**samples.roles, name: Role.PADDING})
     return samples
 
 
