@@ -5,7 +5,7 @@ The builder asks here before it writes an op, and the detectors ask here about a
 
 from graphopt.inference.sizes import Shape, product
 
-_WIDEST_PACK = 16
+WIDEST_PACK = 16  # channels in a group of NC4HW4, on AVX-512
 _SMALLEST_SUBGROUP = 4
 RANK_THAT_VULKAN_DECLINES = 5
 # In float16 a pool rounds its sum after each term. On ARM the error is 0.005 at 800 terms, and 0.4 at 12,000.
@@ -21,7 +21,7 @@ def pool_loses_terms(dims: Shape | None) -> bool:
 def softmax_may_overflow(dims: Shape, axis: int) -> bool:
     """Along a short axis that is not the last, the CPU forgets to subtract the maximum, and clips logits to ±87."""
     size = dims[axis]
-    return any(inner != 1 for inner in dims[axis + 1 :]) and not (isinstance(size, int) and size >= _WIDEST_PACK)
+    return any(inner != 1 for inner in dims[axis + 1 :]) and not (isinstance(size, int) and size >= WIDEST_PACK)
 
 
 def softmax_may_race(dims: Shape, axis: int) -> bool:

@@ -19,8 +19,11 @@ def codes(path, severity="error"):
 
 
 @pytest.mark.parametrize("path", fixture_models() + real_models(runnable=True))
-def test_real_models_are_sound(path):
-    assert faults(path) == []
+def test_real_models_are_sound(path, tmp_path):
+    if found := faults(path):  # PP-OCR's detector averages whole images in one pool
+        assert all(each.code == "float16" and "an average pool" in each.message for each in found)
+        graphopt.optimize(path, tmp_path / "m.mnn")
+        assert faults(tmp_path / "m.mnn") == []
 
 
 @pytest.mark.parametrize("case", MOVABLE)

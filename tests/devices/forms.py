@@ -241,6 +241,32 @@ form(
     zero=number(0),
 )
 form(
+    "attention with empty rows",
+    {"qn": (2, 3, 6, 8), "kn": (2, 3, 8, 20), "seen": np.tri(6, 20, k=-2, dtype=bool)},
+    "s = MatMul(qn, kn) mask = Where(seen, zero, lowest) m = Add(s, mask) p = Softmax(m) b = IsNaN(p) "
+    "y = Where(b, zero, p)",
+    zero=number(0),
+    lowest=number(np.finfo("float32").min),
+)
+form(
+    "a list that starts empty",
+    {"x": number([-1, 2, -3, 4, 5]), "count": np.array(5)},
+    """y = Loop<body = g (int64 i, bool go, float[n] kept) => (bool on, float[m] more) {
+        on = Identity(go) item = Gather(x, i) is_kept = Greater(item, zero) row = Reshape(item, one)
+        more = If(is_kept) <then_branch = a () => (float[k] longer) { longer = Concat<axis=0>(kept, row) },
+            else_branch = b () => (float[k] same) { same = Identity(kept) }> }>(count, yes, nothing)""",
+    zero=number(0),
+    one=ints(1),
+    yes=np.array(True),
+    nothing=number([]),
+)
+form(
+    "bytes",
+    {"x": np.uint8([[0, 3, 130, 255]])},
+    "m = Mul(x, k) s = Sub(m, k) c = Greater(s, k) y = Where(c, s, x)",
+    k=np.uint8(7),
+)
+form(
     "attention of rank 3",
     {"q": (3, 6, 8), "k": (3, 8, 20)},
     "s = MatMul(q, k) p = Softmax(s) y = MatMul(k2, p)",
@@ -299,7 +325,7 @@ form(
 )
 form(
     "counting loop",
-    {"x": (4, 3), "count": np.array(4, "int64")},
+    {"x": np.abs(normal(4, 3)), "count": np.array(4, "int64")},  # a sum that cancels has no digits left in float16
     "y, z, k = Loop(count, , one) <body = b (int64 i, bool c, float h) => (bool d, float n, float[] r, int64 j) "
     "{ d = Identity(c) r = Gather(x, i) s = ReduceSum<keepdims=0>(r) n = Add(h, s) j = Identity(i) }>",
     "y z k",

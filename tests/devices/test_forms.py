@@ -65,7 +65,9 @@ def test_in_float16(name, low_memory, converted, there):
 
 
 def test_check_finds_no_hazard_in_them(converted):
-    assert {name: found for name, (path, *_) in converted.items() if (found := avoidable(path))} == {}
+    hazards = {name: found for name, (path, *_) in converted.items() if (found := avoidable(path))}
+    (of_the_models_own_number,) = hazards.pop("attention with empty rows")
+    assert "values past 65,504" in of_the_models_own_number.message and hazards == {}
 
 
 def test_the_forms_hold_every_op_that_the_importer_names(converted):

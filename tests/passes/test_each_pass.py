@@ -119,7 +119,7 @@ CASES = {
     "fuse-relu-into-binary": (with_input(lambda b, x: relu(b, b.binary("ADD", x, x))), "BinaryOp"),
     "speed-up-gelu": (
         lambda b: b.unary("GELU_STANDARD", b.plain_input(3, 50, value=b.normal(3, 50) * 3)),
-        "ReLU6 UnaryOp" + " BinaryOp" * 6,
+        "ReLU6 UnaryOp" + " BinaryOp" * 7,  # one of them because an input may be very low
     ),
     "speed-up-means": (
         lambda b: b.op(OpType.Reduction, [b.convert(b.conv(image(b), 8, 8), C4, NCHW)], MEAN_OF_AN_IMAGE),

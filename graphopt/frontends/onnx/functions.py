@@ -5,6 +5,7 @@ from collections.abc import Iterable
 from typing import Any
 
 import onnx
+from onnx import TensorProto, helper
 
 from graphopt.errors import Refusal, UnsupportedError
 from graphopt.files.onnx_file import MAX_NESTING
@@ -12,6 +13,13 @@ from graphopt.frontends.onnx.node import Node
 from graphopt.frontends.onnx.validation import type_of
 
 Schema = Any  # onnx.defs.OpSchema, whose type stubs lack the members for functions
+
+_BYTES = TensorProto.UINT8, TensorProto.INT8
+_EXACT_IN_INT32 = {
+    *("Abs", "Add", "Clip", "Div", "Max", "Min", "Mod", "Mul", "Neg", "Sub", "Where"),
+    *("Equal", "Greater", "GreaterOrEqual", "Less", "LessOrEqual"),
+    *("ArgMax", "ArgMin", "BitwiseAnd", "BitwiseNot", "BitwiseOr", "BitwiseXor"),
+}
 
 
 def has_function(schema: Schema) -> bool:
@@ -37,6 +45,21 @@ def body_for(node: Node, schema: Schema) -> onnx.FunctionProto:
     absent = {name for position, name in enumerate(function.input) if node.optional(position) is None}
     _fill_in(function.node, attributes, absent)
     return function
+
+
+def computes_on_bytes(node: Node) -> bool:
+    return node.op in _EXACT_IN_INT32 and any(value and value.onnx_type in _BYTES for value in node.values)
+
+
+def body_in_int32(node: Node, result_type: int) -> onnx.FunctionProto:
+    """The node between casts, since MNN does not compute on bytes. The last one wraps around, as the op would."""
+    names = [f"x{at}" if value else "" for at, value in enumerate(node.values)]
+    narrow = [name for name, value in zip(names, node.values, strict=True) if value and value.onnx_type in _BYTES]
+    nodes = [helper.make_node("Cast", [name], [f"{name}/int32"], to=TensorProto.INT32) for name in narrow]
+    nodes.append(helper.make_node(node.op, [f"{name}/int32" if name in narrow else name for name in names], ["wide"]))
+    nodes[-1].attribute.extend(node.proto.attribute)
+    nodes.append(helper.make_node("Cast", ["wide"], ["y"], to=result_type))
+    return onnx.FunctionProto(input=names, output=["y"], node=nodes)
 
 
 def without_functions(proto: onnx.ModelProto) -> onnx.ModelProto:

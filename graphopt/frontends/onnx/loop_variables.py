@@ -4,11 +4,11 @@ import copy
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from onnx import GraphProto
+from onnx import GraphProto, NodeProto
 
 from graphopt.errors import Refusal
 from graphopt.frontends.onnx.node import Value
-from graphopt.frontends.onnx.protos import fed_inputs, needed_nodes
+from graphopt.frontends.onnx.protos import fed_inputs, graphs_in, needed_nodes
 
 
 class Variables(NamedTuple):
@@ -49,3 +49,24 @@ def sort_variables(body: GraphProto, start: Sequence[Value]) -> Variables:
     if any(names[at] in read for at in found.grown):
         raise Refusal("its body reads a sequence that it is building")
     return found
+
+
+def only_appends(body: GraphProto, at: int) -> bool:
+    """Whether the body adds rows to the end of this variable, perhaps in an If, and never looks at what it holds."""
+    graphs = list(graphs_in(body))
+    producers = {name: (node, place) for g in graphs for node in g.node for place, name in enumerate(node.output)}
+    variable, chain = fed_inputs(body)[2 + at].name, [body.output[1 + at].name]  # a name for each time it is read
+    for number, name in enumerate(chain):
+        if name == variable or name in chain[:number]:
+            continue
+        node, place = producers.get(name, (NodeProto(), 0))
+        is_along_rows = any(each.name == "axis" and each.i == 0 for each in node.attribute)
+        if node.op_type == "If":
+            chain += [each.g.output[place].name for each in node.attribute if place < len(each.g.output)]
+        elif node.input and (node.op_type == "Identity" or (node.op_type == "Concat" and is_along_rows)):
+            chain.append(node.input[0])
+        else:
+            return False
+    reads = [name for g in graphs for node in g.node for name in node.input]
+    reads += [output.name for g in graphs for output in g.output]
+    return sum(name in chain for name in reads) == len(chain)

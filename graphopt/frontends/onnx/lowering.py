@@ -138,7 +138,9 @@ class GraphLowering:
         return [self._value(name) for name in outputs]
 
     def expand(self, node: Node) -> list[Value | None]:
-        function = functions.body_for(node, self._schema(node.proto))
+        return self._call(functions.body_for(node, self._schema(node.proto)), node)
+
+    def _call(self, function: onnx.FunctionProto, node: Node) -> list[Value | None]:
         prefix = f"{self.prefix}{node.proto.name or node.proto.output[0]}/"
         inner = GraphLowering(self.conversion, self.assembly, self.opsets | opsets_of(function), prefix=prefix)
         inner.values.update({name: value for name, value in zip(function.input, node.values, strict=False) if value})
@@ -214,6 +216,8 @@ class GraphLowering:
                 self._bind(name, value._replace(tensor=x.assume(dims=shape) if is_new else x), is_new)
 
     def _apply_lowering(self, node: Node, types: dict[str, onnx.TypeProto]) -> Tensor | Lowered:
+        if functions.computes_on_bytes(node) and (result := types.get(node.proto.output[0])):
+            return self._call(functions.body_in_int32(node, result.tensor_type.elem_type), node)
         refuse_other_types(node, types)
         refuse_overflow(node)
         lowering = LOWERINGS.get(_key_of(node.proto))

@@ -11,9 +11,13 @@ from graphopt.graph.op_graph import Tensor
 from graphopt.graph.ops.compute import reduce, select, softmax, to_float, unequal
 from graphopt.graph.ops.extremes import Kind, kinds_in, may_be_nan
 from graphopt.mnn.tables import BinaryOpOperation as Binary
+from graphopt.mnn.tables import OpType
 from graphopt.passes.fuse.algebra import as_binary, either_way
+from graphopt.passes.fuse.paths import MOVERS
 
 _LOSE_NAN = {"Abs", "Clip", "Exp", "HardSigmoid", "LeakyRelu", "Max", "Min", "PRelu", "Relu", "Sigmoid", "Sign"}
+_KEEP_A_MASK = {*MOVERS, OpType.StridedSlice, OpType.BroadcastTo}
+_SWALLOWING = -1e30
 _LAYERS = {"Conv", "ConvTranspose", "Gemm", "MatMul", "Einsum", "LSTM", "GRU", "RNN"}
 
 
@@ -57,8 +61,22 @@ def _may_be_masked(x: Tensor) -> bool:
 
 def _masked_softmax(scores: Tensor, mask: Tensor) -> Tensor:
     """The mask shows which rows are empty. It is smaller than the scores, and all layers share it."""
-    is_seen = reduce("MAXIMUM", mask, [-1]) > -math.inf
+    peak = reduce("MAXIMUM", mask, [-1])
+    if _swallows_scores(mask):  # an empty row is then even, not NaN. Spelled out, it is so in float16 too
+        is_seen = peak >= 0
+        return softmax(scores * to_float(is_seen) + select(is_seen, mask, 0), -1)
+    is_seen = peak > -math.inf
     return softmax(scores + select(is_seen, mask, 0), -1) * to_float(is_seen)
+
+
+def _swallows_scores(mask: Tensor) -> bool:
+    """Whether it holds only 0 and a finite number so low that adding a score does not change it."""
+    while (op := None if mask.is_constant else mask.producer) and op.type in _KEEP_A_MASK:
+        mask = mask.operands[0]
+    if op is None or op.type != OpType.Select:
+        return False
+    low, high = sorted(math.nan if x.number is None else x.number for x in mask.operands[1:])
+    return -math.inf < low <= _SWALLOWING and high == 0
 
 
 def with_nan_as_zero(node: Node) -> Tensor | None:

@@ -19,7 +19,7 @@ from graphopt.graph.ops.compute import (
     to_float,
     unary,
 )
-from graphopt.graph.ops.extremes import is_a_layers_result, may_be_very_low
+from graphopt.graph.ops.extremes import may_be_tiny, may_be_very_low
 from graphopt.inference.base import INT_MAX, INT_MIN
 from graphopt.mnn import tables as t
 from graphopt.mnn.tables import OpType
@@ -76,7 +76,7 @@ def log_softmax(x: Tensor, axis: int) -> Tensor:
 
 def tanh(x: Tensor) -> Tensor:
     """MNN's TANH has an absolute error of 1e-7, which shows only in a tensor that is near zero as a whole."""
-    if is_a_layers_result(x):
+    if not may_be_tiny(x):
         return unary("TANH", x)
     return select(absolute(x) < 0.01, x, unary("TANH", x))
 

@@ -25,8 +25,7 @@ from graphopt.mnn.tables import UnaryOpOperation as Unary
 from graphopt.mnn.values import Array, segment_values, stored_values
 from graphopt.mnn.weights import CONVOLUTIONS, DECONVOLUTIONS, Weights
 
-_LEAST_USUAL_WEIGHT = 1e-3  # of the largest among a layer's first ones
-_FIRST_WEIGHTS = 4096
+_LEAST_USUAL_BIAS = 1e-3  # of the largest in a layer
 _NEAR = 8  # ops
 
 
@@ -91,7 +90,7 @@ _MIXERS = {
     *(*CONVOLUTIONS, *DECONVOLUTIONS, OpType.MatMul, OpType.BatchMatMul, OpType.InnerProduct, OpType.LayerNorm),
     *(OpType.LSTM, OpType.RNN, OpType.RNNSequenceGRU),
 }
-_KEEP_THE_SIZE = {*_PICKERS - {OpType.Concat, OpType.Pack, OpType.Select}, OpType.DepthToSpace, OpType.Scale}
+_KEEP_THE_SIZE = {*_PICKERS - {OpType.Concat, OpType.Pack, OpType.Select}, OpType.DepthToSpace}
 _SOURCES = {OpType.Input, OpType.If, OpType.While}
 _NOT_FOLLOWED = {*_MIXERS, *_SOURCES, OpType.Const, OpType.Softmax}
 
@@ -106,17 +105,32 @@ def may_be_nan(x: Tensor) -> bool:
     return Kind.NAN in kinds_in(x)
 
 
-def is_a_layers_result(x: Tensor, reach: int = _NEAR) -> bool:
-    """Whether it is as large as what a layer with usual weights gives, since no factor came after that layer."""
-    op = None if isinstance(x, Constant) else x.producer
-    if op is None or not reach:
-        return False
+def may_be_tiny(x: Tensor, reach: int = _NEAR) -> bool:
+    """As a whole. It cannot be if a bias was added to it, or it was normalized, and no factor came after that."""
+    if isinstance(x, Constant):
+        return _is_tiny(stored_values(x.stored, x.stored_dtype).chunks())
+    if (op := x.producer) is None or not reach:
+        return True
     if (weights := Weights.of(op)) and not weights.are_inputs:
-        values = weights.values()
-        return bool(np.abs(values.read(0, min(values.size, _FIRST_WEIGHTS))).max(initial=0) >= _LEAST_USUAL_WEIGHT)
+        return _is_tiny([weights.bias])
+    if isinstance(op.main, t.Blob) and op.main.dataType in BLOB_TYPES:
+        return _is_tiny(_chunks_of(op.main))
+    if isinstance(op.main, t.Scale) and op.main.biasData:
+        return _is_tiny([op.main.biasData.array("float32")])
     operation = op.main.opType if isinstance(op.main, t.BinaryOp | t.UnaryOp) else None
-    keeps_the_size = op.type in _KEEP_THE_SIZE or operation is Binary.ADD or operation is Unary.BNLL
-    return op.type == OpType.LayerNorm or (keeps_the_size and any(is_a_layers_result(y, reach - 1) for y in x.operands))
+    if operation is Binary.ADD:
+        return all(may_be_tiny(y, reach - 1) for y in x.operands)
+    if op.type in _KEEP_THE_SIZE or operation is Unary.BNLL:
+        return may_be_tiny(x.operands[0], reach - 1)
+    return op.type != OpType.LayerNorm
+
+
+def _is_tiny(chunks: Iterable[Array]) -> bool:
+    return all(np.abs(chunk).max(initial=0) < _LEAST_USUAL_BIAS for chunk in chunks)
+
+
+def _chunks_of(blob: t.Blob) -> Iterable[Array]:
+    return (chunk for part in segments(blob) if part.payload for chunk in segment_values(part).chunks())
 
 
 def kinds_in(x: Tensor) -> Kinds:
@@ -145,7 +159,7 @@ def _followed(y: Tensor) -> list[Tensor]:
 def _derived(y: Tensor, given: list[Kinds]) -> Kinds:
     op = y.producer
     if op is not None and isinstance(op.main, t.Blob) and op.main.dataType in BLOB_TYPES:
-        return _kinds_of(chunk for part in segments(op.main) if part.payload for chunk in segment_values(part).chunks())
+        return _kinds_of(_chunks_of(op.main))
     if y.dtype == "int32":
         return _of_integers(y)
     if op is None or op.type in _SOURCES:

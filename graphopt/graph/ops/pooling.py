@@ -151,7 +151,10 @@ def offsets_of_maxima(x: Tensor, windows: list[Window], rounds_up: bool, by_colu
         at, _ = _places(x, axis + 2, window, rounds_up)
         at = unsqueeze(at, [each for each in range(2 * count) if each not in (axis, count + axis)])
         if window.before or window.after or window.same or rounds_up:
-            inside, at = inside * (at >= 0) * (at < size), clamp(at, 0, size - 1)
+            inside = inside * (at >= 0) * (at < size)
+            if window.dilation > 1:  # a tap before the data stands for the first inside it, which wins if all are -inf
+                at = select(at < 0, at % window.dilation, at)
+            at = clamp(at, 0, size - 1)
         coordinates.append(at)
 
     def pixels(order: slice) -> Tensor:

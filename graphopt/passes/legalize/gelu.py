@@ -3,7 +3,8 @@
 from graphopt.graph.op_graph import Graph, Tensor
 from graphopt.graph.ops.activations import clipped
 from graphopt.graph.ops.builder import binary
-from graphopt.graph.ops.compute import unary
+from graphopt.graph.ops.compute import maximum, select, unary
+from graphopt.graph.ops.extremes import may_be_nan, may_be_very_low
 from graphopt.inference.sizes import product
 from graphopt.mnn.encodings import FLOAT16
 from graphopt.mnn.tables import BinaryOp, Op, OpType, UnaryOp
@@ -80,6 +81,9 @@ def may_be_part(op: Op) -> bool:
 
 
 def _through_sigmoid(x: Tensor) -> Tensor:
+    if may_be_very_low(x):  # the gate never quite closes
+        lowest = -_PEAK / _SHRINK
+        x = select(x < lowest, lowest, x) if may_be_nan(x) else maximum(x, lowest)
     layer = weights_of(x.graph, path_to(x)[0].sole_producer)
     u = x * _SHRINK
     near = clipped(u, -_PEAK, _PEAK)

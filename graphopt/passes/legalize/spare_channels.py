@@ -4,6 +4,7 @@ An NC4HW4 tensor holds its channels in groups, and the last group may have spare
 one such tensor to another, even through conversions. So what the spare places hold lands where the zeros should be.
 """
 
+from graphopt.compat.shapes import WIDEST_PACK
 from graphopt.graph.op_graph import Tensor
 from graphopt.inference.sizes import may_be_equal
 from graphopt.mnn.tables import MNN_DATA_FORMAT as Layout
@@ -11,8 +12,6 @@ from graphopt.mnn.tables import BinaryOp, OpType, Relu6
 from graphopt.mnn.tables import BinaryOpOperation as Binary
 from graphopt.mnn.weights import CONVOLUTIONS, DECONVOLUTIONS
 from graphopt.passes.fuse.paths import MOVERS
-
-LARGEST_GROUP = 16  # on AVX-512
 
 _SLICES = {OpType.Slice, OpType.SliceTf, OpType.StridedSlice, OpType.Crop, OpType.Gather, OpType.GatherV2}
 _JOINED = {*MOVERS, *_SLICES, OpType.Identity, OpType.Concat, OpType.Padding}
@@ -28,7 +27,7 @@ def may_copy_spare_places(y: Tensor) -> bool:
     grown = [
         after
         for before, after in zip(x.shape, y.shape, strict=True)
-        if before != after and isinstance(before, int) and before % LARGEST_GROUP
+        if before != after and isinstance(before, int) and before % WIDEST_PACK
     ]
     becomes_channels = any(may_be_equal(size, end.fact.channels or size) for end in _packed_ends(y) for size in grown)
     return becomes_channels and not _has_zeros_to_spare(x)

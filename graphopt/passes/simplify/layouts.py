@@ -4,6 +4,7 @@ import functools
 from dataclasses import dataclass, field
 
 from graphopt.compat.float16 import FLOAT16_MAX
+from graphopt.compat.shapes import WIDEST_PACK
 from graphopt.graph.op_graph import Graph, Tensor
 from graphopt.graph.ops.arrange import convert
 from graphopt.graph.ops.builder import builder, constant, emit
@@ -14,7 +15,6 @@ from graphopt.mnn.tables import BinaryOpOperation as Binary
 from graphopt.mnn.tables import UnaryOpOperation as Unary
 from graphopt.passes.fuse.affine import affine_of, scale_table
 from graphopt.passes.fuse.paths import MOVERS, nc4hw4_source
-from graphopt.passes.legalize.spare_channels import LARGEST_GROUP
 from graphopt.passes.rules import sweep
 from graphopt.passes.simplify.chains import ONE_ELEMENT_AT_A_TIME, reshaped_from
 
@@ -111,7 +111,7 @@ def _adds_zero_channels(op: Op, y: Tensor, inputs: list[Tensor]) -> bool:
     if amounts is None or not isinstance(channels := inputs[0].fact.channels, int):
         return False
     added = y.fact.channels - channels if isinstance(y.fact.channels, int) else 0
-    return added > 0 and channels % LARGEST_GROUP == 0 and amounts.ravel().tolist() == [0, 0, 0, added, 0, 0, 0, 0]
+    return added > 0 and channels % WIDEST_PACK == 0 and amounts.ravel().tolist() == [0, 0, 0, added, 0, 0, 0, 0]
 
 
 def _is_packable(x: Tensor) -> bool:

@@ -1,9 +1,11 @@
 """What today's PyTorch exports, in the forms that are quick. A slow form is only where its hazard can occur."""
 
+import copy
 from collections import Counter
 
 import numpy as np
 import pytest
+from onnx import numpy_helper
 
 import graphopt
 from graphopt.mnn.tables import OpType
@@ -43,16 +45,19 @@ def test_squeeze_and_excitation_converts_no_image_back(side, op, agrees):
 @pytest.mark.parametrize(
     ("nodes", "is_plain"),
     [
-        ("c = Conv(x, w) y = Tanh(c)", True),
-        ("c = Conv(x, w) s = Softplus(c) y = Tanh(s)", True),
+        ("c = Conv(x, w, b) y = Tanh(c)", True),
+        ("c = Conv(x, w, b) s = Softplus(c) y = Tanh(s)", True),
+        ("c = Conv(x, w) n = BatchNormalization(c, one, b, one, one) y = Tanh(n)", True),
         ("c = Conv(x, tiny) y = Tanh(c)", False),
-        ("c = Conv(x, w) t = Transpose(c) s = Div(t, cap) y = Tanh(s)", False),
+        ("s = Div(x, cap) c = Conv(s, w) y = Tanh(c)", False),
+        ("c = Conv(x, w, b) t = Transpose(c) s = Div(t, cap) y = Tanh(s)", False),
         ("s = Div(x, cap) y = Tanh(s)", False),
     ],
 )
 def test_tanh_is_one_op_unless_its_input_may_be_tiny(nodes, is_plain, run, tmp_path):
     weights = normal(8, 8, 1, 1)
-    model = parsed(f"(float[1,8,4,4] x) => (y) {{ {nodes} }}", w=weights, tiny=weights * 1e-6, cap=np.float32(1e6))
+    constants = {"w": weights, "tiny": weights * 1e-6, "cap": np.float32(1e6), "b": normal(8), "one": np.ones(8, "f")}
+    model = parsed(f"(float[1,8,4,4] x) => (y) {{ {nodes} }}", **constants)
     assert ("Select" not in graphopt.convert(model, tmp_path / "m.mnn").optimize.op_counts_after) == is_plain
     sample = {"x": normal(1, 8, 4, 4)}
     (expected,) = reference_session(model).run(None, sample)
@@ -132,3 +137,26 @@ def test_a_sort_of_too_many_fails_the_run(run, tmp_path, monkeypatch):
     assert result(15) == [14, 0, 0, 0]
     with pytest.raises(graphopt.RunError):
         result(16)
+
+
+def test_a_row_of_the_lowest_float_is_even_and_can_be_made_safe(agrees, tmp_path):
+    model = copy.deepcopy(ATTENTION)
+    (never,) = (each for each in model.graph.initializer if each.name == "never")
+    never.CopyFrom(numpy_helper.from_array(np.finfo("float32").min, "never"))
+    seen = np.tri(6, 9, k=-2, dtype=bool)[None, None]
+    sample = {"q": normal(1, 2, 6, 8), "k": normal(1, 2, 8, 9), "v": normal(1, 2, 9, 8), "seen": seen}
+    agrees(model, sample)
+    report = graphopt.convert(model, tmp_path / "safe.mnn", fp16_safe=True, calibration=[sample])
+    assert "limited 1 mask to 10,000, to fit float16" in report.optimize.notes
+
+
+def test_gelu_of_a_masked_value_is_zero(run, tmp_path):
+    model = parsed("(float[n] x) => (y) { y = Gelu(x) }", opset=20)
+    graphopt.convert(model, tmp_path / "m.mnn")
+    assert np.abs(run(tmp_path / "m.mnn", {"x": np.float32([-1e30, -1e9, -10])})["y"]).max() < 1e-6
+
+
+def test_gelu_keeps_a_nan_that_the_graph_makes(run, tmp_path):
+    graphopt.convert(parsed("(float[n] x) => (y) { l = Log(x) y = Gelu(l) }", opset=20), tmp_path / "m.mnn")
+    found = run(tmp_path / "m.mnn", {"x": np.float32([-1, 2] * 8)})["y"]
+    np.testing.assert_allclose(found, [np.nan, 0.52394] * 8, atol=3e-5)

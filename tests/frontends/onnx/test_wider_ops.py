@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 from onnx import helper
 
+import graphopt
 from tests.frontends.onnx.models import ints, normal, one_node, parsed, random
 
 
@@ -287,3 +288,41 @@ def test_onnxruntimes_own_ops(agrees, name, operands, samples, options):
 @pytest.mark.parametrize("name", ["LayerNormalization", "SimplifiedLayerNormalization"])
 def test_the_norms_that_it_adds_to_onnxs_own_domain(op, name):
     op(name, ["x", normal(8)], *tokens(x=8), opset=13, epsilon=1e-3)
+
+
+@pytest.mark.parametrize("dtype", ["int8", "uint8"])
+@pytest.mark.parametrize("name", ["Add", "Sub", "Mul", "Div", "Mod", "Max", "Min", "Less", "Equal", "BitwiseXor"])
+def test_arithmetic_on_bytes_wraps_around(name, dtype, agrees):
+    model = parsed(f"({dtype}[256,1] x) => (y) {{ y = {name}(x, z) }}", z=np.arange(1, 250, 7).astype(dtype))
+    agrees(model, {"x": np.arange(256).astype(dtype)[:, None]})
+
+
+def test_a_dilated_window_of_minus_infinity_names_its_first_pixel(run, tmp_path):
+    nodes = "y, at = MaxPool<kernel_shape=[3], dilations=[2], pads=[1,1]>(x)"
+    graphopt.convert(parsed(f"(float[1,1,6] x) => (y, at) {{ {nodes} }}"), tmp_path / "m.mnn")
+    found = run(tmp_path / "m.mnn", {"x": np.full((1, 1, 6), -np.inf, "float32")})
+    assert found["at"].ravel().tolist() == [1, 0, 1, 2]
+
+
+APPENDING = """(float[n] x, int64 count) => (y) {
+    kept = Loop<body = g (int64 i, bool go, float[k] list) => (bool on, float[m] more) {
+        on = Identity(go) item = Gather(x, i) is_kept = Greater(item, zero) row = Reshape(item, one)
+        more = If(is_kept) <then_branch = a () => (float[j] longer) { longer = Concat<axis=0>(ORDER) },
+            else_branch = b () => (float[j] same) { same = Identity(list) }> }>(count, yes, nothing)
+    y = Concat<axis=0>(kept, x) }"""
+
+
+def appending(order):
+    constants = {"zero": np.float32(0), "one": np.int64([1]), "yes": np.array(True), "nothing": np.float32([])}
+    return parsed(APPENDING.replace("ORDER", order), **constants)
+
+
+def test_a_loop_appends_to_a_list_that_starts_empty(agrees):
+    rows = [-1, 2, -3, 4, 5], [-1, -2], [3]
+    agrees(appending("list, row"), *({"x": np.float32(row), "count": np.array(len(row))} for row in rows))
+
+
+@pytest.mark.parametrize("order", ["row, list", "list, list, row"])
+def test_other_uses_of_such_a_list_are_refused(order, tmp_path):
+    with pytest.raises(graphopt.UnsupportedError, match="empty"):
+        graphopt.convert(appending(order), tmp_path / "m.mnn")

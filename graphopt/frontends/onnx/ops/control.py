@@ -2,11 +2,12 @@
 
 from collections.abc import Callable, Sequence
 
+import numpy as np
 from onnx import GraphProto, TensorProto
 
 from graphopt.errors import Refusal
 from graphopt.frontends.onnx.integers import TOO_WIDE, after_iterations, overflows
-from graphopt.frontends.onnx.loop_variables import sort_variables
+from graphopt.frontends.onnx.loop_variables import only_appends, sort_variables
 from graphopt.frontends.onnx.node import Build, Lowered, Node, Surroundings, Value, lowers
 from graphopt.frontends.onnx.ops.sequences import sequence_of_rows
 from graphopt.graph.op_graph import Tensor
@@ -66,7 +67,10 @@ def repeat(node: Node, count: Tensor, going: Tensor | None, start: Sequence[Valu
     return [Value(x, value.onnx_type, after_iterations(value), may_be_empty=value.may_be_empty) for x, value in pairs]
 
 
-@lowers("Loop", limits=f"{_NEEDS_MODULES}. Loop variables keep their rank, and do not start empty")
+@lowers(
+    "Loop",
+    limits=f"{_NEEDS_MODULES}. Loop variables keep their rank. One may start empty only if the body just appends to it",
+)
 def loop(node: Node) -> Lowered:
     start = [node.value(at) for at in range(2, len(node.values))]
     graph, carried, grown = sort_variables(node.attribute("body"), start)
@@ -74,6 +78,11 @@ def loop(node: Node) -> Lowered:
         raise Refusal(
             f"its body has {len(graph.output) - 1} results, but needs {len(start)}: one for each loop variable"
         )
+    # MNN cannot carry an empty tensor. So a list that starts empty gets a spare first row, and loses it afterwards.
+    lists = [at for at in carried if _has_no_rows(start[at].tensor) and only_appends(graph, at)]
+    for at in lists:
+        row = np.zeros([1, *start[at].tensor.fixed_dims()[1:]], "float32" if start[at].tensor.is_float else "int32")
+        start[at] = Value(constant(row), start[at].onnx_type)
     order = [*carried, *grown, *range(len(start), len(graph.output) - 1)]  # of the outputs that MNN's loop gives
 
     def body(inner: Surroundings, number: Tensor, going: Tensor, values: list[Value]) -> list[Value]:
@@ -86,9 +95,15 @@ def loop(node: Node) -> Lowered:
 
     results = _run(node, [start[at] for at in carried], body, stacks=len(order) > len(carried)) if order else []
     outputs = dict(enumerate(start)) | dict(zip(order, results, strict=True))
+    for at in lists:
+        outputs[at] = outputs[at]._replace(tensor=cut(outputs[at].tensor, 0, 1, INT_MAX), may_be_empty=True)
     for at in grown:
         outputs[at] = sequence_of_rows(outputs[at], all(isinstance(size, int) for size in outputs[at].tensor.dims[1:]))
     return list(outputs.values())
+
+
+def _has_no_rows(x: Tensor) -> bool:
+    return x.is_constant and x.dims[:1] == (0,)
 
 
 def _run(node: Node, start: list[Value], body: Body, stacks: bool) -> Sequence[Value]:
