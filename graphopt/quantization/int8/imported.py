@@ -14,7 +14,7 @@ from graphopt.passes.fuse.paths import MOVERS
 from graphopt.quantization.int8.annotation import lowest_value, mark, store_depthwise
 from graphopt.quantization.int8.given_grids import regions_on_given_grids
 from graphopt.quantization.int8.regions import Regions, obstacles_in, plan
-from graphopt.quantization.int8.saturation import clip_in_convolutions, needed_clips
+from graphopt.quantization.int8.saturation import clip_in_convolutions, drop_covered_clips, needed_clips
 
 _STRETCHES = np.linspace(1, 1.6, 400)  # a kernel has so few weights that some scale nearly fits them all
 
@@ -33,6 +33,7 @@ def adopt_int8_params(
     }
     obstacle = obstacles_in(graph)
     convolutions = {op for op in graph if obstacle(op) is None and _has_int8_weights(op, recenters)}
+    drop_covered_clips(graph, clips, convolutions)
     clip_in_convolutions(graph, clips, convolutions)
     regions, params_of = regions_on_given_grids(graph, convolutions, clips)
     between_grids = {op for op in clips if op not in regions.ops and graph.input(op) in params_of}

@@ -31,6 +31,18 @@ _BLENDERS = {*MOVERS, OpType.Slice, OpType.StridedSlice, OpType.Pooling, OpType.
 _FAR = 1e4  # where each function that has a lookup table is constant or linear
 
 
+def drop_covered_clips(graph: Graph, clips: Mapping[Op, Int8Params], convolutions: Collection[Op]) -> None:
+    """Remove a layer's own clip, such as one to ±1, if its grid ends there too. It would keep the layer in float."""
+    for op, params in clips.items():
+        y = path_to(graph.input(op))[0]
+        if (own := y.sole_producer) is None or own in clips or (bounds := clip_range(y)) is None:
+            continue
+        (low, high), half_a_step = ends_of(params), 0.51 * params.scale
+        is_covered = bounds[0] - half_a_step <= low and high <= bounds[1] + half_a_step
+        if is_covered and path_to(graph.input(own))[0].producer in convolutions:
+            graph.bypass(own, graph.inputs(own))
+
+
 def clip_in_convolutions(graph: Graph, clips: MutableMapping[Op, Int8Params], convolutions: Collection[Op]) -> None:
     """Between convolutions, stretch a grid that starts at 0 so that it ends at 6. The ReLU6 flag then clips it.
 

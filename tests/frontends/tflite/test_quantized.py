@@ -67,8 +67,9 @@ def narrow_sum(dtype):
         (narrow_chain("uint8", (0, 7.3), (0, 3.1)), 0),
         (narrow_chain("int8", (-1.1, 1.3), (0, 0.7)), 1),
         (narrow_sum("int8"), 2),
+        (narrow_chain("int8", (-1, 1)), 1),
     ],
-    ids=["relu6", "relu", "wide", "linear", "sum"],
+    ids=["relu6", "relu", "wide", "linear", "sum", "round"],
 )
 def test_a_gpu_clips_where_the_grids_end(model, inner_clips, tmp_path):
     """It computes in float, as the CPU does without `quantInfo`."""
@@ -295,3 +296,12 @@ def test_a_skip_connection_does_not_coarsen_its_source(dtype, tmp_path):
     assert len(int8_convolutions(Scope(converted(model, tmp_path, 0.2)))) == 4
     sample, expected = sample_and_result(model)
     assert relative_error(expected["y"], graphopt.run(tmp_path / "model.mnn", sample)["y"]) < 0.01
+
+
+@pytest.mark.parametrize(("ends", "in_int8"), [((-1, 1), 2), ((-0.6, 0.7), 2), ((-3.1, 3.2), 1)])
+def test_a_layer_that_clips_to_one_computes_in_int8_if_its_grid_ends_there(ends, in_int8, tmp_path):
+    g = Graph()
+    x = g.input(SHAPE, **signed("int8", 4))
+    clipped = layer(g, "CONV_2D", x, (8, 3, 3, 8), grid("int8", *ends), fusedActivationFunction=2)
+    model = g.returns(layer(g, "CONV_2D", clipped, (8, 1, 1, 8), signed("int8", 3.3), seed=1))
+    assert len(int8_convolutions(Scope(converted(model, tmp_path)))) == in_int8
