@@ -107,22 +107,25 @@ def may_be_nan(x: Tensor) -> bool:
 
 def may_be_tiny(x: Tensor, reach: int = _NEAR) -> bool:
     """As a whole. It cannot be if a bias was added to it, or it was normalized, and no factor came after that."""
-    if isinstance(x, Constant):
-        return _is_tiny(stored_values(x.stored, x.stored_dtype).chunks())
-    if (op := x.producer) is None or not reach:
+    if not x.is_data or (op := x.producer) is None or not reach:  # a table of constants may hold any values
         return True
     if (weights := Weights.of(op)) and not weights.are_inputs:
         return _is_tiny([weights.bias])
-    if isinstance(op.main, t.Blob) and op.main.dataType in BLOB_TYPES:
-        return _is_tiny(_chunks_of(op.main))
     if isinstance(op.main, t.Scale) and op.main.biasData:
         return _is_tiny([op.main.biasData.array("float32")])
     operation = op.main.opType if isinstance(op.main, t.BinaryOp | t.UnaryOp) else None
     if operation is Binary.ADD:
-        return all(may_be_tiny(y, reach - 1) for y in x.operands)
+        return not any(map(_is_a_usual_bias, x.operands)) and all(may_be_tiny(y, reach - 1) for y in x.operands)
     if op.type in _KEEP_THE_SIZE or operation is Unary.BNLL:
         return may_be_tiny(x.operands[0], reach - 1)
     return op.type != OpType.LayerNorm
+
+
+def _is_a_usual_bias(x: Tensor) -> bool:
+    if isinstance(x, Constant):
+        return not _is_tiny(stored_values(x.stored, x.stored_dtype).chunks())
+    main = x.producer.main if x.producer else None
+    return isinstance(main, t.Blob) and main.dataType in BLOB_TYPES and not _is_tiny(_chunks_of(main))
 
 
 def _is_tiny(chunks: Iterable[Array]) -> bool:

@@ -48,6 +48,7 @@ def test_squeeze_and_excitation_converts_no_image_back(side, op, agrees):
         ("c = Conv(x, w, b) y = Tanh(c)", True),
         ("c = Conv(x, w, b) s = Softplus(c) y = Tanh(s)", True),
         ("c = Conv(x, w) n = BatchNormalization(c, one, b, one, one) y = Tanh(n)", True),
+        ("s = Add(x, bias) y = Tanh(s)", True),
         ("c = Conv(x, tiny) y = Tanh(c)", False),
         ("s = Div(x, cap) c = Conv(s, w) y = Tanh(c)", False),
         ("c = Conv(x, w, b) t = Transpose(c) s = Div(t, cap) y = Tanh(s)", False),
@@ -57,7 +58,7 @@ def test_squeeze_and_excitation_converts_no_image_back(side, op, agrees):
 def test_tanh_is_one_op_unless_its_input_may_be_tiny(nodes, is_plain, run, tmp_path):
     weights = normal(8, 8, 1, 1)
     constants = {"w": weights, "tiny": weights * 1e-6, "cap": np.float32(1e6), "b": normal(8), "one": np.ones(8, "f")}
-    model = parsed(f"(float[1,8,4,4] x) => (y) {{ {nodes} }}", **constants)
+    model = parsed(f"(float[1,8,4,4] x) => (y) {{ {nodes} }}", bias=normal(4), **constants)
     assert ("Select" not in graphopt.convert(model, tmp_path / "m.mnn").optimize.op_counts_after) == is_plain
     sample = {"x": normal(1, 8, 4, 4)}
     (expected,) = reference_session(model).run(None, sample)
@@ -160,3 +161,11 @@ def test_gelu_keeps_a_nan_that_the_graph_makes(run, tmp_path):
     graphopt.convert(parsed("(float[n] x) => (y) { l = Log(x) y = Gelu(l) }", opset=20), tmp_path / "m.mnn")
     found = run(tmp_path / "m.mnn", {"x": np.float32([-1, 2] * 8)})["y"]
     np.testing.assert_allclose(found, [np.nan, 0.52394] * 8, atol=3e-5)
+
+
+def test_mish_of_a_constant_keeps_its_small_values(run, tmp_path):
+    table = np.linspace(-10, 10, 10_000, dtype="float32")
+    model = parsed("(float[1] x) => (y) { m = Mish(table) y = Mul(m, x) }", table=table)
+    graphopt.convert(model, tmp_path / "m.mnn")
+    (expected,) = reference_session(model).run(None, sample := {"x": np.float32([1])})
+    np.testing.assert_allclose(run(tmp_path / "m.mnn", sample)["y"], expected, rtol=1e-3, atol=1e-7)
