@@ -62,6 +62,15 @@ def scratch(near):
     return tempfile.TemporaryDirectory(dir=near.parent, prefix="benchmark-")
 
 
+def run_parts(description, *parts):
+    """Run the functions that the command line names, each with a new folder."""
+    by_name = {part.__name__: part for part in parts}
+    options = arguments(description, list(by_name))
+    for name in options.only:
+        with scratch(options.corpus) as temporary:
+            by_name[name](options.corpus, Path(temporary), options.runs)
+
+
 def run_once(command, folder):
     """The peak memory is that of the largest process, if the command starts others."""
     watched = [sys.executable, "-S", "-c", _WATCHER, *map(str, command)]

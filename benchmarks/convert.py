@@ -7,7 +7,7 @@ from pathlib import Path
 
 import numpy as np
 import onnx
-from common import GRAPHOPT, MNNCONVERT, arguments, heading, measure, row, scratch
+from common import GRAPHOPT, MNNCONVERT, heading, measure, row, run_parts
 
 from graphopt.runtime.process import Runtime
 
@@ -80,9 +80,4 @@ def operator_cases(corpus, folder, runs):
 
 
 if __name__ == "__main__":
-    every = conversion, large_conversion, external_data, large_external_data, operator_cases
-    parts = {part.__name__: part for part in every}
-    options = arguments(__doc__, list(parts))
-    for name in options.only:
-        with scratch(options.corpus) as temporary:
-            parts[name](options.corpus, Path(temporary), options.runs)
+    run_parts(__doc__, conversion, large_conversion, external_data, large_external_data, operator_cases)

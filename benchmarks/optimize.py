@@ -1,20 +1,17 @@
 """`optimize`: op counts, inference speed against the original, and its own cost beside MNNConvert."""
 
-from pathlib import Path
-
 from common import (
     GRAPHOPT,
     MNNCONVERT,
     OTHERS,
-    arguments,
     heading,
     measure,
     of_each_shape,
     race,
     row,
     run_once,
+    run_parts,
     sample_of,
-    scratch,
 )
 from synthetic import many_ops
 
@@ -83,8 +80,4 @@ def cost(corpus, folder, runs):
 
 
 if __name__ == "__main__":
-    parts = {part.__name__: part for part in (inference, others, shape_arithmetic, cost)}
-    options = arguments(__doc__, list(parts))
-    for name in options.only:
-        with scratch(options.corpus) as temporary:
-            parts[name](options.corpus, Path(temporary), options.runs)
+    run_parts(__doc__, inference, others, shape_arithmetic, cost)

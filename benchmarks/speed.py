@@ -2,9 +2,8 @@
 
 import statistics
 import subprocess
-from pathlib import Path
 
-from common import MNNCONVERT, arguments, heading, of_each_shape, race, row, scratch
+from common import MNNCONVERT, heading, of_each_shape, race, row, run_parts
 
 import graphopt
 from graphopt.runtime.runnable import Runnable
@@ -62,8 +61,4 @@ def exports(corpus, folder, runs):
 
 
 if __name__ == "__main__":
-    parts = {part.__name__: part for part in (corpus_models, exports)}
-    options = arguments(__doc__, list(parts))
-    for name in options.only:
-        with scratch(options.corpus) as temporary:
-            parts[name](options.corpus, Path(temporary), options.runs)
+    run_parts(__doc__, corpus_models, exports)

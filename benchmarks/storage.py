@@ -3,7 +3,7 @@
 import filecmp
 from pathlib import Path
 
-from common import GRAPHOPT, MNNCONVERT, arguments, heading, measure, row, scratch
+from common import GRAPHOPT, MNNCONVERT, heading, measure, row, run_parts
 from synthetic import huge_external, many_ops
 
 import graphopt
@@ -58,8 +58,4 @@ def op_count(corpus, folder, runs):
 
 
 if __name__ == "__main__":
-    parts = {part.__name__: part for part in (real_models, repack, op_count)}
-    options = arguments(__doc__, list(parts))
-    for name in options.only:
-        with scratch(options.corpus) as temporary:
-            parts[name](options.corpus, Path(temporary), options.runs)
+    run_parts(__doc__, real_models, repack, op_count)

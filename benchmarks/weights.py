@@ -1,8 +1,6 @@
 """`weights export` and `weights import`, beside `cp`."""
 
-from pathlib import Path
-
-from common import GRAPHOPT, arguments, heading, measure, row, scratch
+from common import GRAPHOPT, heading, measure, row, run_parts
 
 import graphopt
 
@@ -41,8 +39,4 @@ def importing(corpus, folder, runs):
 
 
 if __name__ == "__main__":
-    parts = {part.__name__: part for part in (exporting, importing)}
-    options = arguments(__doc__, list(parts))
-    for name in options.only:
-        with scratch(options.corpus) as temporary:
-            parts[name](options.corpus, Path(temporary), options.runs)
+    run_parts(__doc__, exporting, importing)

@@ -80,11 +80,12 @@ def _measured(
         data = CalibrationSet.made_up_for(program, hints or InputHints(Preprocessing(), {}))
     else:
         data = CalibrationSet.given(calibration, program)
-    changed, graph_notes = (program, []) if is_float16_safe else with_graph_changes(program, plan, data)
-    mended, notes = (changed, []) if is_float16_safe else keep_in_range(changed, data.samples, progress)
-    if mended is not program:
-        plan = make_plan(mended, plan.options, plan.min_runtime, has_samples=not data.made_up)
-    plan.notes += graph_notes + notes
+    if not is_float16_safe:
+        changed, graph_notes = with_graph_changes(program, plan, data)
+        mended, range_notes = keep_in_range(changed, data.samples, progress)
+        if mended is not program:
+            plan = make_plan(mended, plan.options, plan.min_runtime, has_samples=not data.made_up)
+        plan.notes += graph_notes + range_notes
     return quantize_to_int8(plan, data, progress) if plan.int8 else _quantize_weights(plan, data, external, progress)
 
 

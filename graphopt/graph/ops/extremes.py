@@ -122,23 +122,27 @@ def may_be_tiny(x: Tensor, reach: int = _NEAR) -> bool:
 
 
 def _is_a_usual_bias(x: Tensor) -> bool:
-    if isinstance(x, Constant):
-        return not _is_tiny(stored_values(x.stored, x.stored_dtype).chunks())
-    main = x.producer.main if x.producer else None
-    return isinstance(main, t.Blob) and main.dataType in BLOB_TYPES and not _is_tiny(_chunks_of(main))
+    chunks = _stored_chunks(x)
+    return chunks is not None and not _is_tiny(chunks)
 
 
 def _is_tiny(chunks: Iterable[Array]) -> bool:
     return all(np.abs(chunk).max(initial=0) < _LEAST_USUAL_BIAS for chunk in chunks)
 
 
-def _chunks_of(blob: t.Blob) -> Iterable[Array]:
+def _stored_chunks(x: Tensor) -> Iterable[Array] | None:
+    """Its values, if it is a constant or the result of a Const op."""
+    if isinstance(x, Constant):
+        return stored_values(x.stored, x.stored_dtype).chunks()
+    blob = x.producer.main if x.producer else None
+    if not isinstance(blob, t.Blob) or blob.dataType not in BLOB_TYPES:
+        return None
     return (chunk for part in segments(blob) if part.payload for chunk in segment_values(part).chunks())
 
 
 def kinds_in(x: Tensor) -> Kinds:
     if isinstance(x, Constant):
-        return _kinds_of(stored_values(x.stored, x.stored_dtype).chunks())
+        return _derived(x, [])
     known, waiting = x.graph.facts.kinds, [x]
     while waiting:  # not by recursion: graphs can be deeper than Python's stack
         y = waiting.pop()
@@ -160,9 +164,9 @@ def _followed(y: Tensor) -> list[Tensor]:
 
 
 def _derived(y: Tensor, given: list[Kinds]) -> Kinds:
+    if (chunks := _stored_chunks(y)) is not None:
+        return _kinds_of(chunks)
     op = y.producer
-    if op is not None and isinstance(op.main, t.Blob) and op.main.dataType in BLOB_TYPES:
-        return _kinds_of(_chunks_of(op.main))
     if y.dtype == "int32":
         return _of_integers(y)
     if op is None or op.type in _SOURCES:

@@ -50,12 +50,7 @@ class _Attempt:
 
     def _changes_the_grid(self, op: Op) -> bool:
         before = path_to(self._graph.input(op))[0].producer
-        return (
-            op in self._clips
-            and before in self._clips
-            and before is not None
-            and self._clips[before] != self._clips[op]
-        )
+        return op in self._clips and before is not None and self._clips.get(before) not in (None, self._clips[op])
 
     def _can_run(self, op: Op) -> bool:
         inputs, params_of = self._graph.inputs(op), self.params_of
