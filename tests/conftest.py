@@ -4,10 +4,12 @@ import shutil
 from pathlib import Path
 from unittest import mock
 
+import numpy as np
 import pytest
 from hypothesis import settings
 
 import graphopt
+from tests.frontends.onnx.models import random
 from tests.support.command import run_command
 from tests.support.idle_runtimes import IdleRuntimes
 from tests.support.mnn import Runtime, run_on
@@ -35,6 +37,12 @@ def no_progress_lines():
 def idle_runtimes():
     with IdleRuntimes().installed() as idle:
         yield idle
+
+
+@pytest.fixture(autouse=True)
+def same_numbers_in_any_order():
+    """What a test draws must not depend on the tests that its process ran before."""
+    random.bit_generator.state = np.random.default_rng(0).bit_generator.state
 
 
 @pytest.fixture(autouse=True)

@@ -20,10 +20,11 @@ def codes(path, severity="error"):
 
 @pytest.mark.parametrize("path", fixture_models() + real_models(runnable=True))
 def test_real_models_are_sound(path, tmp_path):
-    if found := faults(path):  # PP-OCR's detector averages whole images in one pool
-        assert all(each.code == "float16" and "an average pool" in each.message for each in found)
-        graphopt.optimize(path, tmp_path / "m.mnn")
-        assert faults(tmp_path / "m.mnn") == []
+    if path.stem == "ppocrv5_det_fp16":  # it averages whole images in one pool, which `optimize` mends
+        (found,) = faults(path)
+        assert found.code == "float16" and "an average pool" in found.message
+        graphopt.optimize(path, path := tmp_path / "m.mnn")
+    assert faults(path) == []
 
 
 @pytest.mark.parametrize("case", MOVABLE)

@@ -416,3 +416,9 @@ form(
 )
 FORMS["grouped attention"][0].opset_import.add(domain="com.microsoft", version=1)
 form("cache update", {"x": (2, 2, 6, 4), "z": (2, 2, 2, 4), "at": ints(4, 1)}, "y = TensorScatter(x, z, at)", opset=24)
+form(
+    "dilated pooling indices",
+    {"x": normal(2, 8, 7, 9, scale=3).round()},
+    "p, y = MaxPool<kernel_shape=[2,3], dilations=[2,2], pads=[1,1,1,1]>(x)",
+)
+form("gelu of what may be NaN", {"xn": np.abs(normal(2, 200)) + 0.1}, "l = Log(xn) y = Gelu(l)")

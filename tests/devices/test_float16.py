@@ -131,8 +131,7 @@ def test_nothing_overflows_inside_gelu(there, tmp_path):
     sample = {"x": np.resize(np.float32([-6e4, -300, 300, 13000, 6e4]), 128)}
     assert not any(layer.overflows for layer in graphopt.profile(tmp_path / "m.mnn", inputs=sample).layers)
     found = there("a76")(tmp_path / "m.mnn", sample, precision="low")["y"]
-    exact = sample["x"].clip(0)
-    assert (np.abs(found - exact) <= 4e-3 * exact + 1e-7 * np.abs(sample["x"])).all()
+    np.testing.assert_allclose(found, sample["x"].clip(0), rtol=4e-3, atol=1e-3)
 
 
 def test_cubic_weights_do_not_cancel(there, tmp_path):

@@ -53,8 +53,7 @@ def test_gelu_avoids_the_slow_op(approximate, limit, reference, run, tmp_path):
     report = graphopt.convert(model, tmp_path / "m.mnn", approximate=approximate).optimize
     assert report.changes["speed-up-gelu"] == 1 and report.lossy == approximate
     sample = {"x": np.concatenate([np.linspace(-9, 9, 3996), [-1e3, -50, 50, 1e3]], dtype="float32")}
-    error = np.abs(run(tmp_path / "m.mnn", sample)["y"] - reference(model, sample)["y"])
-    assert (error <= limit + 1e-7 * np.abs(sample["x"])).all()  # the second term is float32's rounding of `x`
+    np.testing.assert_allclose(run(tmp_path / "m.mnn", sample)["y"], reference(model, sample)["y"], 1e-6, limit)
 
 
 @pytest.mark.parametrize("width", [16, 128])
