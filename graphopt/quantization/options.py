@@ -69,7 +69,7 @@ class QuantizeOptions(LimitOptions):
     bits: int | None = declare(INTEGER, "Store weights as integers of 2 to 8 bits. 16 and 32 are floats.")
     plain: bool = declare(FLAG, "Round to nearest at exactly that width, and run nothing.", default=False)
     int8: bool = declare(FLAG, "Compute in int8. This needs calibration samples.", default=False)
-    fp16: bool = declare(FLAG, "Store weights as float16. This changes storage only, not arithmetic.", default=False)
+    fp16: bool = declare(FLAG, "Store weights as float16. This does not make the arithmetic float16.", default=False)
     fp32: bool = declare(FLAG, "Store weights as float32.", default=False)
     block: int | None = declare(
         INTEGER,
